@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+C_SOURCES := setup.py $(wildcard ops/opweave/kernels/c/*)
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: serve test lint dev lock proto docs samples
+
+serve: .venv/.installed  ## Serve models/. Pass flags as ARGS="--http-port 9000".
+	exec $(BIN)/opweave serve models $(ARGS)
+
+test: dev
+	$(BIN)/pytest -q $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+dev: .venv/.dev-installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: requirements.lock pyproject.toml $(C_SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -q -r requirements.lock
+	$(BIN)/pip install -q --no-deps -e .
+	touch $@
+
+.venv/.dev-installed: requirements-dev.lock .venv/.installed
+	$(BIN)/pip install -q -r requirements-dev.lock
+	touch $@
+
+LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --generate-hashes --no-annotate \
+	--custom-compile-command "make lock" pyproject.toml
+
+lock:
+	$(LOCK) --group dev -o requirements-dev.lock
+	$(LOCK) -c requirements-dev.lock -o requirements.lock
+
+PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto --include_imports
+
+proto: dev
+	$(PROTOC) --descriptor_set_out=ops/opweave/runtime/onnx_outline.desc onnx_outline.proto
+	$(PROTOC) --descriptor_set_out=server/opweave_server/protocol/inference.desc inference.proto
+
+docs: dev
+	$(BIN)/python scripts/ops_table.py > docs/ops.md
+
+samples: dev
+	$(BIN)/python scripts/build_digits.py
+	$(BIN)/python scripts/build_detector.py

@@ -1,0 +1,14 @@
+"""Protobuf messages from the descriptor sets that `make proto` compiles."""
+
+from importlib import resources
+
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from google.protobuf.descriptor_pool import DescriptorPool
+
+
+def private_pool(package: str, resource: str) -> DescriptorPool:
+    """A pool of its own: in the default one, our `inference` package would clash with tritonclient's."""
+    pool = DescriptorPool()
+    for file in FileDescriptorSet.FromString(resources.files(package).joinpath(resource).read_bytes()).file:
+        pool.Add(file)
+    return pool

@@ -1,0 +1,12 @@
+"""Activations that ONNX has no single op for."""
+
+import numpy as np
+
+from opweave.graph.ir import Value
+from opweave.graph.op import op
+
+
+def capped_relu(x: Value, cap: float) -> Value:
+    """On an integer tensor the cap is truncated, as a cast in C does."""
+    integer = x.dtype is not None and x.dtype.kind in "iu"
+    return op.Clip(x, 0, min(int(cap), np.iinfo(x.dtype).max) if integer else cap)

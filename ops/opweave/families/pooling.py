@@ -1,0 +1,45 @@
+"""Max and average pooling."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opweave.families.window import Window, pad_spatial
+from opweave.graph.ir import Value
+from opweave.graph.op import cast, op
+
+
+def max_pool(x: Value, size: Sequence[int], window: Window) -> Value:
+    """Padded cells are skipped."""
+    x = window.enter(x)
+    if _pads_past(size, window):
+        assert x.dtype is not None
+        lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else np.finfo(x.dtype).min
+        x, window = pad_spatial(x, window.before, window.after, np.array(lowest, x.dtype)), _unpadded(window)
+    return window.leave(op.MaxPool(x, kernel_shape=size, **window.attributes))
+
+
+def average_pool(x: Value, size: Sequence[int], window: Window, count_padding: bool) -> Value:
+    x = window.enter(x)
+    if not _pads_past(size, window):
+        return window.leave(op.AveragePool(x, kernel_shape=size, count_include_pad=count_padding, **window.attributes))
+
+    def pooled(image: Value) -> Value:
+        padded = pad_spatial(image, window.before, window.after)
+        return op.AveragePool(padded, kernel_shape=size, **_unpadded(window).attributes)
+
+    if count_padding:
+        return window.leave(pooled(x))
+    real = x.dtype if x.dtype is not None and x.dtype.kind == "f" else np.float64
+    ones = op.Expand(np.ones((1,) * (len(size) + 2), real), op.Shape(x, start=2))
+    return window.leave(cast(pooled(cast(x, real)) / pooled(ones), x.dtype))
+
+
+def _pads_past(size: Sequence[int], window: Window) -> bool:
+    """onnxruntime refuses padding as wide as the window."""
+    return any(max(before, after) >= n for n, before, after in zip(size, window.before, window.after, strict=True))
+
+
+def _unpadded(window: Window) -> Window:
+    return replace(window, before=[0] * len(window.before), after=[0] * len(window.after))

@@ -1,0 +1,128 @@
+"""The outline of an ONNX file: its nodes, its edges and its external files. This needs no `onnx` package."""
+
+import mmap
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
+
+from google.protobuf.message import DecodeError
+
+from opweave.errors import ModelError
+from opweave.formats import Selection
+from opweave.graph.ir import Graph, Node, Value, node_label
+from opweave.runtime.outline import Outline, OutlineModel, all_nodes, external_files
+from opweave.runtime.session import DOMAINS
+
+
+def read(file: Path, message: Outline = OutlineModel) -> Outline:
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        try:
+            with memoryview(content) as view:
+                model = message.FromString(view)
+        except DecodeError:
+            raise ModelError(f"{file} is truncated, damaged or not an ONNX model") from None
+    if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):
+        raise ModelError(f"{file} is truncated or not an ONNX model: it has no graph or no opset")
+    return model
+
+
+def external_locations(model: Outline, file: Path) -> list[str]:
+    """The names of the files that hold the model's weights, all of them inside its folder."""
+    locations = external_files(model)
+    for location in locations:
+        if PurePosixPath(location).is_absolute() or ".." in PurePosixPath(location).parts:
+            raise ModelError(f"{file} keeps weights in '{location}', which is outside its folder")
+    return locations
+
+
+def find_external_files(model: Outline, file: Path) -> dict[str, Path]:
+    files = {location: file.parent / location for location in external_locations(model, file)}
+    for location, path in files.items():
+        if not path.is_file() or not path.stat().st_size:
+            raise ModelError(f"{file} keeps weights in '{location}', which is missing or empty")
+    return files
+
+
+def adapt(model: Outline, selection: Selection) -> tuple[bool, dict[str, tuple[str, ...]]]:
+    """Give the model the selected outputs, as tensors. Returns whether that changed it, and the outputs' labels."""
+    if selection.signature is not None:
+        raise ModelError(f"ONNX files have no signatures, so there is none called '{selection.signature}'")
+    graph = model.graph
+    picked = selection.outputs is not None and list(selection.outputs) != [info.name for info in graph.output]
+    if picked:
+        _select_outputs(graph, list(selection.outputs or ()))
+    if not graph.output:
+        raise ModelError("the model has no outputs")
+    labels = _bypass_zip_maps(graph)
+    return picked or bool(labels), labels
+
+
+def _select_outputs(graph: Outline, names: list[str]) -> None:
+    known = {name for node in graph.node for name in node.output if name}
+    known.update(item.name for item in (*graph.input, *graph.initializer))
+    if unknown := [name for name in names if name not in known]:
+        declared = ", ".join(f"'{info.name}'" for info in graph.output)
+        raise ModelError(f"the model has no tensor '{unknown[0]}'; its own outputs are {declared}")
+    declarations = {info.name: info.SerializeToString() for info in (*graph.value_info, *graph.input, *graph.output)}
+    graph.value_info.extend(info for info in graph.output if info.name not in names)
+    del graph.output[:]
+    for name in names:
+        graph.output.add(name=name).MergeFromString(declarations.get(name, b""))
+    _keep_needed(graph, set(names))
+
+
+def _keep_needed(graph: Outline, needed: set[str]) -> None:
+    """Drop the standard nodes and the inputs that only other outputs needed: onnxruntime would still run them."""
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if needed.isdisjoint(node.output) and node.domain in DOMAINS:
+            del graph.node[index]
+        else:
+            needed.update(name for inner in all_nodes([node]) for name in inner.input if name)
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name not in needed:
+            del graph.input[index]
+
+
+def _bypass_zip_maps(graph: Outline) -> dict[str, tuple[str, ...]]:
+    """A ZipMap turns class scores into a list of maps. Answer with the scores, and keep the keys as labels."""
+    outputs, labels = {info.name: info for info in graph.output}, {}
+    read = {name for node in all_nodes(graph.node) for name in node.input}
+    for node in graph.node:
+        if node.op_type == "ZipMap" and node.output[0] in outputs and node.output[0] not in read:
+            keys = [(*map(str, attribute.ints), *map(bytes.decode, attribute.strings)) for attribute in node.attribute]
+            labels[node.output[0]] = max(keys, key=len, default=())
+            node.op_type, node.domain = "Identity", ""
+            del node.attribute[:]
+            outputs[node.output[0]].ClearField("type")
+    for index in reversed(range(len(graph.value_info))):
+        if graph.value_info[index].name in labels:
+            del graph.value_info[index]
+    return labels
+
+
+def skeleton(model: Outline) -> Graph:
+    """The model's nodes and how they connect, with no types or weights. Local functions are inlined."""
+    functions = {(function.domain, function.name): function for function in model.functions}
+    values: defaultdict[str, Value] = defaultdict(Value)
+
+    def graph_of(nodes: Outline, inputs: list[Value], calling: frozenset[tuple[str, str]]) -> Graph:
+        graph = Graph(inputs)
+        for proto in nodes:
+            key = (proto.domain, proto.op_type)
+            operands, results = ([values[n] if n else None for n in names] for names in (proto.input, proto.output))
+            if key in functions and key not in calling:
+                names = functions[key].input
+                graph.nodes += [Node("", "Identity", [v], [values[n]]) for v, n in zip(operands, names, strict=False)]
+                graph.nodes += graph_of(functions[key].node, [], calling | {key}).nodes
+                graph.nodes.append(Node("", "Identity", operands, results))
+                continue
+            attributes = {
+                a.name: graph_of(a.g.node, [values[i.name] for i in a.g.input], calling) if a.HasField("g") else a.i
+                for a in proto.attribute
+            }
+            label = node_label(*key, proto.name or next(iter(proto.output), ""))
+            graph.nodes.append(Node(*key, operands, results, attributes, label))
+        return graph
+
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return graph_of(model.graph.node, [values[i.name] for i in model.graph.input if i.name not in weights], frozenset())

@@ -1,0 +1,1 @@
+"""The graph type, its builder, the op registry and tensor types."""

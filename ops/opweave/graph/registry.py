@@ -1,0 +1,134 @@
+"""The one registry of source ops: lowerings and kernels, ours and users'."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import Any, Literal, TypeAlias, TypeVar, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from opweave.errors import Error, ModelError, one_line
+from opweave.graph.ir import Value
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Runs: TypeAlias = Literal["onnxruntime", "numpy", "c", "refused"]
+Returns: TypeAlias = Callable[[Mapping[str, Any]], Value | Sequence[Value]]
+"""Gives the dtype and shape of a kernel's results, from its arguments by name."""
+Quantized: TypeAlias = Literal["real", "kept", "stored"]
+"""How an op treats quantised tensors.
+
+real: it sees and returns real numbers, and the result is quantised as the file declares.
+kept: the same, and a result that declares nothing is quantised like the first input. For ops that only move values.
+stored: it sees the integers, with their `quantization`, and its result is taken as it is.
+"""
+
+ENTRY_POINT_GROUP = "opweave.ops"
+DIALECT_MODULES = {"mir": "opweave.dialects.mir", "nd4j": "opweave.dialects.nd4j"}
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    quantized: Quantized = "real"
+    runs: Runs = "onnxruntime"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    function: Callable[..., Any]
+    returns: Returns | Sequence[Returns] = ()
+    quantized: Quantized = "real"
+    runs: Runs = "numpy"
+    mixes_rows: bool = False
+    pure: bool = True
+
+
+SourceOp: TypeAlias = Lowering | Kernel
+_OPS: dict[tuple[str, str], SourceOp] = {}
+
+
+def like(argument: str, *, same_shape: bool = False) -> Returns:
+    """A result with the dtype and rank of one of the kernel's inputs."""
+
+    def result(arguments: Mapping[str, Any]) -> Value:
+        model: Value = arguments[argument]
+        return Value(model.dtype, model.shape if same_shape or model.shape is None else (None,) * model.rank)
+
+    return result
+
+
+def tensor(dtype: npt.DTypeLike, rank: int | None) -> Returns:
+    """A result with a fixed dtype and rank."""
+    return lambda _: Value(np.dtype(dtype), None if rank is None else (None,) * rank)
+
+
+class Dialect:
+    """The ops of one ONNX domain. An op is named after its function unless `name` says otherwise."""
+
+    def __init__(self, domain: str) -> None:
+        self.domain = domain
+
+    @overload
+    def lowering(self, function: Function, /) -> Function: ...
+    @overload
+    def lowering(self, /, *, name: str = "", quantized: Quantized = "real") -> Callable[[Function], Function]: ...
+    def lowering(self, function: Any = None, /, *, name: str = "", quantized: Quantized = "real") -> Any:
+        """Register a function that says an op in standard ONNX."""
+        register = self._registrar(name, lambda function: Lowering(function, quantized))
+        return register(function) if function else register
+
+    def kernel(
+        self,
+        *,
+        returns: Returns | Sequence[Returns],
+        name: str = "",
+        quantized: Quantized = "real",
+        runs: Runs = "numpy",
+        mixes_rows: bool = False,
+        pure: bool = True,
+    ) -> Callable[[Function], Function]:
+        """Register a function that computes an op on arrays.
+
+        `mixes_rows` keeps a model with this op from being batched. An op that is not `pure` runs in every call,
+        even if its inputs are constants or nothing reads its result.
+        """
+        return self._registrar(name, lambda function: Kernel(function, returns, quantized, runs, mixes_rows, pure))
+
+    def _registrar(self, name: str, define: Callable[[Callable[..., Any]], SourceOp]) -> Callable[[Function], Function]:
+        def register(function: Function) -> Function:
+            key = (self.domain, name or function.__name__)
+            if key in _OPS:
+                raise Error(f"the op {'.'.join(key)} is already defined, in {_OPS[key].function.__module__}")
+            _OPS[key] = define(function)
+            return function
+
+        return register
+
+
+def find_op(domain: str, name: str) -> SourceOp | None:
+    """Look an op up, importing only what could define it."""
+    if domain in DIALECT_MODULES:
+        import_module(DIALECT_MODULES[domain])
+    if (domain, name) not in _OPS:
+        _import_entry_points()
+    return _OPS.get((domain, name))
+
+
+def all_ops() -> dict[tuple[str, str], SourceOp]:
+    for module in DIALECT_MODULES.values():
+        import_module(module)
+    _import_entry_points()
+    return {key: _OPS[key] for key in sorted(_OPS, key=lambda key: (key[0], key[1].lower()))}
+
+
+@cache
+def _import_entry_points() -> None:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            raise ModelError(f"the installed plugin '{entry.name}' cannot be imported: {one_line(error)}") from error

@@ -1,0 +1,109 @@
+"""A model with source ops: read, lower, run the passes, compile."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opweave.errors import ModelError
+from opweave.formats import Format, Selection, SourceModel
+from opweave.graph.builder import Builder
+from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.protos import value_of_type
+from opweave.graph.registry import Runs, find_op
+from opweave.graph.types import TensorSpec, refined_shape
+from opweave.model import MissingOpsError, Model, Placement, Report
+from opweave.passes.compile import Compiler, name_values
+from opweave.passes.fold import RuntimeEvaluator
+from opweave.passes.legalize import legalize
+from opweave.passes.lower import lower
+from opweave.passes.prune import prune
+from opweave.passes.standard import StandardOps, lowered_opsets, runtime_knows
+from opweave.passes.traits import analyse
+from opweave.runtime.plan import Plan
+from opweave.runtime.session import DOMAINS, Settings
+
+
+@dataclass(frozen=True)
+class Lowered:
+    graph: Graph
+    opsets: Mapping[str, int]
+    report: Report
+    """Its outputs are in the order of the graph's, whose values may have other names."""
+
+
+def load_lowered(file: Path, file_format: Format, selection: Selection, settings: Settings) -> Model:
+    lowered = read_and_lower(file, file_format, selection)
+    compiler = Compiler(lowered.opsets, settings)
+    try:
+        plan = compiler.compile(lowered.graph)
+    except ModelError as error:
+        raise ModelError(f"{file.name}: {error}") from error
+    names = {spec.name: value.name for spec, value in zip(lowered.report.outputs, lowered.graph.outputs, strict=True)}
+    return Model(_Outputs(plan, names), replace(lowered.report, sessions=compiler.sessions))
+
+
+def read_and_lower(file: Path, file_format: Format, selection: Selection) -> Lowered:
+    source = file_format.read(file, selection)
+    prune(source.graph)
+    declared = _report(file_format, source, source.graph)
+    if any(placement.runs is None for placement in declared.ops):
+        raise MissingOpsError(file.name, declared)
+    opsets = lowered_opsets(source.opsets)
+    builder = Builder(opsets, RuntimeEvaluator(opsets))
+    try:
+        graph = lower(source.graph, builder, StandardOps(builder, source.opsets))
+        prune(graph)
+        legalize(graph, opsets)
+    except ModelError as error:
+        raise ModelError(f"{file.name}: {error}") from error
+    name_values(graph, {value.name: built for value, built in zip(source.graph.outputs, graph.outputs, strict=True)})
+    return Lowered(graph, opsets, replace(_report(file_format, source, graph), traits=analyse(graph)))
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """A plan's results under the file's names, as arrays that the caller may keep and change."""
+
+    plan: Plan
+    names: Mapping[str, str]
+
+    def __call__(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
+        results = list(self.plan.run([self.names[name] for name in outputs], feeds))
+        taken = set(map(id, feeds.values()))
+        for index, result in enumerate(results):
+            # Constants, and a kernel's views of its inputs, are read-only.
+            if isinstance(result, np.ndarray) and (id(result) in taken or not result.flags.writeable):
+                results[index] = result.copy()
+            taken.add(id(result))
+        return results
+
+
+def _report(file_format: Format, source: SourceModel, graph: Graph) -> Report:
+    kernels = {node.label: node.kernel.runs for node in graph.walk() if node.kernel}
+    ops = Counter(
+        Placement(node.domain, node.op, kernels.get(node.label) or _runs(node)) for node in source.graph.walk()
+    )
+    inputs = [_spec(value, value) for value in source.graph.inputs]
+    outputs = map(_spec, source.graph.outputs, graph.outputs)
+    labelled = [spec.labelled(source.labels.get(spec.name, ())) for spec in outputs]
+    return Report(file_format.name, inputs, labelled, ops)
+
+
+def _runs(node: Node) -> Runs | None:
+    if node.domain in DOMAINS:
+        return "onnxruntime" if runtime_knows(node.domain, node.op) else None
+    definition = find_op(node.domain, node.op)
+    return definition.runs if definition else None
+
+
+def _spec(declared: Value, built: Value) -> TensorSpec:
+    optional = built.container is not None and built.container.HasField("optional_type")
+    if optional:
+        built = value_of_type(built.container.optional_type.elem_type)
+    return TensorSpec(
+        declared.name, built.dtype, refined_shape(built.shape, declared.shape), optional, built.quantization
+    )

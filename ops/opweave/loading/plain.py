@@ -1,0 +1,31 @@
+"""A model of ops that onnxruntime knows: one session, made from the file as it is."""
+
+from collections import Counter
+from pathlib import Path
+
+from opweave.errors import ModelError
+from opweave.formats import Selection
+from opweave.formats import onnx_outline as outline
+from opweave.model import Model, Placement, Report
+from opweave.passes.traits import analyse
+from opweave.runtime.session import DOMAINS, Session, Settings, Source
+
+
+def load_plain(file: Path, selection: Selection, settings: Settings) -> Model | None:
+    """The model, or None if it has to be lowered."""
+    model = outline.read(file)
+    files = outline.find_external_files(model, file)
+    changed, labels = outline.adapt(model, selection)
+    graph = outline.skeleton(model)
+    ops = Counter(Placement(node.domain, node.op, "onnxruntime") for node in graph.walk() if node.label)
+    edges = {info.name for info in (*model.graph.input, *model.graph.output)}
+    annotated = any(annotation.tensor_name in edges for annotation in model.graph.quantization_annotation)
+    if annotated or any(placement.domain not in DOMAINS for placement in ops):
+        return None
+    try:
+        session = Session(Source(model, None if changed else file, files), settings)
+    except ModelError:
+        # Lowering finds kernels for missing types and converts opsets. If it fails too, it names the node.
+        return None
+    outputs = [spec.labelled(labels.get(spec.name, ())) for spec in session.outputs]
+    return Model(session.run, Report("onnx", session.inputs, outputs, ops, 1, analyse(graph)), session.overridable)

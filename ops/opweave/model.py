@@ -1,0 +1,104 @@
+"""A loaded model: its tensors, and the checks in front of its plan."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opweave.errors import InputError, ModelError
+from opweave.graph.registry import Runs
+from opweave.graph.types import Array, TensorSpec, format_dtype, format_shape
+from opweave.passes.traits import Traits
+from opweave.runtime.session import Run
+
+
+class Placement(NamedTuple):
+    domain: str
+    op: str
+    runs: Runs | None
+    """None for an op that nothing defines."""
+
+    def __str__(self) -> str:
+        return f"{self.domain}.{self.op}" if self.domain else self.op
+
+
+@dataclass(frozen=True)
+class Report:
+    """What loading found out, for `opweave inspect` and the server."""
+
+    format: str
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    ops: Counter[Placement]
+    sessions: int = 0
+    traits: Traits = field(default_factory=Traits)
+
+
+class MissingOpsError(ModelError):
+    def __init__(self, file_name: str, report: Report) -> None:
+        missing = ", ".join(sorted(str(placement) for placement in report.ops if placement.runs is None))
+        super().__init__(f"{file_name} has unknown ops: {missing}. A plugin can add them; `opweave ops` lists ours")
+        self.report = report
+
+
+class Model:
+    """What `opweave.load` returns."""
+
+    def __init__(self, run: Run, report: Report, overridable: Sequence[TensorSpec] = ()) -> None:
+        self.inputs, self.outputs, self.report = list(report.inputs), list(report.outputs), report
+        self._run = run
+        self._accepted = {spec.name: spec for spec in (*report.inputs, *overridable)}
+        self._required = frozenset(spec.name for spec in report.inputs if not spec.optional)
+        self._output_names = [spec.name for spec in report.outputs]
+
+    def run(self, inputs: Mapping[str, Any], *, outputs: Sequence[str] | None = None) -> dict[str, Array]:
+        """The model's answers by name: all of them, or those in `outputs`. Many threads may call this at once."""
+        feeds = {name: self._checked(name, value) for name, value in inputs.items()}
+        if not self._required <= feeds.keys():
+            raise InputError(f"missing input {quoted(sorted(self._required - feeds.keys()))}")
+        for name in outputs or ():
+            if name not in self._output_names:
+                raise InputError(f"unknown output '{name}'; the model has {quoted(self._output_names)}")
+        return self.run_checked(feeds, outputs or self._output_names)
+
+    def run_checked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
+        """`run` for the server, which has already held the tensors against `inputs` and `outputs`."""
+        return dict(zip(outputs, self._run(outputs, feeds), strict=True))
+
+    def _checked(self, name: str, value: Any) -> Any:
+        spec = self._accepted.get(name)
+        if spec is None:
+            raise InputError(f"unknown input '{name}'; the model has {quoted([spec.name for spec in self.inputs])}")
+        if spec.dtype is None:
+            return value
+        try:
+            array = _as_array(value, spec)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InputError(f"input '{name}' is not a {format_dtype(spec.dtype)} tensor: {error}") from error
+        if array.dtype != spec.dtype:
+            raise InputError(f"input '{name}' is {array.dtype}, and the model takes {format_dtype(spec.dtype)}")
+        if not spec.fits(array.shape):
+            shapes = format_shape(array.shape), format_shape(spec.dims)
+            raise InputError(f"input '{name}' has shape {shapes[0]}, and the model takes {shapes[1]}")
+        return array
+
+
+def _as_array(value: Any, spec: TensorSpec) -> Array:
+    """Arrays keep their type. Python numbers and lists take the model's, if they are of its kind."""
+    assert spec.dtype is not None
+    array = np.asarray(value)
+    if spec.dtype.kind == "O" and array.dtype.kind in "OSTU":
+        array = np.asarray(value, object)
+        if not all(isinstance(item, str | bytes) for item in array.flat):
+            raise TypeError("its elements must be str or bytes")
+    elif isinstance(value, np.ndarray | np.generic):
+        array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    elif array.size == 0 or array.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(spec.dtype.kind, ""):
+        array = np.asarray(value, spec.dtype)
+    return array
+
+
+def quoted(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names) or "none"

@@ -1,0 +1,220 @@
+"""onnxruntime sessions: how they are set up, what crosses into them, and what their errors mean."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnxruntime as ort
+
+from opweave.errors import InputError, ModelError, one_line
+from opweave.graph.types import Array, DType, TensorSpec
+from opweave.runtime.outline import Outline
+from opweave.runtime.profile import Profiler
+
+Run: TypeAlias = Callable[[Sequence[str], Mapping[str, Any]], Sequence[Any]]
+"""Computes the named outputs from the named inputs."""
+
+CPU = "CPUExecutionProvider"
+DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc"})
+_LOG_ONLY_FATAL = 4
+_FLOAT32_CODE, _INT_ATTRIBUTE = 1, 2
+# Types that onnxruntime's Python binding cannot exchange as arrays, with ONNX's code and ml_dtypes' name for each.
+_NARROW_FLOATS = {
+    "bfloat16": (16, "bfloat16"),
+    "float8e4m3fn": (17, "float8_e4m3fn"),
+    "float8e4m3fnuz": (18, "float8_e4m3fnuz"),
+    "float8e5m2": (19, "float8_e5m2"),
+    "float8e5m2fnuz": (20, "float8_e5m2fnuz"),
+}
+_NARROW_CODES = dict(_NARROW_FLOATS.values())
+_LOWERED_CONFIG = {
+    # Without VNNI, the uint8 by int8 kernels saturate. On such a CPU this makes the weights uint8.
+    "session.x64quantprecision": "1",
+    # By default a float product with quantised weights would quantise the floats as well.
+    "session.qdq_matmulnbits_accuracy_level": "1",
+}
+
+
+class MissingKernelError(ModelError):
+    """onnxruntime knows an op, and has no kernel for its types."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int = 1
+    providers: Sequence[str] = (CPU,)
+    optimize: bool = True
+    profiler: Profiler | None = None
+
+
+@dataclass
+class Source:
+    """What a session is made from."""
+
+    model: Outline
+    file: Path | None = None
+    """The file that holds exactly this model, if there is one."""
+    external_files: Mapping[str, Path] = field(default_factory=dict)
+    constants: Mapping[str, Array] = field(default_factory=dict)
+    lowered: bool = False
+
+
+def resolve_providers(names: Sequence[str] | None) -> list[str]:
+    """Providers by their full or short names (`CPU`, `openvino`). One that is not installed is an error."""
+    available = {name.lower().removesuffix("executionprovider"): name for name in ort.get_available_providers()}
+    try:
+        return [available[name.lower().removesuffix("executionprovider")] for name in names or [CPU]]
+    except KeyError as missing:
+        installed = ", ".join(available.values())
+        raise ModelError(f"the execution provider {missing} is not installed; onnxruntime has {installed}") from None
+
+
+class Session:
+    def __init__(self, source: Source, settings: Settings) -> None:
+        graph = source.model.graph
+        ranked = {info.name for info in (*graph.input, *graph.output) if info.type.tensor_type.HasField("shape")}
+        self._narrow_inputs = {info.name: code for info in graph.input if (code := _narrow_code(info))}
+        narrow_outputs = {
+            info.name: _dtype_named(_NARROW_CODES[c]) for info in graph.output if (c := _narrow_code(info))
+        }
+        self._narrow_outputs = narrow_outputs
+        for name in narrow_outputs:
+            _add_float32_output(graph, name)
+            source.file = None
+        self._session = _open(source, settings)
+        self.inputs = [_spec(argument, ranked) for argument in self._session.get_inputs()]
+        self.overridable = [_spec(argument, ranked) for argument in self._session.get_overridable_initializers()]
+        outputs = self._session.get_outputs()
+        self.outputs = [_spec(argument, ranked) for argument in outputs[: len(outputs) - len(narrow_outputs)]]
+        self._text_inputs = [spec.name for spec in self.inputs + self.overridable if spec.dtype == object]
+        self._converts = bool(self._text_inputs or self._narrow_inputs or narrow_outputs)
+
+    def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
+        try:
+            results: Sequence[Any] = (self._run_converted if self._converts else self._session.run)(outputs, feeds)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(explain(error)) from error
+        return results
+
+    def _run_converted(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
+        converted = dict(feeds)
+        for name in converted.keys() & self._text_inputs:
+            converted[name] = _as_text(name, feeds[name])
+        for name in converted.keys() & self._narrow_inputs:
+            bits = np.require(feeds[name], requirements="C").view(f"u{feeds[name].itemsize}")
+            converted[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, self._narrow_inputs[name])
+        narrow = self._narrow_outputs
+        results = self._session.run([_as_float32(name) if name in narrow else name for name in outputs], converted)
+        return [r.astype(narrow[name]) if name in narrow else r for name, r in zip(outputs, results, strict=True)]
+
+
+def explain(error: Exception) -> str:
+    """One of onnxruntime's messages, without its status codes and C++ locations."""
+    message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", one_line(error))
+    message = re.sub(
+        r"\S+\.(?:cc|cpp|h):\d+ (?:[^()]*?onnxruntime::.*?\)(?: const)?(?: \[with .*?\])?|\w+) ", "", message
+    )
+    *_, (op, name, cause) = [("", "", message), *_FAILED_NODE.findall(message)]
+    if not op:
+        return message
+    ours = re.fullmatch(r"(.*? \(node '.*'\))(?:: (.*))? #\d+", name)
+    return f"{ours[1]}: {ours[2] or cause}" if ours else f"{op} (node '{name}'): {cause}"
+
+
+# Nested bodies repeat the phrase, so the cause is matched ahead without being consumed.
+_FAILED_NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' Status Message: (?=(.*))")
+
+
+def _open(source: Source, settings: Settings) -> Any:
+    _share_one_arena()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = settings.threads, 1
+    options.log_severity_level = _LOG_ONLY_FATAL
+    config = {"session.use_env_allocators": "1", "session.intra_op.allow_spinning": "0"}
+    for key, value in (config | _LOWERED_CONFIG if source.lowered else config).items():
+        options.add_session_config_entry(key, value)
+    if not settings.optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if profiler := settings.profiler:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(profiler.folder / str(len(profiler.sessions)))
+    # The options only point at these buffers, so they must live until the session has copied them.
+    constants = [
+        ort.OrtValue.ortvalue_from_numpy(np.require(a, requirements=["C", "A"])) for a in source.constants.values()
+    ]
+    files = {} if source.file else {name: np.memmap(path, mode="r") for name, path in source.external_files.items()}
+    try:
+        if constants:
+            options.add_external_initializers(list(source.constants), constants)
+        if files:
+            sizes = [len(content) for content in files.values()]
+            options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
+        model = source.file or source.model.SerializeToString()
+        session = ort.InferenceSession(model, options, list(settings.providers), enable_fallback=False)
+    except ort.capi.onnxruntime_pybind11_state.NotImplemented as error:
+        raise MissingKernelError(explain(error)) from error
+    except Exception as error:
+        raise ModelError(explain(error)) from error
+    if failed := [name for name in settings.providers if name not in session.get_providers()]:
+        raise ModelError(f"the execution provider {failed[0]} is installed, but did not start")
+    if profiler:
+        profiler.sessions.append(session)
+    return session
+
+
+@cache
+def _share_one_arena() -> None:
+    """Without this, each session keeps its own high-water mark of memory."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, None)
+
+
+def _spec(argument: Any, ranked: set[str]) -> TensorSpec:
+    optional = argument.type.startswith("optional(")
+    element = re.fullmatch(r"(?:optional\()?tensor\((\w+)\)+", argument.type)
+    if element is None:
+        return TensorSpec(argument.name, None, None, optional)
+    # onnxruntime gives an empty shape both for a scalar and for an unknown rank.
+    dims = tuple(None if str(dim).startswith(("unk__", "-")) else dim for dim in argument.shape)
+    name = _NARROW_FLOATS[element[1]][1] if element[1] in _NARROW_FLOATS else element[1]
+    return TensorSpec(argument.name, _dtype_named(name), dims if dims or argument.name in ranked else None, optional)
+
+
+def _dtype_named(name: str) -> DType:
+    if name not in np.sctypeDict and name != "string":
+        # Importing it teaches NumPy the names of its types.
+        import ml_dtypes
+
+        if not hasattr(ml_dtypes, name):
+            raise ModelError(f"a model's inputs and outputs cannot have the type {name}")
+    return np.dtype({"float": "float32", "string": "object"}.get(name, name))
+
+
+def _narrow_code(info: Outline) -> int:
+    code: int = info.type.tensor_type.elem_type
+    return code if code in _NARROW_CODES else 0
+
+
+def _as_float32(name: str) -> str:
+    return f"{name} as float32"
+
+
+def _add_float32_output(graph: Outline, name: str) -> None:
+    cast = graph.node.add(op_type="Cast", input=[name], output=[_as_float32(name)])
+    cast.attribute.add(name="to", type=_INT_ATTRIBUTE, i=_FLOAT32_CODE)
+    graph.output.add(name=_as_float32(name))
+
+
+def _as_text(name: str, array: Array) -> Array:
+    # The binding would turn bytes into their repr.
+    try:
+        items = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+    except UnicodeDecodeError as error:
+        raise InputError(f"'{name}' holds bytes that are not UTF-8, and onnxruntime only takes text") from error
+    return np.array(items, object).reshape(array.shape)

@@ -1,0 +1,17 @@
+"""The C extension. Everything else about the package is in pyproject.toml."""
+
+from setuptools import Extension, setup
+
+native = Extension(
+    "opweave.kernels._native",
+    sources=["ops/opweave/kernels/c/module.c", "ops/opweave/kernels/c/nms.c"],
+    depends=["ops/opweave/kernels/c/kernels.h", "ops/opweave/kernels/c/nms_typed.h"],
+    define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    py_limited_api=True,
+    # No fused multiply-add, so that every CPU and the NumPy twins round alike.
+    extra_compile_args=["-O3", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"],
+    # Without a compiler the install goes on, and the NumPy twins do the work.
+    optional=True,
+)
+
+setup(ext_modules=[native], options={"bdist_wheel": {"py_limited_api": "cp311"}})
