@@ -49,4 +49,4 @@ docs: dev
 
 samples: dev
 	$(BIN)/python scripts/build_digits.py
-	$(BIN)/python scripts/build_detector.py
+	$(BIN)/python scripts/build_spots.py

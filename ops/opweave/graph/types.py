@@ -56,6 +56,8 @@ class TensorSpec:
     quantization: Quantization | None = None
     labels: tuple[str, ...] = ()
     """The names of the classes along the last axis, where the file has them."""
+    aliases: tuple[str, ...] = ()
+    """Other names that `Model.run` takes for it: those of a TFLite signature."""
 
     @property
     def shape(self) -> tuple[int | None, ...] | None:

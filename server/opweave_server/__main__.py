@@ -1,0 +1,3 @@
+from opweave_server.cli import main
+
+main()

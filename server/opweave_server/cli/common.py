@@ -1,0 +1,116 @@
+"""Options and output that several commands share."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import click
+
+from opweave import Error
+from opweave.errors import one_line
+from opweave.formats import Selection
+from opweave.kernels import HAS_C, NO_C_NOTICE
+from opweave_server.repository import hub
+from opweave_server.repository.config import Config, read_config
+from opweave_server.repository.discovery import model_folder
+
+Decorator = Callable[[Any], Any]
+
+
+class Size(click.ParamType[int]):
+    """Bytes, or a number with a unit such as kB, MB, KiB, MiB or GiB."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        parts = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(value).strip().lower())
+        if parts is None:
+            self.fail(f"'{value}' is not a size such as 1048576, 64MB or 1GiB", param, ctx)
+        return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " "))
+
+
+def comma_separated(ctx: click.Context, param: click.Parameter, value: str | None) -> list[str] | None:
+    return [item.strip() for item in value.split(",")] if value else None
+
+
+def _import_plugins(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> None:
+    for plugin in (item for value in values for item in value.split(",")):
+        is_file = plugin.endswith(".py")
+        sys.path.append(str(Path(plugin).absolute().parent if is_file else Path.cwd()))
+        try:
+            import_module(Path(plugin).stem if is_file else plugin)
+        except Exception as error:
+            raise Error(f"cannot import the plugin {plugin}: {one_line(error)}") from error
+
+
+plugin_option = click.option(
+    "--plugin",
+    metavar="MODULE",
+    multiple=True,
+    envvar="OPWEAVE_PLUGIN",
+    expose_value=False,
+    callback=_import_plugins,
+    help="A module or .py file that defines your own ops. Repeatable.",
+)
+
+
+def model_options(function: Any) -> Any:
+    """The arguments of a command that takes one model."""
+    decorators: list[Decorator] = [
+        click.argument("model"),
+        click.option(
+            "--outputs", metavar="A,B", callback=comma_separated, help="Answer with these tensors, inner ones too."
+        ),
+        click.option("--signature", metavar="NAME", help="Use this signature, in formats that have several."),
+        plugin_option,
+    ]
+    for decorator in reversed(decorators):
+        function = decorator(function)
+    return function
+
+
+@dataclass(frozen=True)
+class Located:
+    path: Path
+    config: Config
+
+    @property
+    def selection(self) -> Selection:
+        outputs = [entry.name for entry in self.config.message.output]
+        return Selection(outputs or None, self.config.parameter("signature") or None)
+
+
+def locate(model: str, outputs: Sequence[str] | None, signature: str | None) -> Located:
+    """A file, an hf:// address, or the highest version in a model's folder, with the options laid over its config."""
+    path, folder = hub.download(model).versions[1] if model.startswith(hub.PREFIX) else Path(model), None
+    if path.is_dir() and (versions := model_folder(path).versions):
+        path, folder = versions[max(versions)], path
+    config = read_config(folder)
+    if outputs:
+        del config.message.output[:]
+        for name in dict.fromkeys(outputs):
+            config.message.output.add(name=name)
+    if signature:
+        config.message.parameters["signature"].string_value = signature
+    return Located(path, config)
+
+
+def echo_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    cells = [[_printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _printable(text: str) -> str:
+    """Names come from model files, and must not drive the terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def warn_if_no_c() -> None:
+    if not HAS_C:
+        click.echo(f"Note: {NO_C_NOTICE}.", err=True)

@@ -1,0 +1,70 @@
+"""`opweave inspect`."""
+
+import json
+from typing import Any
+
+import click
+import numpy as np
+
+from opweave import TensorSpec
+from opweave.graph.types import format_dtype, format_shape
+from opweave.model import MissingOpsError, Report
+from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c
+from opweave_server.repository.graph_model import examine
+from opweave_server.scheduling.trial import Verdict
+
+
+@click.command("inspect")
+@model_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(model: str, outputs: list[str] | None, signature: str | None, as_json: bool) -> None:
+    """Show a model's tensors, where its ops run, and if it batches.
+
+    MODEL is a file, a model's folder or an hf:// address. Ops that nothing defines are listed as missing.
+    """
+    located = locate(model, outputs, signature)
+    try:
+        examined = examine(located.config, located.path)
+        report, verdict = examined.model.report, examined.verdict
+    except MissingOpsError as error:
+        report, verdict = error.report, Verdict(None, "it cannot be loaded: " + str(error))
+    warn_if_no_c()
+    if as_json:
+        click.echo(json.dumps(_as_json(report, verdict), indent=2))
+        return
+    batching = f"{'yes' if verdict.merger else 'no'}: {verdict.reason}"
+    echo_table([("Format", report.format), ("Sessions", report.sessions), ("Batching", batching)])
+    for title, specs in ("Inputs", report.inputs), ("Outputs", report.outputs):
+        click.echo(f"\n{title}")
+        echo_table([(s.name, format_dtype(s.dtype), format_shape(s.dims), _remarks(s)) for s in specs], indent="  ")
+    click.echo("\nOps")
+    echo_table([(op, count, op.runs or "MISSING") for op, count in report.ops.most_common()], indent="  ")
+
+
+def _remarks(spec: TensorSpec) -> str:
+    quantized = ""
+    if quantization := spec.quantization:
+        quantized = f"scale {quantization.scale.squeeze()!s}, zero point {quantization.zero_point.squeeze()}"
+    labelled = f"{len(spec.labels)} labels" if spec.labels else ""
+    return ", ".join(filter(None, ["optional" * spec.optional, quantized, labelled]))
+
+
+def _as_json(report: Report, verdict: Verdict) -> dict[str, Any]:
+    def tensor(spec: TensorSpec) -> dict[str, Any]:
+        quantization = {key: np.asarray(getattr(spec, key)).tolist() for key in ("scale", "zero_point")}
+        return {
+            "name": spec.name,
+            "dtype": format_dtype(spec.dtype),
+            "shape": spec.shape,
+            "optional": spec.optional,
+        } | quantization
+
+    return {
+        "format": report.format,
+        "inputs": list(map(tensor, report.inputs)),
+        "outputs": list(map(tensor, report.outputs)),
+        "ops": [{"domain": p.domain, "name": p.op, "count": n, "runs": p.runs} for p, n in report.ops.most_common()],
+        "missing": sorted(str(placement) for placement in report.ops if placement.runs is None),
+        "sessions": report.sessions,
+        "batching": {"batches": verdict.merger is not None, "reason": verdict.reason},
+    }

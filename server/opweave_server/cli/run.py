@@ -1,0 +1,84 @@
+"""`opweave run`."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from zipfile import ZipFile
+
+import click
+import numpy as np
+
+from opweave import Array, Error
+from opweave.graph.types import format_dtype, format_shape
+from opweave.loading import load_with
+from opweave.runtime.cpus import available_cpus
+from opweave.runtime.profile import Place, Profiler
+from opweave.runtime.session import Settings
+from opweave_server.cli.common import echo_table, locate, model_options
+from opweave_server.repository.graph_model import read_arrays
+
+_PROFILED_RUNS = 10
+_SLOWEST_NODES = 10
+
+
+@click.command("run")
+@model_options
+@click.argument("inputs", metavar="INPUT.npz", type=click.Path(path_type=Path))
+@click.option("-o", "--output", metavar="OUTPUT.npz", type=click.Path(path_type=Path), help="Save the answers here.")
+@click.option(
+    "--profile", is_flag=True, help=f"Run {_PROFILED_RUNS} times on one thread, and show where the time goes."
+)
+def command(
+    model: str, outputs: list[str] | None, signature: str | None, inputs: Path, output: Path | None, profile: bool
+) -> None:
+    """Run a model once, with no server.
+
+    The arrays in INPUT.npz are named NAME or in:NAME. Those named out:NAME are passed over.
+    """
+    located = locate(model, outputs, signature)
+    feeds = {name.removeprefix("in:"): a for name, a in read_arrays(inputs).items() if not name.startswith("out:")}
+    with tempfile.TemporaryDirectory() as scratch:
+        profiler = Profiler(Path(scratch)) if profile else None
+        loaded = load_with(
+            located.path, located.selection, Settings(1 if profile else available_cpus(), profiler=profiler)
+        )
+        for _ in range(_PROFILED_RUNS if profile else 1):
+            answers = loaded.run(feeds)
+        if output:
+            _save(answers, output)
+        echo_table((name, *_summary(answer)) for name, answer in answers.items())
+        if profiler:
+            _echo_profile(profiler.finish())
+
+
+def _summary(answer: object) -> tuple[str, str, str]:
+    if not isinstance(answer, np.ndarray):
+        return type(answer).__name__, "", ""
+    values = np.array2string(answer.ravel(), max_line_width=10_000, threshold=10, precision=5, suppress_small=True)
+    return format_dtype(answer.dtype), format_shape(answer.shape), values
+
+
+def _save(answers: Mapping[str, Array], file: Path) -> None:
+    if others := [name for name, answer in answers.items() if not isinstance(answer, np.ndarray)]:
+        raise Error(f"output '{others[0]}' is not a tensor, so {file} cannot hold it; pick others with --outputs")
+    try:
+        # np.savez takes names as keywords, and so cannot save an output called `file`.
+        with ZipFile(file, "w") as archive:
+            for name, array in answers.items():
+                storable = array.astype({"O": str, "V": np.float32}.get(array.dtype.kind, array.dtype), copy=False)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, storable, allow_pickle=False)
+    except OSError as error:
+        raise Error(f"cannot write {file}: {error.strerror}") from error
+
+
+def _echo_profile(seconds: Counter[Place]) -> None:
+    by_op = Counter[Place]()
+    for place, taken in seconds.items():
+        by_op[place._replace(node="")] += taken
+    total = seconds.total() or 1
+    for title, ranking in ("", by_op.most_common()), ("Slowest nodes", seconds.most_common(_SLOWEST_NODES)):
+        rows = [(f"{t / _PROFILED_RUNS * 1e3:.3f}", f"{t / total:.1%}", *place) for place, t in ranking]
+        click.echo()
+        echo_table([("ms", "Share", "Op", "Runs in", title), *rows])

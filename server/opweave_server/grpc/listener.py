@@ -1,0 +1,80 @@
+"""The gRPC port: inference, health and reflection."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from opweave_server.grpc.infer import infer
+from opweave_server.grpc.methods import METHODS
+from opweave_server.protocol.errors import BadRequest, as_refusal
+from opweave_server.protocol.messages import POOL, Message, message_class
+from opweave_server.service import Service
+
+SERVICE_NAME = "inference.GRPCInferenceService"
+_MOST_MESSAGE_BYTES = 2**31 - 1
+# Error texts travel in a header, of which clients take about 8 kB, with each byte past ASCII written as three.
+_MOST_ERROR_BYTES = 2000
+
+
+class GrpcListener:
+    def __init__(self, service: Service, address: str) -> None:
+        """Raises RuntimeError if the address cannot be bound."""
+        options = {
+            "grpc.max_receive_message_length": min(service.max_request_bytes, _MOST_MESSAGE_BYTES),
+            "grpc.max_send_message_length": _MOST_MESSAGE_BYTES,
+            # Otherwise a second server binds the same port without a word, and takes half of the calls.
+            "grpc.so_reuseport": 0,
+            # grpcio cancels calls at random once a thousand wait to be picked up. Our queues refuse with a reason.
+            "grpc.server.max_pending_requests": 1 << 16,
+            "grpc.server.max_pending_requests_hard_limit": 1 << 16,
+        }
+        self._server = grpc.aio.server(options=list(options.items()))
+        handlers = {name: _unary(partial(_call, service, name)) for name in METHODS}
+        handlers["ModelInfer"] = _unary(partial(infer, service))
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
+        self._health: Any = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        for file in health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR:
+            POOL.AddSerializedFile(file.serialized_pb)
+        reflection.enable_server_reflection(
+            [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server, POOL
+        )
+        self.port = self._server.add_insecure_port(address)
+
+    async def start(self) -> None:
+        await self.report(ready=False)
+        await self._server.start()
+
+    async def report(self, ready: bool) -> None:
+        """Set what the standard health service answers."""
+        status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
+        for name in "", SERVICE_NAME:
+            await self._health.set(name, status)
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)
+
+
+async def _call(service: Service, name: str, data: bytes) -> Message:
+    try:
+        request = message_class(f"{name}Request").FromString(data)
+    except DecodeError:
+        raise BadRequest(f"the request is not a valid {name}Request") from None
+    return message_class(f"{name}Response")(**await METHODS[name](service, request))
+
+
+def _unary(call: Callable[[bytes], Awaitable[Message]]) -> "grpc.RpcMethodHandler[Any, Any]":
+    async def handle(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Any:
+        try:
+            return (await call(data)).SerializeToString()
+        except Exception as error:
+            refusal = as_refusal(error)
+        details = str(refusal).encode(errors="backslashreplace")[:_MOST_ERROR_BYTES].decode(errors="ignore")
+        return await context.abort(grpc.StatusCode[refusal.grpc_code], details)
+
+    return grpc.unary_unary_rpc_method_handler(handle)

@@ -1,0 +1,107 @@
+"""The FastAPI application: every route of the Open Inference Protocol, and its documentation."""
+
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+
+from opweave_server.http import schemas
+from opweave_server.http.infer import HttpRequest, Options, error_reply
+from opweave_server.http.routing import Waiter, as_response, body_of, model_route
+from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.json_tensors import parse
+from opweave_server.protocol.messages import to_json_form
+from opweave_server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPIOffline(
+        title="opweave",
+        summary="The Open Inference Protocol, with Triton's extensions.",
+        version=service.server_metadata()["version"],
+        redoc_url=None,
+        redirect_slashes=False,
+        responses=schemas.ERRORS,
+        # Swagger UI would otherwise show a badge from its makers' site.
+        swagger_ui_parameters={"validatorUrl": None},
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.include_router(_server_routes(service))
+    app.include_router(_model_routes(service))
+
+    # Clients read `error`, where FastAPI would write `detail`.
+    @app.exception_handler(Refusal)
+    async def refused(_: Request, refusal: Refusal) -> Response:
+        return as_response(error_reply(refusal.http_status, str(refusal)))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(_: Request, error: HTTPException) -> Response:
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+
+    return app
+
+
+def _server_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v2", tags=["Server"])
+
+    @router.get("")
+    async def server_metadata() -> Response:
+        return JSONResponse(service.server_metadata())
+
+    @router.get("/health/live")
+    async def live() -> Response:
+        return JSONResponse({"live": True, "ready": service.ready})
+
+    @router.get("/health/ready")
+    async def ready() -> Response:
+        """200 once start-up has finished, and until the server drains."""
+        return JSONResponse({"live": True, "ready": service.ready}, 200 if service.ready else 400)
+
+    @router.post("/repository/index", openapi_extra=schemas.request_body({"ready": False}))
+    async def index(request: Request) -> Response:
+        """Every model's state, with the reason if it is not ready."""
+        options: Any = parse(await body_of(request, service) or b"{}")
+        return JSONResponse(service.index(isinstance(options, dict) and options.get("ready") is True))
+
+    return router
+
+
+def _model_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v2", tags=["Models"])
+
+    @model_route(router, "POST", "/infer", openapi_extra=schemas.INFER)
+    async def infer(request: Request, name: str, version: str = "") -> Response:
+        """Run a model. Tensors may also follow the JSON as bytes; see Inference-Header-Content-Length."""
+        waiter = Waiter()
+        body = await body_of(request, service)
+        return await waiter.infer(service, name, version, HttpRequest(body, Options.of(request.headers), waiter))
+
+    @router.get("/models")
+    async def model_names() -> Response:
+        return JSONResponse({"models": list(service.repository.entries)})
+
+    @router.get("/models/stats")
+    async def all_statistics() -> Response:
+        return JSONResponse(service.statistics("", ""))
+
+    @model_route(router, "GET", "")
+    async def model_metadata(name: str, version: str = "") -> Response:
+        return JSONResponse(await service.model_metadata(name, version))
+
+    @model_route(router, "GET", "/ready")
+    async def model_ready(name: str, version: str = "") -> Response:
+        reason = service.why_not_ready(name, version)
+        body = {"name": name, "ready": reason is None}
+        return JSONResponse(body if reason is None else body | {"error": reason}, 200 if reason is None else 400)
+
+    @model_route(router, "GET", "/config")
+    async def model_config(name: str, version: str = "") -> Response:
+        return JSONResponse(to_json_form(await service.model_config(name, version)))
+
+    @model_route(router, "GET", "/stats")
+    async def model_statistics(name: str, version: str = "") -> Response:
+        return JSONResponse(service.statistics(name, version))
+
+    return router

@@ -1,0 +1,85 @@
+"""An inference request over HTTP. The short path and the FastAPI route both use it."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+import orjson
+
+from opweave.graph.types import Array
+from opweave_server.http.compression import deflate, preferred_encoding
+from opweave_server.protocol import http_codec
+from opweave_server.protocol.errors import BadRequest, Refusal, shown
+from opweave_server.protocol.request import Request
+from opweave_server.protocol.signature import Signature
+
+JSON_HEADERS = b"content-type: application/json\r\n"
+_BINARY_HEADERS = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"
+# Compressing more than this would hold up the event loop.
+_MOST_COMPRESSED_INLINE = 1 << 16
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: bytes
+    """Whole lines, without Content-Length."""
+    body: bytes
+
+
+class Options(NamedTuple):
+    """What a request's headers say about inference."""
+
+    json_length: str | None
+    reply_encoding: str | None
+
+    @classmethod
+    def of(cls, headers: Mapping[str, str]) -> "Options":
+        return cls(
+            headers.get("inference-header-content-length"), preferred_encoding(headers.get("accept-encoding", ""))
+        )
+
+
+class Client(Protocol):
+    def answer(self, request: Request, reply: Reply) -> None: ...
+
+
+class HttpRequest(Request):
+    def __init__(self, body: bytes, options: Options, client: Client) -> None:
+        super().__init__(len(body))
+        self._body, self._options, self._client = body, options, client
+
+    def decode(self, signature: Signature) -> None:
+        length = self._options.json_length
+        if length is not None and not (length.isascii() and length.isdigit() and len(length) < 20):
+            raise BadRequest(f"Inference-Header-Content-Length is {shown(length)}, not a number of bytes")
+        body, self._body = self._body, b""
+        http_codec.decode(self, signature, body, None if length is None else int(length))
+
+    def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Reply:
+        parts = http_codec.encode(self, signature, answers)
+        if len(parts) == 1:
+            return Reply(200, JSON_HEADERS, parts[0])
+        return Reply(200, _BINARY_HEADERS % len(parts[0]), b"".join(parts))
+
+    def send(self, reply: Reply) -> None:
+        encoding = self._options.reply_encoding
+        if encoding is None:
+            self._client.answer(self, reply)
+        elif len(reply.body) <= _MOST_COMPRESSED_INLINE:
+            self._client.answer(self, _compressed(reply, encoding))
+        else:
+            compressing = asyncio.get_running_loop().run_in_executor(None, _compressed, reply, encoding)
+            compressing.add_done_callback(lambda done: self._client.answer(self, done.result()))
+
+    def refuse(self, refusal: Refusal) -> None:
+        self._client.answer(self, error_reply(refusal.http_status, str(refusal)))
+
+
+def error_reply(status: int, message: str) -> Reply:
+    # A client's own text may hold lone surrogates, which UTF-8 cannot.
+    return Reply(status, JSON_HEADERS, orjson.dumps({"error": message.encode(errors="backslashreplace").decode()}))
+
+
+def _compressed(reply: Reply, encoding: str) -> Reply:
+    headers = reply.headers + b"content-encoding: %s\r\n" % encoding.encode()
+    return Reply(reply.status, headers, deflate(reply.body, encoding))

@@ -1,0 +1,56 @@
+"""What the routes share: paths with and without a version, request bodies, and the way to the pipeline."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request, Response
+
+from opweave_server.http.compression import inflate
+from opweave_server.http.infer import Reply
+from opweave_server.protocol.request import Request as InferRequest
+from opweave_server.service import Service
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+def model_route(router: APIRouter, method: str, tail: str, **options: Any) -> Callable[[Handler], Handler]:
+    """A route under /models/{name} and under /models/{name}/versions/{version}."""
+
+    def register(handler: Handler) -> Handler:
+        for path in f"/models/{{name}}/versions/{{version}}{tail}", f"/models/{{name}}{tail}":
+            router.add_api_route(path, handler, methods=[method], **options)
+        return handler
+
+    return register
+
+
+async def body_of(request: Request, service: Service) -> bytes:
+    body = await request.body()
+    if encoding := request.headers.get("content-encoding"):
+        return await asyncio.to_thread(inflate, body, encoding, service.max_request_bytes)
+    return body
+
+
+class Waiter:
+    """The client of an inference request that a route awaits."""
+
+    def __init__(self) -> None:
+        self._reply = asyncio.Future[Reply]()
+
+    def answer(self, request: InferRequest, reply: Reply) -> None:
+        if not self._reply.done():
+            self._reply.set_result(reply)
+
+    async def infer(self, service: Service, name: str, version: str, request: InferRequest) -> Response:
+        service.infer(name, version, request)
+        try:
+            return as_response(await self._reply)
+        except asyncio.CancelledError:
+            request.abandon()
+            raise
+
+
+def as_response(reply: Reply) -> Response:
+    headers = dict(line.split(": ", 1) for line in reply.headers.decode().splitlines())
+    return Response(reply.body, reply.status, headers)

@@ -1,0 +1,64 @@
+"""The Prometheus metrics, worked out at scrape time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.registry import Collector
+
+from opweave_server.observe.stats import LATENCY_BUCKETS, OUTCOMES, STAGES, ModelStats
+
+BATCH_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+def metrics_registry(models: Callable[[], Iterable[ModelStats]], unrouted: Counter[str]) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Collector(models, unrouted))
+    return registry
+
+
+class _Collector(Collector):
+    def __init__(self, models: Callable[[], Iterable[ModelStats]], unrouted: Counter[str]) -> None:
+        self._models, self._unrouted = models, unrouted
+
+    def collect(self) -> Iterator[Metric]:
+        requests = Metric("opweave_requests", "Inference requests, by outcome.", "counter")
+        depth = Metric("opweave_queue_depth", "Requests that wait for a worker.", "gauge")
+        batches = Metric("opweave_batch_size", "Rows in each run of a model.", "histogram")
+        whole = Metric("opweave_request_duration_seconds", "Time from a whole request to its reply.", "histogram")
+        stages = Metric("opweave_stage_duration_seconds", "Time that a request spends in each stage.", "histogram")
+        for stats in self._models():
+            labels = model_labels(stats)
+            for outcome in OUTCOMES:
+                count = stats.successes if outcome == "success" else stats.failures[outcome]
+                requests.add_sample("opweave_requests_total", labels | {"outcome": outcome}, count)
+            depth.add_sample(depth.name, labels, stats.queue_depth())
+            sizes, runs = np.array([*stats.batches], int), np.array([*stats.batches.values()], int)
+            counts = np.bincount(np.searchsorted(BATCH_BUCKETS, sizes), runs, len(BATCH_BUCKETS) + 1)
+            _add_histogram(batches, labels, BATCH_BUCKETS, counts, sizes @ runs)
+            _add_histogram(whole, labels, LATENCY_BUCKETS, stats.bucket_counts[-1], stats.seconds[-1])
+            for stage, counts, seconds in zip(STAGES, stats.bucket_counts, stats.seconds, strict=False):
+                _add_histogram(stages, labels | {"stage": stage}, LATENCY_BUCKETS, counts, seconds)
+        # These carry no model label, so that a client cannot mint label values.
+        unrouted = Metric("opweave_unrouted_requests", "Inference requests that reached no model.", "counter")
+        for outcome in OUTCOMES[1:]:
+            unrouted.add_sample("opweave_unrouted_requests_total", {"outcome": outcome}, self._unrouted[outcome])
+        yield from (requests, depth, batches, whole, stages, unrouted)
+
+
+def model_labels(stats: ModelStats) -> dict[str, str]:
+    return {**stats.tags, "model": stats.name, "version": stats.version}
+
+
+def _add_histogram(
+    metric: Metric, labels: Mapping[str, str], bounds: Sequence[float], counts: Iterable[float], total: float
+) -> None:
+    running = np.cumsum(list(counts)).tolist()
+    for bound, count in zip((*bounds, np.inf), running, strict=True):
+        metric.add_sample(
+            f"{metric.name}_bucket", {**labels, "le": "+Inf" if bound == np.inf else str(float(bound))}, count
+        )
+    metric.add_sample(f"{metric.name}_count", dict(labels), running[-1])
+    metric.add_sample(f"{metric.name}_sum", dict(labels), float(total))

@@ -1,0 +1,100 @@
+"""What one model version has done. Requests only append numbers; they are summed when someone looks."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+STAGES = ("decode", "queue", "compute", "encode")
+OUTCOMES = ("success", "invalid", "rejected", "cancelled", "error")
+LATENCY_BUCKETS = (50e-6, *(round(m * 10.0**e, 6) for e in range(-4, 1) for m in (1, 2.5, 5)), 10, 20, 30, 60)
+_MOMENTS = len(STAGES) + 1
+_MOST_UNSUMMED = 1024 * _MOMENTS
+
+
+class ModelStats:
+    """Only the event loop touches it."""
+
+    def __init__(self, name: str, version: str) -> None:
+        self.name, self.version = name, version
+        self.tags: Mapping[str, str] = {}
+        self.queue_depth: Callable[[], int] = int
+        self.load_seconds = 0.0
+        self.rows = 0
+        self.failures = Counter[str]()
+        self.batches = Counter[int]()
+        """How many batches there were of each number of rows."""
+        self.bucket_counts = np.zeros((_MOMENTS, len(LATENCY_BUCKETS) + 1), np.int64)
+        self.seconds = np.zeros(_MOMENTS)
+        """Like `bucket_counts`: one entry for each stage, and then one for the whole request."""
+        self._batch_seconds: defaultdict[int, float] = defaultdict(float)
+        self._failed_seconds = 0.0
+        self._last_inference = 0.0
+        self._moments: list[float] = []
+
+    def record_success(self, rows: int, moments: tuple[float, float, float, float, float]) -> None:
+        """`moments` are when the request arrived and when each stage ended."""
+        self.rows += rows
+        self._moments += moments
+        if len(self._moments) >= _MOST_UNSUMMED:
+            self.settle()
+
+    def record_failure(self, outcome: str, seconds: float) -> None:
+        self.failures[outcome] += 1
+        self._failed_seconds += seconds
+
+    def record_batch(self, rows: int, seconds: float) -> None:
+        self.batches[rows] += 1
+        self._batch_seconds[rows] += seconds
+
+    def settle(self) -> None:
+        """Bring `bucket_counts` and `seconds` up to date."""
+        if not self._moments:
+            return
+        moments = np.array(self._moments).reshape(-1, _MOMENTS).T
+        self._last_inference = time.time() - (time.perf_counter() - self._moments[-1])
+        self._moments.clear()
+        durations = np.vstack([np.diff(moments, axis=0), moments[-1] - moments[0]])
+        self.seconds += durations.sum(axis=1)
+        for counts, buckets in zip(self.bucket_counts, np.searchsorted(LATENCY_BUCKETS, durations), strict=True):
+            counts += np.bincount(buckets, minlength=len(counts))
+
+    @property
+    def successes(self) -> int:
+        self.settle()
+        return int(self.bucket_counts[-1].sum())
+
+    def statistics(self) -> dict[str, Any]:
+        """The protocol's statistics extension."""
+
+        def duration(count: int, seconds: float = 0) -> dict[str, int]:
+            return {"count": count, "ns": round(seconds * 1e9)}
+
+        successes = self.successes
+        keys = ("compute_input", "queue", "compute_infer", "compute_output", "success")
+        return {
+            "name": self.name,
+            "version": self.version,
+            "last_inference": round(self._last_inference * 1000),
+            "inference_count": self.rows,
+            "execution_count": self.batches.total(),
+            "inference_stats": {
+                **{key: duration(successes, seconds) for key, seconds in zip(keys, self.seconds.tolist(), strict=True)},
+                "fail": duration(self.failures.total(), self._failed_seconds),
+                "cache_hit": duration(0),
+                "cache_miss": duration(0),
+            },
+            "batch_stats": [
+                {
+                    "batch_size": rows,
+                    "compute_input": duration(count),
+                    "compute_infer": duration(count, self._batch_seconds[rows]),
+                    "compute_output": duration(count),
+                }
+                for rows, count in sorted(self.batches.items())
+            ],
+            "response_stats": {},
+            "memory_usage": [],
+        }

@@ -1,0 +1,1 @@
+"""Tensors to and from JSON, binary and protobuf; their validation; the kinds of error."""

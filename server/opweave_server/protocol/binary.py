@@ -1,0 +1,44 @@
+"""Tensors as raw bytes: little-endian and row-major, with a uint32 length before each BYTES element."""
+
+import struct
+
+import numpy as np
+
+from opweave.graph.types import Array
+from opweave_server.protocol.signature import Incoming
+
+_LENGTH = struct.Struct("<I")
+
+
+def read_binary(incoming: Incoming, data: bytes | memoryview) -> Array:
+    if incoming.datatype == "BYTES":
+        return _read_strings(incoming, data)
+    needed = incoming.size * incoming.dtype.itemsize
+    if len(data) != needed:
+        raise incoming.error(f"has {len(data)} bytes, and {incoming.datatype} {list(incoming.shape)} needs {needed}")
+    if incoming.datatype == "BOOL":
+        # A byte other than 0 or 1 is not a valid bool to the code that would read it.
+        return np.frombuffer(data, np.uint8).astype(bool).reshape(incoming.shape)
+    array = np.frombuffer(data, incoming.dtype).reshape(incoming.shape)
+    return array if array.flags.aligned else array.copy()
+
+
+def _read_strings(incoming: Incoming, data: bytes | memoryview) -> Array:
+    items: list[bytes] = []
+    at = 0
+    while at < len(data):
+        if len(items) == incoming.size:
+            raise incoming.error(f"has more than the {incoming.size} elements of its shape {list(incoming.shape)}")
+        start = at + _LENGTH.size
+        if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
+            raise incoming.error(f"ends inside its element {len(items)}")
+        items.append(bytes(data[start:at]))
+    incoming.check_count(len(items))
+    return np.array(items, object).reshape(incoming.shape)
+
+
+def write_binary(array: Array) -> bytes:
+    if array.dtype.kind != "O":
+        return array.tobytes()
+    items = (item if isinstance(item, bytes) else str(item).encode() for item in array.flat)
+    return b"".join(part for item in items for part in (_LENGTH.pack(len(item)), item))

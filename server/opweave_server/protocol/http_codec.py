@@ -1,0 +1,110 @@
+"""The bodies of HTTP inference: JSON, with binary tensors after it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from opweave.graph.types import Array
+from opweave_server.protocol import json_tensors
+from opweave_server.protocol.binary import read_binary, write_binary
+from opweave_server.protocol.datatypes import dtype_of
+from opweave_server.protocol.errors import BadRequest, shown
+from opweave_server.protocol.outputs import presented
+from opweave_server.protocol.request import Request
+from opweave_server.protocol.signature import Signature
+
+_NO_PARAMETERS: Mapping[str, Any] = {}
+
+
+def decode(request: Request, signature: Signature, body: bytes, json_length: int | None) -> None:
+    """`json_length` is the header Inference-Header-Content-Length."""
+    if json_length == 0:
+        return _decode_raw(request, signature, body)
+    if json_length is None:
+        json_length = len(body)
+    elif json_length > len(body):
+        raise BadRequest(f"Inference-Header-Content-Length is {json_length}, and the body has {len(body)} bytes")
+    document = json_tensors.parse_request(body[:json_length])
+    if type(document) is not dict or type(tensors := document.get("inputs")) is not list:
+        raise BadRequest("the request must be a JSON object with a list of 'inputs'")
+    inputs = request.inputs = {}
+    at = json_length
+    for tensor in tensors:
+        if type(tensor) is not dict:
+            raise BadRequest(f"each input must be a JSON object, not {shown(tensor)}")
+        incoming = signature.incoming(tensor.get("name"), tensor.get("datatype"), tensor.get("shape"))
+        size = _parameters(tensor).get("binary_data_size") if "parameters" in tensor else None
+        data = tensor.get("data")
+        if (size is None) == (data is None):
+            raise incoming.error("needs either 'data' or the parameter 'binary_data_size'")
+        if size is None:
+            array = json_tensors.read_json(incoming, data)
+        elif type(size) is not int or not 0 <= size <= len(body) - at:
+            raise incoming.error(f"has binary_data_size {shown(size)}, and {len(body) - at} bytes of the body are left")
+        else:
+            array = read_binary(incoming, memoryview(body)[at : at + size])
+            at += size
+        signature.add_input(inputs, incoming, array)
+    if at != len(body):
+        raise BadRequest(f"the body has {len(body) - at} bytes that no input's binary_data_size accounts for")
+    signature.check_complete(inputs)
+    if len(document) == 1:
+        request.wanted = signature.all_outputs()
+    else:
+        _decode_options(request, signature, document)
+    return None
+
+
+def _decode_options(request: Request, signature: Signature, document: dict[str, Any]) -> None:
+    request.id, request.parameters = document.get("id"), _parameters(document)
+    if request.id is not None and not isinstance(request.id, str):
+        raise BadRequest(f"the request's id is {shown(request.id)}, not a string")
+    binary = request.parameters.get("binary_data_output", False)
+    if not isinstance(binary, bool):
+        raise BadRequest(f"the parameter binary_data_output is {shown(binary)}, not true or false")
+    outputs = document.get("outputs") or []
+    if type(outputs) is not list or any(type(output) is not dict for output in outputs):
+        raise BadRequest("the request's 'outputs' must be a list of JSON objects")
+    wanted = [signature.wanted(output.get("name"), _parameters(output), binary) for output in outputs]
+    request.wanted = wanted or signature.all_outputs(binary)
+
+
+def _parameters(owner: dict[str, Any]) -> Mapping[str, Any]:
+    parameters = owner.get("parameters")
+    if parameters is not None and type(parameters) is not dict:
+        raise BadRequest(f"the parameters of {shown(owner.get('name', 'the request'))} must be a JSON object")
+    return parameters or _NO_PARAMETERS
+
+
+def _decode_raw(request: Request, signature: Signature, body: bytes) -> None:
+    """The body is the model's one input, and its shape follows from its size."""
+    if len(signature.inputs) != 1:
+        raise BadRequest(f"a raw request needs a model with one input, and '{signature.name}' has several")
+    port = signature.inputs[0]
+    shape = [1, *port.dims[1:]] if signature.batched else port.dims
+    if shape.count(-1) > 1:
+        raise BadRequest(f"input '{port.name}' has several free axes, so a raw request cannot give its shape")
+    if port.datatype == "BYTES":
+        count, body = 1, len(body).to_bytes(4, "little") + body
+    else:
+        count = len(body) // dtype_of(port.datatype).itemsize
+    free = count // (abs(math.prod(shape)) or 1)
+    incoming = signature.incoming(port.name, port.datatype, [free if size == -1 else size for size in shape])
+    request.inputs, request.wanted = {port.name: read_binary(incoming, body)}, signature.all_outputs(binary=True)
+
+
+def encode(request: Request, signature: Signature, answers: Mapping[str, Array]) -> list[bytes]:
+    """The reply's JSON, and then its binary tensors."""
+    parts, outputs = [b""], []
+    for wanted in request.wanted:
+        datatype, array = presented(signature, wanted, answers[wanted.port.name])
+        output: dict[str, Any] = {"name": wanted.name, "datatype": datatype, "shape": array.shape}
+        if wanted.binary:
+            parts.append(write_binary(array))
+            output["parameters"] = {"binary_data_size": len(parts[-1])}
+        else:
+            output["data"] = json_tensors.json_data(wanted.name, array.ravel())
+        outputs.append(output)
+    document = {"model_name": signature.name, "model_version": signature.version, "outputs": outputs}
+    parts[0] = json_tensors.dump(document if request.id is None else {"id": request.id, **document})
+    return parts

@@ -1,0 +1,33 @@
+"""An answer in the form that a request asked for: as it is, dequantised, or as its best classes."""
+
+import numpy as np
+
+from opweave.graph.types import Array
+from opweave_server.protocol.signature import Signature, Wanted
+
+
+def presented(signature: Signature, wanted: Wanted, array: Array) -> tuple[str, Array]:
+    """The datatype and the tensor to send."""
+    datatype, quantization = wanted.port.datatype, wanted.port.quantization
+    if wanted.dequantize and quantization:
+        steps = array.astype(np.int64) - quantization.zero_point
+        datatype, array = "FP32", np.asarray(steps * quantization.scale, np.float32)
+    if wanted.classes:
+        return "BYTES", _best_classes(array, wanted, per_row=signature.batched and array.ndim > 0)
+    return datatype, array
+
+
+def _best_classes(array: Array, wanted: Wanted, per_row: bool) -> Array:
+    """`value:index` or `value:index:label`, highest first and ties in order."""
+    rows = array.reshape(len(array), int(np.prod(array.shape[1:]))) if per_row else array.reshape(1, -1)
+    integers = array.dtype.kind in "iu"
+    if not integers:
+        rows = rows.astype(np.float64)
+    # Negating would overflow the lowest integer and wrap unsigned ones.
+    best = np.argsort(~rows if integers else -rows, axis=1, kind="stable")[:, : wanted.classes]
+    labels, texts = wanted.port.labels, np.empty(best.shape, object)
+    for at, index in np.ndenumerate(best):
+        value = rows[at[0], index].item()
+        label = f":{labels[int(index)]}" if index < len(labels) and labels[int(index)] else ""
+        texts[at] = f"{value if integers else format(value, 'f')}:{index}{label}".encode()
+    return texts if per_row else texts.reshape(-1)

@@ -1,0 +1,54 @@
+"""The one request type that every transport hands to the pipeline."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from opweave.graph.types import Array
+from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.signature import Signature, Wanted
+
+
+class Request:
+    """A transport subclasses this with its own encoding, and with its way to reach the client.
+
+    The pipeline calls `decode`, then `encode` and `send`, or `refuse` at any point, all on the event loop.
+    """
+
+    # Filled in by `decode`.
+    id: str | None = None
+    parameters: Mapping[str, Any] = {}
+    inputs: dict[str, Array]
+    wanted: Sequence[Wanted]
+
+    # Filled in by the pipeline.
+    decoded: float
+    rows = 1
+    length = 0
+    """Its size on the axis that a batch is padded along."""
+    group: Hashable = None
+    """Requests of one group may share a batch."""
+    abandoned = False
+    on_abandon: Callable[["Request"], None] | None = None
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.arrived = perf_counter()
+
+    def decode(self, signature: Signature) -> None:
+        raise NotImplementedError
+
+    def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Any:
+        raise NotImplementedError
+
+    def send(self, reply: Any) -> None:
+        raise NotImplementedError
+
+    def refuse(self, refusal: Refusal) -> None:
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """The client has gone."""
+        self.abandoned = True
+        if self.on_abandon:
+            self.on_abandon(self)

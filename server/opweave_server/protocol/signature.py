@@ -1,0 +1,163 @@
+"""A model's tensors as clients see them, and the checks on a request against them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opweave.graph.types import Array, DType, Quantization, shapes_agree
+from opweave.model import quoted
+from opweave_server.protocol.datatypes import dtype_of
+from opweave_server.protocol.errors import BadRequest, shown
+
+MOST_AXES = 32
+_MOST_ELEMENTS = 1 << 48
+_MOST_REMEMBERED_HEADERS = 4096
+
+
+@dataclass(frozen=True)
+class Port:
+    """One input or output."""
+
+    name: str
+    datatype: str
+    shape: tuple[int | None, ...] | None
+    """With the batch axis. None if even the rank is free."""
+    optional: bool = False
+    quantization: Quantization | None = None
+    labels: Sequence[str] = ()
+    aliases: Sequence[str] = ()
+
+    @property
+    def dims(self) -> list[int]:
+        return [-1] if self.shape is None else [-1 if size is None else size for size in self.shape]
+
+    def metadata(self) -> dict[str, Any]:
+        described: dict[str, Any] = {"name": self.name, "datatype": self.datatype, "shape": self.dims}
+        if quantization := self.quantization:
+            described["parameters"] = {
+                "scale": quantization.scale.tolist(),
+                "zero_point": quantization.zero_point.tolist(),
+            }
+        return described
+
+
+class Incoming(NamedTuple):
+    """An input whose name, datatype and shape have passed. Its data is still to be read."""
+
+    port: Port
+    datatype: str
+    dtype: DType
+    shape: tuple[int, ...]
+    size: int
+
+    def error(self, cause: str) -> BadRequest:
+        return BadRequest(f"input '{self.port.name}' {cause}")
+
+    def check_count(self, count: int) -> None:
+        if count != self.size:
+            raise self.error(f"has {count} elements, and its shape {list(self.shape)} needs {self.size}")
+
+
+class Wanted(NamedTuple):
+    """An output as one request asks for it."""
+
+    port: Port
+    name: str
+    binary: bool = False
+    classes: int = 0
+    dequantize: bool = False
+
+
+class Signature:
+    def __init__(
+        self, name: str, version: str, inputs: Sequence[Port], outputs: Sequence[Port], most_rows: int, batched: bool
+    ) -> None:
+        """`most_rows` is a limit on the first axis, or 0. `batched` says whether that axis counts samples."""
+        self.name, self.version, self.inputs, self.outputs, self.batched = name, version, inputs, outputs, batched
+        self._most_rows = most_rows
+        self._inputs, self._outputs = _by_name(inputs), _by_name(outputs)
+        self._all_outputs = [[Wanted(port, port.name, binary) for port in outputs] for binary in (False, True)]
+        self._passed: dict[tuple[Any, ...], Incoming] = {}
+
+    def incoming(self, name: Any, datatype: Any, shape: Any) -> Incoming:
+        """Check an input's header, as a client sent it. Most requests repeat one, so verdicts are remembered."""
+        try:
+            return self._passed[name, datatype, *shape]
+        except (KeyError, TypeError):
+            incoming = self._check(name, datatype, shape)
+        if len(self._passed) >= _MOST_REMEMBERED_HEADERS:
+            self._passed.clear()
+        if shape:
+            self._passed[name, datatype, *shape] = incoming
+        return incoming
+
+    def _check(self, name: Any, datatype: Any, shape: Any) -> Incoming:
+        port = self.input(name)
+        if datatype != port.datatype and not (datatype == "FP32" and port.quantization):
+            raise BadRequest(f"input '{name}' has datatype {shown(datatype)}, and the model takes {port.datatype}")
+        if not isinstance(shape, list) or len(shape) > MOST_AXES or any(type(n) is not int or n < 0 for n in shape):
+            raise BadRequest(f"input '{name}' has shape {shown(shape)}, not a list of up to {MOST_AXES} sizes")
+        if port.shape is not None and not shapes_agree(port.shape, tuple(shape)):
+            raise BadRequest(f"input '{name}' has shape {shown(shape)}, and the model takes {port.dims}")
+        if math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
+            raise BadRequest(f"input '{name}' has shape {shown(shape)}, which is too large")
+        if self._most_rows and shape and shape[0] > self._most_rows:
+            raise BadRequest(f"input '{name}' has a batch size of {shape[0]}, and max_batch_size is {self._most_rows}")
+        return Incoming(port, datatype, dtype_of(datatype), tuple(shape), math.prod(shape))
+
+    def input(self, name: Any) -> Port:
+        if not isinstance(name, str) or name not in self._inputs:
+            raise BadRequest(f"unknown input {shown(name)}; model '{self.name}' has {_names(self.inputs)}")
+        return self._inputs[name]
+
+    def add_input(self, inputs: dict[str, Array], incoming: Incoming, array: Array) -> None:
+        port = incoming.port
+        if port.name in inputs:
+            raise incoming.error("is given twice")
+        if port.quantization and incoming.datatype != port.datatype:
+            if np.isnan(array).any():
+                raise incoming.error("holds NaN, which cannot be quantised")
+            array = _quantized(array, port.quantization)
+        inputs[port.name] = array
+
+    def check_complete(self, inputs: Mapping[str, Array]) -> None:
+        if len(inputs) < len(self.inputs):
+            missing = [port for port in self.inputs if not port.optional and port.name not in inputs]
+            if missing:
+                raise BadRequest(f"missing input {_names(missing)} of model '{self.name}'")
+
+    def all_outputs(self, binary: bool = False) -> list[Wanted]:
+        return self._all_outputs[binary]
+
+    def wanted(self, name: Any, parameters: Mapping[str, Any], binary: bool = False) -> Wanted:
+        if not isinstance(name, str) or name not in self._outputs:
+            raise BadRequest(f"unknown output {shown(name)}; model '{self.name}' has {_names(self.outputs)}")
+        port, classes = self._outputs[name], parameters.get("classification", 0)
+        if type(classes) is not int or classes < 0:
+            raise BadRequest(f"output '{name}' has classification {shown(classes)}, not a number of classes")
+        if classes and port.datatype in ("BYTES", "BOOL"):
+            raise BadRequest(f"output '{name}' is {port.datatype}, and classification needs numbers")
+        flags = {"binary_data": binary, "dequantize": False}
+        flags = {key: parameters.get(key, default) for key, default in flags.items()}
+        for key, flag in flags.items():
+            if not isinstance(flag, bool):
+                raise BadRequest(f"output '{name}' has {key} {shown(flag)}, not true or false")
+        return Wanted(port, name, flags["binary_data"], classes, flags["dequantize"] and bool(port.quantization))
+
+
+def _by_name(ports: Sequence[Port]) -> dict[str, Port]:
+    return {alias: port for port in ports for alias in port.aliases} | {port.name: port for port in ports}
+
+
+def _names(ports: Sequence[Port]) -> str:
+    return quoted([port.name for port in ports])
+
+
+def _quantized(real: Array, quantization: Quantization) -> Array:
+    limits = np.iinfo(quantization.dtype)
+    with np.errstate(over="ignore"):
+        steps = np.rint(real / quantization.scale).astype(np.float64) + quantization.zero_point
+    return np.asarray(np.clip(steps, limits.min, limits.max), quantization.dtype)

@@ -1,0 +1,1 @@
+"""Finding models, reading their configs, and loading, swapping and unloading them."""

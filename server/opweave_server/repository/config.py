@@ -1,0 +1,75 @@
+"""config.pbtxt: reading it, and pointing at a line of it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from google.protobuf import text_format
+
+from opweave import ModelError
+from opweave.errors import one_line
+from opweave_server.protocol.messages import Message, message_class
+from opweave_server.repository.discovery import CONFIG_FILE
+
+_UNSET = -(2**31)
+
+
+@dataclass(frozen=True)
+class Config:
+    message: Message
+    max_batch_size: int | None = None
+    """None where the config leaves it out, which is not the same as 0."""
+    folder: Path | None = None
+    source: str = CONFIG_FILE
+    text: str = ""
+
+    def parameter(self, key: str, default: str = "") -> str:
+        parameters = self.message.parameters
+        value: str = parameters[key].string_value if key in parameters else default
+        return value
+
+    def error(self, field: str, problem: str, near: str = "") -> ModelError:
+        return ModelError(f"{self.locate(field, near)}: {problem}")
+
+    def locate(self, field: str, near: str = "") -> str:
+        """`FILE:LINE: FIELD`, for a dotted field. `near` is a string in the same braces, such as a tensor's name."""
+        text = re.sub(r"""("[^"\n]*"|'[^'\n]*')|#.*""", lambda match: match[1] or "", self.text)
+        at = 0
+        for index, part in enumerate(field.split(".")):
+            if index == 1 and near and (named := re.compile(f"[\"']{re.escape(near)}[\"']").search(text, at)):
+                at = max(text.rfind("{", at, named.start()), at)
+            if found := re.compile(rf"(?<![\w\"']){part}\b").search(text, at):
+                at = found.start()
+        line = text.count("\n", 0, at) + 1
+        return f"{self.source}:{line}: {field}" if self.text else f"{self.source}: {field}"
+
+    def file(self, field: str, name: str, near: str = "") -> Path:
+        """A file that the config names, which must be inside the model's folder."""
+        if self.folder is None or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise self.error(field, f"'{name}' is outside the model's folder", near)
+        if not (self.folder / name).is_file():
+            raise self.error(field, f"there is no file '{name}'", near)
+        return self.folder / name
+
+
+def read_config(folder: Path | None) -> Config:
+    """The config in a model's folder, or an empty one."""
+    if folder is None or not (file := folder / CONFIG_FILE).exists():
+        return Config(message_class("ModelConfig")(), folder=folder)
+    # Protobuf cannot tell an absent number from 0, so the text is merged onto a marker.
+    message = message_class("ModelConfig")(max_batch_size=_UNSET)
+    text = read_text(file)
+    try:
+        text_format.Merge(text, message)
+    except text_format.ParseError as error:
+        raise ModelError(f"{file}:{one_line(error).replace(' : ', ': ', 1)}") from None
+    given = None if message.max_batch_size == _UNSET else message.max_batch_size
+    message.max_batch_size = given or 0
+    return Config(message, given, folder, str(file), text)
+
+
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ModelError(f"cannot read {file}: {one_line(error)}") from error

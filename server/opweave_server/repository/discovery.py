@@ -1,0 +1,100 @@
+"""Which models a path holds."""
+
+import os
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from opweave import ModelError
+from opweave.formats import is_model_file, model_files
+
+CONFIG_FILE = "config.pbtxt"
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    versions: Mapping[int, Path]
+    """Each is a model file, or the folder that holds one."""
+    folder: Path | None = None
+    """Where its config and labels are. A bare file has none."""
+    problem: str = ""
+
+
+def discover(paths: Sequence[Path]) -> dict[str, Found]:
+    models: dict[str, Found] = {}
+    for found in (found for path in paths for found in _models_in(path)):
+        if other := models.get(found.name):
+            places = [str(each.folder or each.versions[1]) for each in (other, found)]
+            found = replace(found, problem=f"two models have this name: {' and '.join(places)}")
+        models[found.name] = found
+    return models
+
+
+def _models_in(path: Path) -> Iterator[Found]:
+    try:
+        if not path.is_dir():
+            path.stat()
+            yield Found(path.stem, {1: path})
+        elif (path / CONFIG_FILE).exists() or _version_folders(path):
+            yield model_folder(path)
+        else:
+            yield from filter(None, map(_model_at, _visible(path)))
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _model_at(path: Path) -> Found | None:
+    if not path.is_dir():
+        return Found(path.stem, {1: path}) if is_model_file(path) else None
+    try:
+        found = model_folder(path)
+    except OSError as error:
+        return Found(path.name, {}, path, f"cannot read {error.filename}: {error.strerror}")
+    return found if found.versions or (path / CONFIG_FILE).exists() else None
+
+
+def model_folder(folder: Path) -> Found:
+    """`NAME/1/model.onnx`, or `NAME/model.onnx` as version 1."""
+    versions = _version_folders(folder) or ({1: folder} if model_files(folder) else {})
+    # Not `resolve`: a model is named after the link that points to it.
+    return Found(Path(os.path.abspath(folder)).name, versions, folder)  # noqa: PTH100
+
+
+def _version_folders(folder: Path) -> dict[int, Path]:
+    def is_version(path: Path) -> bool:
+        return bool(re.fullmatch(r"0|[1-9][0-9]*", path.name)) and path.is_dir()
+
+    # A numbered folder with versions of its own is a model with a number for a name.
+    return {
+        int(path.name): path
+        for path in _visible(folder)
+        if is_version(path) and not any(map(is_version, _visible(path)))
+    }
+
+
+def _visible(folder: Path) -> list[Path]:
+    """Kubernetes keeps the real files of a volume in hidden folders, behind links."""
+    return sorted(
+        p for p in folder.iterdir() if not p.name.startswith(".") and p.name not in ("lost+found", "__pycache__")
+    )
+
+
+def fingerprint(found: Found, version: int | None = None) -> Hashable:
+    """Changes whenever a file of the model does; with a version, whenever a file that this version uses does."""
+    others = [path for number, path in found.versions.items() if version not in (None, number)]
+    return tuple(_file_states(found.folder or found.versions[1], others, depth=8))
+
+
+def _file_states(path: Path, skipped: Sequence[Path], depth: int) -> Iterator[tuple[str, int, int, int]]:
+    try:
+        if not path.is_dir():
+            status = path.stat()
+            yield str(path), status.st_size, status.st_mtime_ns, status.st_ino
+        elif depth and path not in skipped:
+            for child in _visible(path):
+                yield from _file_states(child, skipped, depth - 1)
+    except OSError:
+        # It vanished or is unreadable. Loading will say which.
+        yield str(path), -1, -1, -1

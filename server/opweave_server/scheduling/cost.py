@@ -1,0 +1,76 @@
+"""Times a model at load, to learn what size of batch pays and whether a run is worth a thread."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from opweave import Error
+from opweave_server.scheduling import trial_data
+from opweave_server.scheduling.merging import Tensors
+from opweave_server.scheduling.trial import Subject, Verdict
+
+_BUDGET_SECONDS = 0.18
+# What it costs to hand a batch to a thread and get it back.
+_HOP_SECONDS = 30e-6
+# A run this short stays on the event loop, where it delays other requests less than the hop would.
+_INLINE_SECONDS = 150e-6
+_CLEAR_LOSS = 1.04
+_TYPICAL_LENGTH = 32
+
+
+@dataclass(frozen=True)
+class Cost:
+    best_load: float = math.inf
+    """The most rows that a batch should have; for a padded model, the most rows times length."""
+    free_padding: float = 16
+    """How many positions of padding cost as much as one more run would."""
+    inline_rows: int = 0
+    """Up to this many rows run on the event loop."""
+
+
+def measure(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
+    """The cost of a model whose time follows from its input shapes."""
+    padded = bool(verdict.merger and verdict.merger.padding)
+    if not (padded or (subject.uniform and all(spec.dtype != object for spec in subject.inputs))):
+        return Cost()
+    if verdict.merger is None and any(None in (spec.shape or ()) for spec in subject.inputs):
+        return Cost()
+    length = _TYPICAL_LENGTH if padded else 1
+    row = verdict.example if verdict.example and not padded else trial_data.generate(subject.inputs, 1, length, seed=1)
+    seconds: dict[int, float] = {}
+    with suppress(Error, ValueError):
+        _time_batches(subject, verdict, row, most_rows if verdict.merger else 1, seconds)
+    if not seconds:
+        return Cost()
+    per_row = {rows: (taken + _HOP_SECONDS) / rows for rows, taken in seconds.items()}
+    best, largest = min(per_row, key=per_row.__getitem__), max(per_row)
+    best_load = best * length if per_row[largest] > _CLEAR_LOSS * per_row[best] else math.inf
+    if not padded:
+        return Cost(
+            best_load, inline_rows=max((n for n, taken in seconds.items() if taken < _INLINE_SECONDS), default=0)
+        )
+    return Cost(best_load, free_padding=max(2, length * (per_row[1] / per_row[best] - 1)))
+
+
+def _time_batches(subject: Subject, verdict: Verdict, row: Tensors, most_rows: int, seconds: dict[int, float]) -> None:
+    """Double the rows until that clearly loses, or the next size would not fit in the budget."""
+    deadline, rows, expected = time.perf_counter() + _BUDGET_SECONDS, 1, verdict.row_seconds
+    while rows <= most_rows:
+        times: list[float] = []
+        # The first run of a shape also plans its memory, so a size needs two runs to count.
+        while len(times) < 5 and (began := time.perf_counter()) + expected * (1 if times else 2) < deadline:
+            if verdict.merger and rows > 1:
+                verdict.merger.run(subject.run, [row] * rows, subject.output_names)
+            else:
+                subject.run(row, subject.output_names)
+            times.append(time.perf_counter() - began)
+            expected = min(times)
+            if len(times) >= 3 and expected > _BUDGET_SECONDS / 40:
+                break
+        if len(times) < 2:
+            return
+        seconds[rows] = expected
+        if (expected + _HOP_SECONDS) / rows > _CLEAR_LOSS * min((t + _HOP_SECONDS) / n for n, t in seconds.items()):
+            return
+        rows, expected = rows * 2, expected * 2

@@ -1,0 +1,121 @@
+"""How requests become one batch, and how its answers go back to each."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opweave.graph.types import Array
+
+Tensors: TypeAlias = Mapping[str, Array]
+Run: TypeAlias = Callable[[Tensors, Sequence[str]], Tensors]
+"""A model: its inputs and the names of the outputs to compute, to those outputs."""
+_PADDED = "padded"
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The axes that have the mask's symbolic size. They are padded with zeros, and trimmed again."""
+
+    mask: str
+    inputs: Mapping[str, tuple[int, ...]]
+    outputs: Mapping[str, tuple[int, ...]]
+
+    def length(self, inputs: Tensors) -> int:
+        """The request's length, or 0 if it cannot be padded: each row's mask must be ones and then zeros."""
+        mask = inputs[self.mask]
+        length: int = mask.shape[1]
+        if any(inputs[name].shape[axis] != length for name, axes in self.inputs.items() for axis in axes):
+            return 0
+        ones = mask == 1
+        if ones.all():
+            return length
+        ordered = ones[:, 0].all() and (ones[:, :-1] >= ones[:, 1:]).all()
+        return length if ordered and (ones | (mask == 0)).all() else 0
+
+
+class Merger:
+    """Joins requests along their first axis."""
+
+    def __init__(self, inputs: Sequence[str], uniform: bool, padding: Padding | None = None) -> None:
+        """`uniform` says that the inputs have no other free axis, so that any two requests fit together."""
+        self._inputs, self._uniform, self.padding = inputs, uniform, padding
+
+    def classify(self, inputs: Tensors) -> tuple[Hashable, int, int]:
+        """A request's group, rows and padded length. Its group is None if it has to run alone."""
+        rows = -1
+        for array in inputs.values():
+            if not array.ndim or (rows != len(array) and rows != -1):
+                return None, 1, 0
+            rows = len(array)
+        if rows < 1:
+            return None, 1, 0
+        if self._uniform:
+            return (), rows, 0
+        length = self.padding.length(inputs) if self.padding else 0
+        padded = self.padding.inputs if self.padding and length else {}
+        shapes = (
+            (name, _with_sizes(inputs[name].shape, padded.get(name, ()), _PADDED)[1:])
+            for name in self._inputs
+            if name in inputs
+        )
+        return tuple(shapes), rows, length
+
+    def run(self, run: Run, batch: Sequence[Tensors], outputs: Sequence[str]) -> list[Tensors]:
+        """Each request's answers, from one run. The requests must be of one group."""
+        padding = self.padding
+        lengths = [inputs[padding.mask].shape[1] for inputs in batch] if padding else []
+        if padding and min(lengths) != max(lengths):
+            return self._run_padded(run, batch, outputs, padding, lengths)
+        merged = {name: np.concatenate([inputs[name] for inputs in batch]) for name in batch[0]}
+        return _split(run(merged, outputs), batch)
+
+    def _run_padded(
+        self, run: Run, batch: Sequence[Tensors], outputs: Sequence[str], padding: Padding, lengths: list[int]
+    ) -> list[Tensors]:
+        longest = max(lengths)
+        merged = {
+            name: _stacked([inputs[name] for inputs in batch], padding.inputs.get(name, ()), longest)
+            for name in batch[0]
+        }
+        answers = run(merged, outputs)
+        for name, array in answers.items():
+            if any(array.shape[axis] != longest for axis in padding.outputs.get(name, ())):
+                raise ValueError(f"output '{name}' does not have the padded length")
+        return [
+            {name: array[_leading(array, padding.outputs.get(name, ()), length)] for name, array in part.items()}
+            for part, length in zip(_split(answers, batch), lengths, strict=True)
+        ]
+
+
+def _split(answers: Tensors, batch: Sequence[Tensors]) -> list[Tensors]:
+    first, parts, start = next(iter(batch[0])), [], 0
+    for inputs in batch:
+        end = start + len(inputs[first])
+        part = {}
+        for name, array in answers.items():
+            part[name] = array[start:end]
+        parts.append(part)
+        start = end
+    for name, array in answers.items():
+        if len(array) != start:
+            raise ValueError(f"output '{name}' has {len(array)} rows for {start} rows of input")
+    return list(parts)
+
+
+def _stacked(arrays: Sequence[Array], axes: Sequence[int], length: int) -> Array:
+    shape = (sum(map(len, arrays)), *_with_sizes(arrays[0].shape, axes, length)[1:])
+    stacked, start = np.zeros(shape, arrays[0].dtype), 0
+    for array in arrays:
+        stacked[start:][tuple(map(slice, array.shape))] = array
+        start += len(array)
+    return stacked
+
+
+def _leading(array: Array, axes: Sequence[int], length: int) -> tuple[slice, ...]:
+    return tuple(map(slice, _with_sizes(array.shape, axes, length)))
+
+
+def _with_sizes(shape: tuple[int, ...], axes: Sequence[int], size: Any) -> tuple[Any, ...]:
+    return tuple(size if axis in axes else old for axis, old in enumerate(shape)) if axes else shape

@@ -1,0 +1,76 @@
+"""One model's waiting requests, and the choice of which of them form the next batch."""
+
+from collections import deque
+from collections.abc import Hashable
+from itertools import islice
+
+from opweave_server.protocol.errors import Unavailable
+from opweave_server.protocol.request import Request
+from opweave_server.scheduling.cost import Cost
+
+MOST_REQUESTS = 1024
+MOST_BYTES = 1 << 30
+# How far down a long queue to look for requests of a similar length.
+_LOOKAHEAD = 128
+
+
+class Queue:
+    def __init__(self, model_name: str, cost: Cost, most_requests: int = MOST_REQUESTS) -> None:
+        self._name, self._cost, self._most_requests = model_name, cost, most_requests
+        self._groups: dict[Hashable, deque[Request]] = {}
+        self._bytes = 0
+        self.depth = 0
+
+    def check_room(self, request: Request) -> None:
+        if self.depth >= self._most_requests or (self._bytes + request.size > MOST_BYTES and self.depth):
+            raise Unavailable(f"Exceeds maximum queue size: model '{self._name}' has {self.depth} requests waiting")
+
+    def push(self, request: Request) -> None:
+        try:
+            self._groups[request.group].append(request)
+        except KeyError:
+            self._groups[request.group] = deque([request])
+        self.depth += 1
+        self._bytes += request.size
+
+    def remove(self, request: Request) -> bool:
+        """Take a request out, if it is still waiting."""
+        group = self._groups.get(request.group)
+        if group is None or request not in group:
+            return False
+        group.remove(request)
+        self._account_for([request])
+        return True
+
+    def take(self, most_rows: int, most_requests: int) -> list[Request]:
+        """The oldest request, so that none starves, and those that are worth running with it."""
+        group = min(self._groups.values(), key=lambda group: group[0].decoded)
+        batch = [group.popleft()]
+        if batch[0].length:
+            self._add_similar_lengths(batch, group, most_rows, most_requests)
+        elif batch[0].group is not None:
+            room = min(most_rows, self._cost.best_load) - batch[0].rows
+            while group and group[0].rows <= room and len(batch) < most_requests:
+                room -= group[0].rows
+                batch.append(group.popleft())
+        self._account_for(batch)
+        return batch
+
+    def _add_similar_lengths(self, batch: list[Request], group: deque[Request], most_rows: int, most: int) -> None:
+        """Add requests, nearest length first, while the padding that each brings costs less than its own run would."""
+        rows, longest = batch[0].rows, batch[0].length
+        for request in sorted(islice(group, _LOOKAHEAD), key=lambda request: abs(request.length - batch[0].length)):
+            new_rows, new_longest = rows + request.rows, max(longest, request.length)
+            padding = new_rows * new_longest - rows * longest - request.rows * request.length
+            fits = new_rows <= most_rows and new_rows * new_longest <= self._cost.best_load and len(batch) < most
+            if fits and padding <= self._cost.free_padding:
+                rows, longest = new_rows, new_longest
+                batch.append(request)
+                group.remove(request)
+
+    def _account_for(self, gone: list[Request]) -> None:
+        self.depth -= len(gone)
+        for request in gone:
+            self._bytes -= request.size
+        if not self._groups[gone[0].group]:
+            del self._groups[gone[0].group]

@@ -1,0 +1,172 @@
+"""Decides at load whether a model may batch: it must give the same answers batched as alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+
+from opweave import Error
+from opweave.graph.types import Array, TensorSpec
+from opweave_server.scheduling import trial_data
+from opweave_server.scheduling.merging import Merger, Padding, Run, Tensors
+
+RTOL, ATOL = 1e-4, 1e-5
+# A convolutional net may need more than the smallest of these. None is a number of rows that the trial uses.
+_FREE_SIZES = (9, 32, 64)
+_ROWS = (1, 2, 1)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, as far as batching is concerned."""
+
+    run: Run
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    mixes_rows: str | None = None
+    samples: Tensors | None = None
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec.name for spec in self.outputs]
+
+    @property
+    def uniform(self) -> bool:
+        """Whether only the first axis is free, and every input is always given."""
+        return all(spec.shape is not None and None not in spec.shape[1:] and not spec.optional for spec in self.inputs)
+
+    def merger(self, padding: Padding | None = None) -> Merger:
+        return Merger([spec.name for spec in self.inputs], self.uniform, padding)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    merger: Merger | None
+    reason: str
+    example: Tensors | None = None
+    """One row that the model is known to accept."""
+    row_seconds: float = 0
+    """About how long that row takes."""
+
+
+class _Unequal(Exception):
+    """Why a batch cannot be trusted."""
+
+
+def obstacle(subject: Subject) -> str | None:
+    """What in the model's shapes rules batching out."""
+    if not subject.inputs:
+        return "it has no inputs"
+    for kind, specs in ("input", subject.inputs), ("output", subject.outputs):
+        for spec in specs:
+            if spec.shape is not None and spec.shape[:1] != (None,):
+                return f"{kind} '{spec.name}' has no free first axis"
+    return None
+
+
+def judge(subject: Subject, trusted: bool = False) -> Verdict:
+    """A `trusted` model batches whatever the trial shows. It is still padded only if that gives equal answers."""
+    if reason := obstacle(subject):
+        return Verdict(None, reason)
+    try:
+        if subject.mixes_rows:
+            raise _Unequal(f"{subject.mixes_rows} mixes rows")
+        requests, answers = _solo_runs(subject)
+        began = perf_counter()
+        _compare(subject, subject.merger(), requests, answers)
+    except _Unequal as unequal:
+        return Verdict(subject.merger(), "its config says so") if trusted else Verdict(None, str(unequal))
+    verdict = partial(Verdict, example=requests[0], row_seconds=(perf_counter() - began) / sum(_ROWS))
+    padding = _padding(subject)
+    if padding is None:
+        return verdict(subject.merger(), "batched and solo answers agree")
+    shorter = [
+        trial_data.shortened(r, padding, *cut) for r, cut in zip(requests, [(5, 0), (0, 0), (2, 2)], strict=True)
+    ]
+    try:
+        _compare(subject, subject.merger(padding), shorter, _each_alone(subject, shorter))
+    except _Unequal as unequal:
+        return verdict(subject.merger(), f"equal lengths only: once padded, {unequal}")
+    return verdict(subject.merger(padding), f"batched and solo answers agree, padded along '{padding.mask}'")
+
+
+def _solo_runs(subject: Subject) -> tuple[list[Tensors], list[Tensors]]:
+    """Unlike requests that the model accepts, and its answers to each."""
+    own = trial_data.unlike_rows(subject.samples) if subject.samples else []
+    candidates: list[Callable[[], list[Tensors]]] = [lambda: own] if own else []
+    required = [spec for spec in subject.inputs if not spec.optional]
+    if all(spec.shape is not None for spec in required):
+        candidates += [partial(_generated, required, size) for size in _FREE_SIZES[: 1 if subject.uniform else None]]
+    failure = _Unequal("an input has no fixed rank, and there is no io.npz to try it on")
+    for candidate in candidates:
+        requests = candidate()
+        try:
+            answers = _each_alone(subject, requests)
+        except _Unequal as unequal:
+            failure = unequal
+            continue
+        if _rows_differ(answers):
+            return requests, answers
+        failure = _Unequal("its answers to the trial rows are all alike, which shows nothing; an io.npz would help")
+    raise failure
+
+
+def _generated(specs: Sequence[TensorSpec], size: int) -> list[Tensors]:
+    # A few integers of 0 and 1 can come out alike by chance, so further seeds are tried.
+    for first_seed in range(1, 30, len(_ROWS)):
+        requests: list[Tensors] = [trial_data.generate(specs, n, size, first_seed + i) for i, n in enumerate(_ROWS)]
+        if any(not _agree(requests[0][name], requests[-1][name]) for name in requests[0]):
+            break
+    return requests
+
+
+def _each_alone(subject: Subject, requests: Sequence[Tensors]) -> list[Tensors]:
+    try:
+        return [subject.run(inputs, subject.output_names) for inputs in requests]
+    except Error as error:
+        raise _Unequal(f"it rejects the trial data ({error}); an io.npz would help") from error
+
+
+def _rows_differ(answers: Sequence[Tensors]) -> bool:
+    for name in answers[0]:
+        rows = [row for answer in answers for row in np.atleast_1d(answer[name])[:, None]]
+        if not all(_agree(row, rows[0]) for row in rows):
+            return True
+    return False
+
+
+def _compare(subject: Subject, merger: Merger, requests: Sequence[Tensors], alone: Sequence[Tensors]) -> None:
+    try:
+        together = merger.run(subject.run, requests, subject.output_names)
+    except (Error, ValueError, IndexError, TypeError) as error:
+        raise _Unequal(f"a batch fails: {error}") from error
+    for solo, batched in zip(alone, together, strict=True):
+        for name in solo:
+            if not _agree(batched[name], solo[name]):
+                raise _Unequal(f"output '{name}' differs between a batch and its rows alone")
+
+
+def _agree(got: Array, want: Array) -> bool:
+    if got.shape != want.shape:
+        return False
+    if want.dtype.kind in "biuO":
+        return bool((got == want).all())
+    got, want = got.astype(np.float64), want.astype(np.float64)
+    # The tolerance is for values at unit scale. It follows the scale of the output, down to a hundredth.
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0.01)
+    return np.allclose(got, want, RTOL, ATOL * scale, equal_nan=True)
+
+
+def _padding(subject: Subject) -> Padding | None:
+    mask = next((spec for spec in subject.inputs if trial_data.is_mask(spec)), None)
+    if mask is None or mask.dims is None or not isinstance(symbol := mask.dims[1], str):
+        return None
+    if any(spec.optional or spec.dtype == object for spec in subject.inputs):
+        return None
+
+    def axes(specs: Sequence[TensorSpec]) -> dict[str, tuple[int, ...]]:
+        return {s.name: tuple(axis for axis, dim in enumerate(s.dims or ()) if axis and dim == symbol) for s in specs}
+
+    return Padding(mask.name, axes(subject.inputs), axes(subject.outputs))

@@ -1,0 +1,104 @@
+"""The life of the process: listen, load, serve, and drain on a signal."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from opweave import Error
+from opweave_server.grpc.listener import GrpcListener
+from opweave_server.http.app import create_app
+from opweave_server.http.listener import HttpListener, metrics_app
+from opweave_server.observe.metrics import metrics_registry
+from opweave_server.service import Service
+
+log = logging.getLogger("opweave")
+# How long gRPC gets to send the replies that are ready, once no work is left. Idle streams never end by themselves.
+_LAST_REPLIES_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Server:
+    def __init__(self, service: Service, addresses: Mapping[str, Address], drain_seconds: float) -> None:
+        """`addresses` has any of the keys HTTP, gRPC and metrics. Port 0 takes a free one."""
+        self._service, self._drain_seconds = service, drain_seconds
+        self.addresses = dict(addresses)
+        self._http: list[HttpListener] = []
+        self._grpc: GrpcListener | None = None
+
+    async def run(self, on_loaded: Callable[[], None]) -> None:
+        """Serve until SIGTERM or SIGINT. The ports open first, so that health checks work during a slow load."""
+        stop = asyncio.Event()
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        await self._listen()
+        starting, stopping = asyncio.ensure_future(self._start(on_loaded)), asyncio.ensure_future(stop.wait())
+        await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if starting.done():
+            starting.result()
+        await stopping
+        starting.cancel()
+        stop.clear()
+        # A second signal does not wait.
+        ends = [asyncio.ensure_future(self._drain()), asyncio.ensure_future(stop.wait())]
+        await asyncio.wait(ends, timeout=self._drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+        if not ends[0].done():
+            log.warning("stopping without waiting any longer for work in flight")
+
+    async def _listen(self) -> None:
+        service = self._service
+        sockets = {name: self._bind(name) for name in self.addresses}
+        if "gRPC" in sockets:
+            # grpcio binds for itself, and says little when it cannot. This socket has shown that it can.
+            sockets.pop("gRPC").close()
+            try:
+                self._grpc = GrpcListener(service, str(self.addresses["gRPC"]))
+            except RuntimeError as error:
+                raise Error(f"cannot listen for gRPC on {self.addresses['gRPC']}") from error
+            await self._grpc.start()
+        if "HTTP" in sockets:
+            self._http.append(HttpListener(create_app(service), service, sockets["HTTP"]))
+        if "metrics" in sockets:
+            registry = metrics_registry(
+                lambda: [v.pipeline.stats for v in service.repository.versions()], service.unrouted
+            )
+            self._http.append(HttpListener(metrics_app(registry), None, sockets["metrics"]))
+
+    def _bind(self, name: str) -> socket.socket:
+        address = self.addresses[name]
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        try:
+            listening = socket.create_server((address.host, address.port), family=family, backlog=2048)
+        except OSError as error:
+            reason = str(error.strerror).partition(" (while")[0]
+            raise Error(f"cannot listen for {name} on {address}: {reason}") from error
+        self.addresses[name] = Address(address.host, listening.getsockname()[1])
+        return listening
+
+    async def _start(self, on_loaded: Callable[[], None]) -> None:
+        await self._service.repository.load_all()
+        # What exists by now lives as long as the process, so the collector need not walk it again.
+        gc.freeze()
+        self._service.started = True
+        if self._grpc:
+            await self._grpc.report(ready=True)
+        on_loaded()
+
+    async def _drain(self) -> None:
+        self._service.close()
+        if self._grpc:
+            await self._grpc.report(ready=False)
+        await self._service.drain()
+        stops = [listener.stop() for listener in self._http]
+        await asyncio.gather(*stops, *([self._grpc.stop(_LAST_REPLIES_SECONDS)] if self._grpc else []))

@@ -1,0 +1,96 @@
+"""HTTP/1.1 itself, which the short path and the application must speak alike."""
+
+import gzip
+import json
+import re
+import socket
+
+import pytest
+
+from tests.support.server import tensor
+
+
+def infer(value, extra=b"", compressed=False):
+    body = json.dumps({"inputs": [tensor([value])]}).encode()
+    if compressed:
+        body, extra = gzip.compress(body), extra + b"Content-Encoding: gzip\r\n"
+    return b"POST /v2/models/FP32/infer HTTP/1.1\r\nHost: h\r\n%sContent-Length: %d\r\n\r\n%s" % (
+        extra,
+        len(body),
+        body,
+    )
+
+
+CLOSE = b"Connection: close\r\n"
+both_paths = pytest.mark.parametrize("compressed", [False, True], ids=["short path", "application"])
+
+
+@pytest.fixture
+def link(server):
+    host, port = server.addresses["http"].split(":")
+    with socket.create_connection((host, port), timeout=30) as connected:
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        yield connected
+
+
+def until_closed(link):
+    return link.makefile("rb").read()
+
+
+def answers(text):
+    return [float(value) for value in re.findall(rb'"data":\[(.*?)\]', text)]
+
+
+def test_pipelined_replies_keep_their_order_across_both_paths(link):
+    requests = [infer(n, compressed=n % 3 == 0) for n in range(200)]
+    link.sendall(b"".join([*requests, b"HEAD /v2 HTTP/1.1\r\n\r\n", infer(200, CLOSE)]))
+    text = until_closed(link)
+    assert answers(text) == list(range(201))
+    assert text.count(b"HTTP/1.1 ") == 202 and b"error" not in text
+
+
+@both_paths
+def test_a_request_that_arrives_byte_by_byte(link, compressed):
+    for byte in infer(1, compressed=compressed) + infer(2, CLOSE, compressed):
+        link.send(bytes([byte]))
+    assert answers(until_closed(link)) == [1, 2]
+
+
+@both_paths
+def test_chunked_bodies(link, compressed):
+    head, body = infer(7, CLOSE, compressed).split(b"\r\n\r\n", 1)
+    head = re.sub(rb"Content-Length: \d+", b"Transfer-Encoding: chunked", head)
+    link.sendall(head + b"\r\n\r\n5\r\n%s\r\n%x\r\n%s\r\n0\r\n\r\n" % (body[:5], len(body) - 5, body[5:]))
+    assert answers(until_closed(link)) == [7]
+
+
+@both_paths
+def test_expect_100_continue(link, compressed):
+    head, body = infer(7, CLOSE + b"Expect: 100-continue\r\n", compressed).split(b"\r\n\r\n", 1)
+    link.sendall(head + b"\r\n\r\n")
+    assert link.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    link.sendall(body)
+    assert answers(until_closed(link)) == [7]
+
+
+def test_an_offer_of_http2_is_declined_without_losing_the_body(link):
+    link.sendall(
+        infer(7, b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n") + infer(8, CLOSE)
+    )
+    assert answers(until_closed(link)) == [7, 8]
+
+
+def test_http_1_0_closes(link):
+    link.sendall(infer(7).replace(b"HTTP/1.1", b"HTTP/1.0"))
+    assert answers(until_closed(link)) == [7]
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [(b"what is this\r\n\r\n", b"400"), (b"GET / HTTP/1.1\r\nX: " + b"a" * 600_000, b"431")],
+    ids=["not HTTP", "endless header"],
+)
+def test_what_is_not_http_ends_the_connection_after_the_replies_before_it(link, text, status):
+    link.sendall(infer(1) + text)
+    replies = until_closed(link)
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", status] and answers(replies) == [1]

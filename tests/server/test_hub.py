@@ -1,0 +1,122 @@
+"""hf:// addresses, against a stand-in hub on loopback and against one real model."""
+
+import hashlib
+import json
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from huggingface_hub import hf_hub_download
+
+from tests.support.models import assert_same, parse
+from tests.support.server import Server, opweave, unavailable
+
+COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """One private repository, acme/adder, whose revisions add different numbers."""
+
+    def do_GET(self):
+        url = re.fullmatch(
+            r"/(?:api/models/(\w+/\w+)(?:/revision/([^?]+))?|(\w+/\w+)/resolve/([^/]+)/([^?]+)).*", self.path
+        )
+        if not url or (url[1] or url[3]) != "acme/adder" or self.headers["Authorization"] != "Bearer secret":
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        revision = unquote(url[2] or url[4] or "main")
+        commit = COMMITS.get(revision, revision)
+        if commit not in self.server.files:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        files = self.server.files[commit]
+        if url[1]:
+            listing = {"id": "acme/adder", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.reply(200, {}, json.dumps(listing).encode())
+        if url[5] not in files:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        return self.reply(
+            200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(files[url[5]]).hexdigest()}, files[url[5]]
+        )
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as http:
+        http.files = {}
+        for addend, commit in enumerate(COMMITS.values(), 1):
+            folder = tmp_path / commit
+            folder.mkdir()
+            model = parse("g (float[n, 300] x) => (y) { y = Add(x, w) }", w=np.full(300, addend, np.float32))
+            onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="model.onnx_data")
+            http.files[commit] = {f"onnx/{file.name}": file.read_bytes() for file in folder.iterdir()} | {
+                "README.md": b""
+            }
+        threading.Thread(target=http.serve_forever, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{http.server_port}"
+        http.env = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "cache"), "HF_TOKEN": "secret"}
+        http.env |= {"HF_HUB_CACHE": str(tmp_path / "cache/hub"), "HF_HUB_DISABLE_XET": "1"}
+        yield http
+        http.shutdown()
+
+
+@pytest.mark.parametrize(("revision", "addend"), [("", 1), ("@refs/pr/1", 2)])
+def test_tokens_revisions_external_data_and_a_restart_without_the_hub(hub, revision, addend):
+    for _ in "online", "offline":
+        with Server(f"hf://acme/adder{revision}/onnx/model.onnx", env=hub.env) as server:
+            assert (server.infer("http", "adder", {"x": np.zeros((1, 300), np.float32)})["y"] == addend).all()
+        hub.shutdown()
+        hub.server_close()
+
+
+@pytest.mark.parametrize(
+    ("address", "env", "cause"),
+    [
+        ("acme/adder", {}, "names no file.*are:\n  hf://acme/adder/onnx/model.onnx\n$"),
+        ("acme/adder/model.onnx", {}, "does not exist.*are:\n  hf://acme/adder/onnx/model.onnx\n$"),
+        ("acme/adder@v9/onnx/model.onnx", {}, "no revision 'v9'"),
+        ("acme/adder/onnx/model.onnx", {"HF_TOKEN": "wrong"}, "if it is private, set HF_TOKEN"),
+        ("acme/adder/onnx/model.onnx", {"HF_HUB_OFFLINE": "1"}, "cannot download"),
+        ("acme", {}, "not of the form"),
+    ],
+)
+def test_mistakes_in_an_address(hub, address, env, cause):
+    assert re.search(cause, opweave("serve", f"hf://{address}", status=1, env=hub.env | env).stderr)
+
+
+def test_minilm_gives_onnxruntimes_answers_to_32_clients(transport):
+    try:
+        file = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except Exception as error:
+        unavailable(f"the model cannot be downloaded: {error}")
+    reference, rng = ort.InferenceSession(file), np.random.default_rng(0)
+
+    def sentence(length):
+        ids = np.int64([[101, *rng.integers(1000, 30000, length - 2), 102]])
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+    sentences = [sentence(length) for length in rng.integers(3, 40, 96)]
+    sentences[5]["attention_mask"][:] = 0
+    sentences[6]["attention_mask"][:, -1] = 0
+    with Server("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx") as server, ThreadPoolExecutor(32) as pool:
+        assert "padded along 'attention_mask'" in server.output
+        answers = list(pool.map(lambda inputs: server.infer(transport, "all-MiniLM-L6-v2", inputs), sentences))
+    for inputs, answer in zip(sentences, answers, strict=True):
+        assert_same(answer["last_hidden_state"], reference.run(None, inputs)[0], rtol=1e-4, atol=2e-5)

@@ -1,0 +1,54 @@
+"""The package installs and works outside the checkout, with a compiler and without one."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import numpy as np
+import pytest
+
+from tests.support.server import ROOT, unavailable
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A git repository of the working tree's files."""
+    folder = tmp_path_factory.mktemp("clone")
+    shutil.copytree(
+        ROOT, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".venv", ".git", "tests", ".*_cache")
+    )
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in ["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "test"]:
+        subprocess.run(["git", *command], cwd=folder, check=True)
+    subprocess.run(["git", "clean", "-qfdx"], cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install(clone, tmp_path, source, compiler):
+    if compiler and not shutil.which("cc"):
+        unavailable("there is no C compiler")
+    env = os.environ | ({} if compiler else {"CC": "/bin/false"})
+    pip, package = [sys.executable, "-m", "pip", "-q", "--no-cache-dir"], f"git+{clone.as_uri()}"
+    if source == "wheel":
+        subprocess.run(["git", "clone", "-q", clone, tmp_path / "source"], check=True)
+        subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, tmp_path / "source"], env=env, check=True)
+        (package,) = tmp_path.glob("opweave-*-abi3-*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", tmp_path / "site", package], env=env, check=True)
+
+    def installed(*arguments):
+        # -S leaves out the link to the checkout. The dependencies come from this environment.
+        path = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])}
+        command = [sys.executable, "-S", tmp_path / "site/bin/opweave", *arguments]
+        return subprocess.run(command, env=env | path, cwd=tmp_path, capture_output=True, text=True, check=True)
+
+    listing = installed("ops", "--json")
+    runs = {row["name"]: row["runs"] for row in json.loads(listing.stdout)}
+    assert runs["non_max_suppression_v3"] == ("c" if compiler else "numpy")
+    assert ("without a C compiler" in listing.stderr) != compiler
+    np.savez(tmp_path / "in.npz", image=np.pad(np.ones((3, 3), np.float32), 2))
+    assert "[2 2 5 5]" in installed("run", clone / "models/spots", "in.npz").stdout
