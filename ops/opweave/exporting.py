@@ -19,7 +19,8 @@ _MOST_INLINE_BYTES = 1_900_000_000
 def convert(path: Path, target: Path, selection: formats.Selection) -> None:
     """Save a model that onnxruntime alone can run. Weights that do not fit the file go beside it, in NAME.data."""
     file = formats.find_model_file(path)
-    lowered = read_and_lower(file, formats.identify(file), selection)
+    # The file may be run on any CPU, in a session with no settings.
+    lowered = read_and_lower(file, formats.identify(file), selection, unsigned_weights=True)
     if kernels := dict.fromkeys(node.label for node in lowered.graph.walk() if node.kernel):
         raise ModelError(f"{file.name} cannot be plain ONNX. These only run as our kernels: {', '.join(kernels)}")
     _declare_outputs(lowered)

@@ -37,9 +37,10 @@ class Report:
 
 
 class MissingOpsError(ModelError):
-    def __init__(self, file_name: str, report: Report) -> None:
+    def __init__(self, file_name: str, report: Report, advice: str = "") -> None:
         missing = ", ".join(sorted(str(placement) for placement in report.ops if placement.runs is None))
-        super().__init__(f"{file_name} has unknown ops: {missing}. A plugin can add them; `opweave ops` lists ours")
+        parts = f"{file_name} has unknown ops: {missing}.", advice, "A plugin can add them; `opweave ops` lists ours"
+        super().__init__(" ".join(filter(None, parts)))
         self.report = report
 
 
@@ -52,16 +53,29 @@ class Model:
         self._accepted = {spec.name: spec for spec in (*report.inputs, *overridable)}
         self._required = frozenset(spec.name for spec in report.inputs if not spec.optional)
         self._output_names = [spec.name for spec in report.outputs]
+        self._input_aliases, self._output_aliases = _aliases(report.inputs), _aliases(report.outputs)
 
     def run(self, inputs: Mapping[str, Any], *, outputs: Sequence[str] | None = None) -> dict[str, Array]:
-        """The model's answers by name: all of them, or those in `outputs`. Many threads may call this at once."""
-        feeds = {name: self._checked(name, value) for name, value in inputs.items()}
+        """The model's answers by name: all of them, or those in `outputs`. Many threads may call this at once.
+
+        An output that is asked for by an alias is answered under that alias.
+        """
+        feeds = {}
+        for given, value in inputs.items():
+            name = self._input_aliases.get(given, given)
+            if name in feeds:
+                raise InputError(f"input '{name}' is given twice, under two of its names")
+            feeds[name] = self._checked(name, value)
         if not self._required <= feeds.keys():
             raise InputError(f"missing input {quoted(sorted(self._required - feeds.keys()))}")
-        for name in outputs or ():
+        if not outputs:
+            return self.run_checked(feeds, self._output_names)
+        names = {asked: self._output_aliases.get(asked, asked) for asked in outputs}
+        for name in names.values():
             if name not in self._output_names:
                 raise InputError(f"unknown output '{name}'; the model has {quoted(self._output_names)}")
-        return self.run_checked(feeds, outputs or self._output_names)
+        answers = self.run_checked(feeds, list(dict.fromkeys(names.values())))
+        return {asked: answers[name] for asked, name in names.items()}
 
     def run_checked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
         """`run` for the server, which has already held the tensors against `inputs` and `outputs`."""
@@ -83,6 +97,10 @@ class Model:
             shapes = format_shape(array.shape), format_shape(spec.dims)
             raise InputError(f"input '{name}' has shape {shapes[0]}, and the model takes {shapes[1]}")
         return array
+
+
+def _aliases(specs: Sequence[TensorSpec]) -> dict[str, str]:
+    return {alias: spec.name for spec in specs for alias in spec.aliases}
 
 
 def _as_array(value: Any, spec: TensorSpec) -> Array:

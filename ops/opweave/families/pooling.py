@@ -1,7 +1,6 @@
 """Max and average pooling."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,7 +15,7 @@ def max_pool(x: Value, size: Sequence[int], window: Window) -> Value:
     if _pads_past(size, window):
         assert x.dtype is not None
         lowest = np.iinfo(x.dtype).min if x.dtype.kind in "iu" else np.finfo(x.dtype).min
-        x, window = pad_spatial(x, window.before, window.after, np.array(lowest, x.dtype)), _unpadded(window)
+        x, window = pad_spatial(x, window.before, window.after, np.array(lowest, x.dtype)), window.unpadded()
     return window.leave(op.MaxPool(x, kernel_shape=size, **window.attributes))
 
 
@@ -27,7 +26,7 @@ def average_pool(x: Value, size: Sequence[int], window: Window, count_padding: b
 
     def pooled(image: Value) -> Value:
         padded = pad_spatial(image, window.before, window.after)
-        return op.AveragePool(padded, kernel_shape=size, **_unpadded(window).attributes)
+        return op.AveragePool(padded, kernel_shape=size, **window.unpadded().attributes)
 
     if count_padding:
         return window.leave(pooled(x))
@@ -37,9 +36,5 @@ def average_pool(x: Value, size: Sequence[int], window: Window, count_padding: b
 
 
 def _pads_past(size: Sequence[int], window: Window) -> bool:
-    """onnxruntime refuses padding as wide as the window."""
-    return any(max(before, after) >= n for n, before, after in zip(size, window.before, window.after, strict=True))
-
-
-def _unpadded(window: Window) -> Window:
-    return replace(window, before=[0] * len(window.before), after=[0] * len(window.after))
+    """onnxruntime refuses padding as wide as the window, and takes none that is worked out at run time."""
+    return window.pads is None or any(pad >= n for pad, n in zip(window.pads, [*size, *size], strict=True))

@@ -1,10 +1,17 @@
 """Resizing images."""
 
+from collections.abc import Sequence
+from typing import Literal
+
 import numpy as np
 
-from opweave.families.shapes import size_of
+from opweave.families import sizes
+from opweave.families.sizes import Size, size_of
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
+from opweave.graph.quantization import round_half_away
+
+Grid = Literal["asymmetric", "half_pixel", "align_corners"]
 
 
 def nearest_along(x: Value, axis: int, size: Value, scale: Value) -> Value:
@@ -14,3 +21,44 @@ def nearest_along(x: Value, axis: int, size: Value, scale: Value) -> Value:
     """
     sources = cast(cast(op.Range(0, size, 1), np.float32) / scale, np.int64)
     return op.Gather(x, op.Min(sources, size_of(x, axis) - 1), axis=axis)
+
+
+def resize_bilinear(x: Value, size: Sequence[Size], grid: Grid) -> Value:
+    """Resize the spatial axes of a channels-first image. Integers are rounded to the nearest."""
+    if x.dtype is not None and x.dtype.kind in "iu":
+        return cast(round_half_away(resize_bilinear(cast(x, np.float32), size, grid)), x.dtype)
+    return _resized(x, size, mode="linear", coordinate_transformation_mode=grid)
+
+
+def resize_nearest(x: Value, size: Sequence[Size], align_corners: bool, half_pixel: bool) -> Value:
+    """Resize the spatial axes of a channels-first image, picking the cells that TensorFlow's float32 arithmetic does."""
+    picks, repeats = [], True
+    for axis, new in enumerate(size, 2):
+        old, new = sizes.extent(x, axis), sizes.checked(new, sizes.less(new, 1), "its new size is not positive")
+        ends = sizes.choose(sizes.less(1, new), int(align_corners), 0)
+        scale = cast(sizes.scalar(x, old - ends), np.float32) / cast(sizes.scalar(x, new - ends), np.float32)
+        at = (cast(sizes.count_to(x, new), np.float32) + 0.5 * half_pixel) * scale
+        picks.append(op.Min(cast(round_half_away(at) if align_corners else at, np.int64), old - 1))
+        repeats = repeats and _only_repeats(picks[-1], old)
+    if repeats:
+        return _resized(x, size, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    for axis, cells in enumerate(picks, 2):
+        x = op.Gather(x, cells, axis=axis)
+    return x
+
+
+def _only_repeats(cells: Value, old: Size) -> bool:
+    """Whether each cell is repeated equally often, which onnxruntime has a fast kernel for."""
+    if cells.const is None or not isinstance(old, int) or not old:
+        return False
+    return np.array_equal(cells.const, np.arange(old).repeat(len(cells.const) // old))
+
+
+def _resized(x: Value, size: Sequence[Size], **attributes: str) -> Value:
+    size = [sizes.checked(new, sizes.less(new, 1), "its new size is not positive") for new in size]
+    old, new = sizes.known(sizes.extents(x)[2:]), sizes.known(size)
+    if old and new and all(a and b % a == 0 for a, b in zip(old, new, strict=True)):
+        # Whole scales keep the op in onnxruntime's blocked layout even if the batch is free.
+        return op.Resize(x, None, np.float32([1, 1, *np.divide(new, old)]), **attributes)
+    shape = [*sizes.extents(x)[:2], *size]
+    return sizes.sized(op.Resize(x, None, None, sizes.vector(x, shape), **attributes), shape)

@@ -1,59 +1,138 @@
-"""Ops that move or pick values."""
+"""Ops that cut, pad or rearrange a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from opweave.families import sizes
+from opweave.families.sizes import Size, checked, choose, extent, extents, less, reshape, sized, vector
+from opweave.graph import control
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
+from opweave.graph.op import cast, multi_op, op
 
 TO_THE_END = np.iinfo(np.int64).max
+TO_THE_START = np.iinfo(np.int64).min
 
 
-def size_of(x: Value, axis: int) -> Value:
-    """The size of an axis as an int64 scalar, which is a constant if the size is fixed."""
-    return op.Squeeze(op.Shape(x, start=axis, end=axis + 1 or None))
-
-
-def require(x: Value, broken: Value, message: str) -> Value:
-    """`x`, unless any of the booleans in `broken` is true: then the run fails with the message.
-
-    ONNX has no assertion, so this gathers a zero from an index that is out of range, in a node named for the message.
-    """
-    builder = x.builder
-    label, builder.label = builder.label, f"{builder.label}: {message}"
-    zeros = op.Gather(np.zeros(1, x.dtype), cast(broken, np.int64))
-    builder.label = label
-    return x + zeros
-
-
-def gather(data: Value, indices: Value, axis: int) -> Value:
-    """Gather with indices that count from the front. ONNX would take a negative one from the back."""
-    if indices.dtype is None or indices.dtype.kind not in "iu":
-        raise TypeError(f"its indices are {indices}, not integers")
-    indices = cast(indices, np.int64)
-    return op.Gather(data, require(indices, op.Less(indices, 0), "an index is negative"), axis=axis)
-
-
-def slice_by_sizes(x: Value, starts: Sequence[int], sizes: Sequence[int]) -> Value:
-    """A size of -1 runs to the end. A slice that leaves the tensor is an error, where ONNX would shorten it."""
-    if len(starts) != len(sizes) or (x.shape is not None and len(starts) != x.rank):
-        raise ValueError(f"it needs one start and one size for each axis of {x}")
-    if min(starts, default=0) < 0 or min(sizes, default=0) < -1:
-        raise ValueError(f"its starts {list(starts)} or sizes {list(sizes)} are negative")
-    first = x.builder.constant(np.array(starts, np.int64))
-    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        if reach := start + max(size, 0):
-            first = require(first, op.Less(size_of(x, axis), reach), f"it reaches past the end of axis {axis}")
-    y = op.Slice(x, first, [TO_THE_END if n == -1 else start + n for start, n in zip(starts, sizes, strict=True)])
-    if y.const is None:
-        # With a check on its starts, inference cannot see the sizes.
-        rest = [
-            d if not at else d - at if isinstance(d, int) else None
-            for d, at in zip(_dims(x, starts), starts, strict=True)
-        ]
-        y.shape = tuple(left if n == -1 else n for left, n in zip(rest, sizes, strict=True))
+def slice_axes(x: Value, ranges: Mapping[int, tuple[Size, Size, Size]]) -> Value:
+    """ONNX's Slice, given the start, end and step on each axis that is cut."""
+    if not ranges:
+        return x
+    starts, ends, steps = (vector(x, column) for column in zip(*ranges.values(), strict=True))
+    y = op.Slice(x, starts, ends, list(ranges), steps)
+    if x.shape is not None and y.const is None:
+        inferred = y.shape or (None,) * x.rank
+        y.shape = tuple(inferred[axis] if axis in ranges else size for axis, size in enumerate(x.shape))
     return y
+
+
+def slice_by_sizes(x: Value, starts: Sequence[Size], lengths: Sequence[Size]) -> Value:
+    """A length of -1 runs to the end. A slice that leaves the tensor is an error, where ONNX would shorten it."""
+    if len(starts) != len(lengths) or (x.shape is not None and len(starts) != x.rank):
+        raise ValueError(f"it needs one start and one size for each axis of {x}")
+    ranges: dict[int, tuple[Size, Size, Size]] = {}
+    result: list[Size] = []
+    for axis, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        whole = extent(x, axis)
+        result.append(choose(less(length, 0), whole - start, length))
+        if (start, length) not in ((0, -1), (0, whole)):
+            first = checked(start, less(sizes.smaller(start, length + 1), 0), "its starts or sizes are negative")
+            end = start + sizes.larger(result[-1], 0)
+            ranges[axis] = checked(first, less(whole, end), f"it reaches past the end of axis {axis}"), end, 1
+    return sized(slice_axes(x, ranges), result) if ranges else x
+
+
+@dataclass(frozen=True, kw_only=True)
+class SliceMasks:
+    """TensorFlow's masks. Bit i is about entry i of the begins, ends and strides."""
+
+    begin_mask: int = 0
+    end_mask: int = 0
+    ellipsis_mask: int = 0
+    new_axis_mask: int = 0
+    shrink_axis_mask: int = 0
+
+
+def strided_slice(
+    x: Value, begins: Sequence[Size], ends: Sequence[Size], strides: Sequence[Size], masks: SliceMasks
+) -> Value:
+    """Indexing as in Python, where an entry is a range, an index, a new axis or the ellipsis."""
+    ranges: dict[int, tuple[Size, Size, Size]] = {}
+    dropped: list[int] = []
+    added: list[int] = []
+    axis = 0
+    for entry, (begin, end, stride) in enumerate(zip(begins, ends, strides, strict=True)):
+        if masks.ellipsis_mask >> entry & 1:
+            later = sum(not masks.new_axis_mask >> other & 1 for other in range(entry + 1, len(begins)))
+            axis = max(axis, x.rank - later)
+        elif masks.new_axis_mask >> entry & 1:
+            added.append(axis - len(dropped) + len(added))
+        else:
+            first = None if masks.begin_mask >> entry & 1 else begin
+            if masks.shrink_axis_mask >> entry & 1:
+                ranges[axis] = _index(first or 0, extent(x, axis), axis)
+                dropped.append(axis)
+            elif (first, (last := None if masks.end_mask >> entry & 1 else end), stride) != (None, None, 1):
+                ranges[axis] = _range(first, last, stride, extent(x, axis))
+            axis += 1
+    y = slice_axes(x, ranges)
+    y = op.Squeeze(y, dropped) if dropped else y
+    return op.Unsqueeze(y, added) if added else y
+
+
+def _index(index: Size, size: Size, axis: int) -> tuple[Size, Size, Size]:
+    index = choose(less(index, 0), index + size, index)
+    index = checked(index, less(sizes.smaller(index, size - 1 - index), 0), f"an index is outside axis {axis}")
+    return index, index + 1, 1
+
+
+def _range(begin: Size | None, end: Size | None, stride: Size, size: Size) -> tuple[Size, Size, Size]:
+    if stride == 0:
+        raise ValueError("a stride is 0")
+    backwards = less(stride, 0)
+    if end is None:
+        end = choose(backwards, TO_THE_START, TO_THE_END)
+    elif backwards is not False:
+        # onnxruntime takes the largest integer to mean no end, whichever way it goes.
+        end = sizes.smaller(end, size)
+    if begin is None:
+        return choose(backwards, -1, 0), end, stride
+    if backwards is not False:
+        # Going back from before the first element gives nothing, where ONNX would give that element.
+        end = choose(backwards, choose(less(begin + size, 0), 0, end), end)
+    return begin, end, stride
+
+
+def flip(x: Value, axes: Sequence[Size]) -> Value:
+    back = [-1] * len(axes)
+    return sized(op.Slice(x, back, [TO_THE_START] * len(axes), vector(x, axes), back), extents(x)) if axes else x
+
+
+def pad(x: Value, before: Sequence[Size], after: Sequence[Size], value: Any = None) -> Value:
+    """A negative amount crops."""
+    if all(amount == 0 for amount in (*before, *after)):
+        return x
+    y = op.Pad(x, vector(x, [*before, *after]), value)
+    if x.shape is None:
+        return y
+    added = (sizes.known(pair) for pair in zip(before, after, strict=True))
+    return sized(
+        y, [n + sum(more) if isinstance(n, int) and more else None for n, more in zip(x.shape, added, strict=True)]
+    )
+
+
+def mirror_pad(x: Value, before: Sequence[Size], after: Sequence[Size], repeat_edge: bool) -> Value:
+    for axis, (front, back) in enumerate(zip(before, after, strict=True)):
+        if (front, back) != (0, 0):
+            size, gap = extent(x, axis), int(not repeat_edge)
+            front = checked(front, less(size - gap, sizes.larger(front, back)), f"it mirrors more than axis {axis} has")
+            at = sizes.count_to(x, front + size + back) - front
+            at = op.Max(at, gap - 1 - at)
+            x = op.Gather(x, op.Min(at, 2 * size - 1 - gap - at), axis=axis)
+    return x
 
 
 def squeeze_all(x: Value) -> Value:
@@ -67,5 +146,79 @@ def at_least_1d(x: Value) -> Value:
     return x if x.shape else op.Expand(x, [1])
 
 
-def _dims(x: Value, like: Sequence[int]) -> Sequence[int | str | None]:
-    return [None] * len(like) if x.shape is None else x.shape
+def stack(values: Sequence[Value], axis: int) -> Value:
+    return op.Concat(*(op.Unsqueeze(value, [axis]) for value in values), axis=axis)
+
+
+def split(x: Value, lengths: Sequence[Size], axis: int) -> list[Value]:
+    parts, shape = multi_op(len(lengths)).Split(x, vector(x, lengths), axis=axis), extents(x)
+    return [sized(part, [*shape[:axis], n, *shape[axis + 1 :]]) for part, n in zip(parts, lengths, strict=True)]
+
+
+def swap_last_axes(x: Value) -> Value:
+    return op.Transpose(x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def for_axis(x: Value, axis: Size, build: Callable[[int], Sequence[Value]]) -> Sequence[Value]:
+    """Build an op that ONNX gives a fixed axis. For one that arrives at run time, there is a branch for each."""
+    if isinstance(axis, int):
+        return build(axis if x.shape is None else x.axis(axis))
+    chosen = sizes.scalar(x, _index(axis, x.rank, 0)[0])
+
+    def from_axis(first: int) -> Sequence[Value]:
+        if first == x.rank - 1:
+            return build(first)
+        return control.branch(op.Equal(chosen, first), partial(build, first), partial(from_axis, first + 1))
+
+    return from_axis(0) if x.rank > 1 else build(0)
+
+
+def space_to_batch(x: Value, blocks: Sequence[Size], before: Sequence[Size], after: Sequence[Size]) -> Value:
+    """Channels last. The blocks divide the axes that follow the batch."""
+    count, rest = len(blocks), [0] * (x.rank - len(blocks) - 1)
+    x = pad(x, [0, *before, *rest], [0, *after, *rest])
+    batch, *others = extents(x)
+    cells = [_exactly_divided(size, block) for size, block in zip(others, blocks, strict=False)]
+    tiles = reshape(x, [batch, *(n for pair in zip(cells, blocks, strict=True) for n in pair), *others[count:]])
+    perm = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, tiles.rank)]
+    return reshape(op.Transpose(tiles, perm=perm), [batch * sizes.product(blocks), *cells, *others[count:]])
+
+
+def batch_to_space(x: Value, blocks: Sequence[Size], before: Sequence[Size], after: Sequence[Size]) -> Value:
+    """The inverse of `space_to_batch`, which crops where that pads."""
+    count, (total, *others) = len(blocks), extents(x)
+    batch = _exactly_divided(total, sizes.product(blocks))
+    tiles = reshape(x, [*blocks, batch, *others])
+    perm = [count, *(n for i in range(count) for n in (count + 1 + i, i)), *range(2 * count + 1, tiles.rank)]
+    grown = [size * block for size, block in zip(others, blocks, strict=False)]
+    y = reshape(op.Transpose(tiles, perm=perm), [batch, *grown, *others[count:]])
+    kept = [size - front - back for size, front, back in zip(grown, before, after, strict=True)]
+    rest = len(others) - count
+    return slice_by_sizes(y, [0, *before, *[0] * rest], [-1, *kept, *[-1] * rest])
+
+
+def _exactly_divided(size: Size, block: Size) -> Size:
+    block = checked(block, less(block, 1), "a block size is not positive")
+    result = sizes.quotient(size, block) if isinstance(block, int) else size / block
+    return checked(result, less(result * block, size), "a size is not a multiple of its block")
+
+
+def dilate(x: Value, dilations: Sequence[Size], filler: Value) -> Value:
+    """Put `dilation - 1` fillers between the neighbours on each axis."""
+    if len(dilations) != x.rank:
+        raise ValueError(f"it needs one dilation for each axis of {x}")
+    for axis, dilation in enumerate(dilations):
+        if dilation != 1:
+            gap, shape = checked(dilation - 1, less(dilation, 1), "a dilation is not positive"), extents(x)
+            after = [gap if index == axis + 1 else 0 for index in range(x.rank + 1)]
+            spread = pad(op.Unsqueeze(x, [axis + 1]), [0] * len(after), after, filler)
+            shape[axis] = shape[axis] * dilation
+            x = slice_axes(reshape(spread, shape), {axis: (0, shape[axis] - gap, 1)})
+    return x
+
+
+def reverse_sequences(x: Value, lengths: Value, sequence_axis: int, batch_axis: int) -> Value:
+    front = [x.axis(batch_axis), x.axis(sequence_axis)]
+    perm = [*front, *(axis for axis in range(x.rank) if axis not in front)]
+    y = op.ReverseSequence(op.Transpose(x, perm=perm), cast(lengths, np.int64), batch_axis=0, time_axis=1)
+    return op.Transpose(y, perm=np.argsort(perm).tolist())

@@ -1,13 +1,13 @@
 """One reader a file format: bytes to a graph of source ops, and nothing more."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
 from opweave.errors import ModelError
-from opweave.graph.ir import Graph
+from opweave.graph.ir import Graph, Value
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,29 @@ class Selection:
 
 
 @dataclass(frozen=True)
+class State:
+    """A variable, as the value that a call starts from and the value that it leaves.
+
+    To carry it from call to call, feed `initial` as an input and answer with `final`.
+    """
+
+    name: str
+    initial: Value
+    final: Value
+
+
+@dataclass(frozen=True)
 class SourceModel:
     graph: Graph
     opsets: Mapping[str, int] = field(default_factory=dict)
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Class names, by output."""
+    input_aliases: Mapping[str, str] = field(default_factory=dict)
+    output_aliases: Mapping[str, str] = field(default_factory=dict)
+    """Further names, each with the name of its tensor."""
+    state: Sequence[State] = ()
+    advice: Callable[[Sequence[str]], str] | None = None
+    """What to do about the ops of these names, which nothing defines."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,8 @@ FORMATS = (
     Format(
         "onnxtxt", (".onnxtxt",), rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*<\s*\w+\s*:", "opweave.formats.onnx_file:read_text"
     ),
+    Format("tflite", (".tflite",), rb"(?s).{4}TFL3", "opweave.formats.tflite:read"),
+    Format("circle", (".circle",), rb"(?s).{4}CIR0", "opweave.formats.tflite:read"),
 )
 SUFFIXES = tuple(suffix for known in FORMATS for suffix in known.suffixes)
 _HEAD_BYTES = 4096

@@ -13,7 +13,7 @@ from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.protos import dtype_code, find_schema
 from opweave.graph.registry import Kernel
 from opweave.graph.types import Array, Quantization, refined_shape
-from opweave.graph.weights import rearranged_weights
+from opweave.graph.weights import movement, rearranged_weights
 
 OPSET = 21
 # A constant may grow by folding only up to this many elements, so that a small file cannot claim a huge one.
@@ -127,6 +127,11 @@ class Builder:
         repeatable = node.kernel.pure if node.kernel else node.op not in _NEVER_FOLDED
         if len(arrays) < len(inputs) or not repeatable or node.bodies or any(r.dtype is None for r in node.results):
             return None
+        # Weights are mostly just rearranged or widened, and onnxruntime would keep further copies of them.
+        if move := movement(node):
+            return [move(arrays[0])]
+        if not node.kernel and node.op == "Cast" and (arrays[0].dtype, node.results[0].dtype) == ("float16", "float32"):
+            return [arrays[0].astype(np.float32)]
         limit = max(FOLD_GROWTH_LIMIT, 4 * sum(array.size for array in arrays))
         if any(math.prod(dim for dim in r.shape or () if isinstance(dim, int)) > limit for r in node.results):
             return None

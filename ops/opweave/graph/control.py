@@ -53,6 +53,20 @@ def loop(
     return builder.append(Node("", "Loop", [trips, condition, *initial], [*results], {"body": graph})).results
 
 
+def while_loop(builder: Builder, initial: Sequence[Value], condition: Body, body: Body) -> list[Value]:
+    """Replace the values by `body(*values)` for as long as `condition(*values)` gives a true flag."""
+
+    def holds(values: Sequence[Value]) -> Value:
+        (flag,) = condition(*values)
+        return builder.add("Reshape", [flag, np.zeros(0, np.int64)])[0]
+
+    def turn(_iteration: Value, _going: Value, *values: Value) -> list[Value]:
+        results = body(*values)
+        return [holds(results), *results]
+
+    return loop(builder, None, holds(initial), initial, turn)
+
+
 def stacked(value: Value, axis: int) -> Value:
     """The type of any number of such values, stacked on a new axis."""
     shape = value.shape

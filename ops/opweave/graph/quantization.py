@@ -10,7 +10,7 @@ import numpy as np
 
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
-from opweave.graph.types import Quantization
+from opweave.graph.types import Array, Quantization
 
 Rounding = Literal["even", "away", "down"]
 """To nearest with ties to even, to nearest with ties away from zero, or towards minus infinity."""
@@ -32,6 +32,22 @@ def dequantize(x: Value) -> Value:
         real = _linear(op.DequantizeLinear, x, quantization)
     real.stored = x
     return real
+
+
+def real_constant(x: Value) -> Array | None:
+    """The numbers of a constant, or of a dequantised one, which the builder does not fold."""
+    if x.stored and x.stored.quantization and x.stored.const is not None:
+        real: Array = x.stored.const.astype(np.float32)
+        real -= x.stored.quantization.zero_point
+        real *= x.stored.quantization.scale
+        return real
+    return x.const
+
+
+def folded(x: Value) -> Value:
+    """Dequantised weights as a plain constant, for an op that will run in floats. Any other value stays as it is."""
+    real = real_constant(x) if x.stored else None
+    return x if real is None else x.builder.constant(real)
 
 
 def quantize(x: Value, quantization: Quantization, rounding: Rounding = "even") -> Value:
@@ -85,8 +101,11 @@ def accumulator_bias(bias: Value | None, x: Value, weights: Value) -> Value | No
     if bias is None or not (x.stored and x.stored.quantization and weights.stored and weights.stored.quantization):
         return bias
     product = Quantization.of((x.stored.quantization.scale * weights.stored.quantization.scale).ravel(), 0, np.int32)
-    if bias.dtype == np.int32:
-        return dequantize(annotated(bias, product))
+    if bias.dtype in (np.int32, np.int64):
+        return dequantize(annotated(bias, Quantization.of(product.scale, 0, bias.dtype)))
+    if x.stored.quantization.dtype.itemsize > 1:
+        # Wider integers run in floats, and their bias may not fit int32.
+        return bias
     given = bias.stored.quantization if bias.stored else None
     if bias.stored and given:
         if bias.stored.dtype == np.int32 and np.allclose(given.scale.ravel(), product.scale, rtol=1e-6, atol=0):

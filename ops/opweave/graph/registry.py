@@ -25,7 +25,7 @@ stored: it sees the integers, with their `quantization`, and its result is taken
 """
 
 ENTRY_POINT_GROUP = "opweave.ops"
-DIALECT_MODULES = {"mir": "opweave.dialects.mir", "nd4j": "opweave.dialects.nd4j"}
+DIALECT_MODULES = {domain: f"opweave.dialects.{domain}" for domain in ("mir", "nd4j", "tflite")}
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,20 @@ class Dialect:
     @overload
     def lowering(self, function: Function, /) -> Function: ...
     @overload
-    def lowering(self, /, *, name: str = "", quantized: Quantized = "real") -> Callable[[Function], Function]: ...
-    def lowering(self, function: Any = None, /, *, name: str = "", quantized: Quantized = "real") -> Any:
-        """Register a function that says an op in standard ONNX."""
-        register = self._registrar(name, lambda function: Lowering(function, quantized))
+    def lowering(
+        self, /, *, name: str = "", quantized: Quantized = "real", runs: Runs = "onnxruntime"
+    ) -> Callable[[Function], Function]: ...
+    def lowering(
+        self, function: Any = None, /, *, name: str = "", quantized: Quantized = "real", runs: Runs = "onnxruntime"
+    ) -> Any:
+        """Register a function that says an op in standard ONNX, or around a kernel if `runs` says so."""
+        register = self._registrar(name, lambda function: Lowering(function, quantized, runs))
         return register(function) if function else register
+
+    def lowerings(self, functions: Mapping[str, Callable[..., Any]], quantized: Quantized = "real") -> None:
+        """Register a table of lowerings by name."""
+        for name, function in functions.items():
+            self.lowering(name=name, quantized=quantized)(function)
 
     def kernel(
         self,

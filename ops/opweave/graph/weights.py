@@ -17,7 +17,7 @@ from opweave.graph.types import Array, Quantization
 def rearranged_weights(node: Node) -> Value | None:
     """The node's result as newly dequantised constants, if all it does is rearrange such constants."""
     stored = node.inputs[0].stored if node.inputs and node.inputs[0] else None
-    if not (stored and stored.quantization and stored.const is not None and (move := _movement(node))):
+    if not (stored and stored.quantization and stored.const is not None and (move := movement(node))):
         return None
     scale, zero_point = stored.quantization.scale, stored.quantization.zero_point
     if stored.quantization.axes:
@@ -25,7 +25,8 @@ def rearranged_weights(node: Node) -> Value | None:
     return dequantize(stored.builder.constant(move(stored.const), Quantization.of(scale, zero_point, zero_point.dtype)))
 
 
-def _movement(node: Node) -> Callable[[Array], Array] | None:
+def movement(node: Node) -> Callable[[Array], Array] | None:
+    """What the node does to its first input, if NumPy can do that as a view."""
     if node.kernel is None and node.qualified_op == "Transpose":
         return partial(np.transpose, axes=node.attributes.get("perm"))
     if node.kernel is None and node.qualified_op in ("Reshape", "Squeeze", "Unsqueeze", "Flatten"):
@@ -38,8 +39,8 @@ def _movement(node: Node) -> Callable[[Array], Array] | None:
 
 def _collapsed(array: Array) -> Array:
     """The array with size 1 on each axis that it does not vary along."""
-    for axis in range(array.ndim):
-        first = array.take([0], axis)
-        if (array == first).all():
+    for axis in sorted(range(array.ndim), key=lambda axis: array.strides[axis] != 0):
+        first = array[(slice(None),) * axis + (slice(1),)]
+        if array.strides[axis] == 0 or (array == first).all():
             array = first
     return array

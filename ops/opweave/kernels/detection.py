@@ -15,16 +15,33 @@ def non_max_suppression(boxes: Array, scores: Array, limit: int, iou_threshold: 
     A box is two opposite corners, in either order. It is dropped if its score is not above `score_threshold`, or if
     its intersection over union with a box already picked is above `iou_threshold`.
     """
+    _check(boxes, scores, limit, iou_threshold)
+    dtype = np.result_type(boxes, scores, np.float32)
+    boxes, scores = (np.require(array, dtype, ["C", "A"]) for array in (boxes, scores))
+    suppress = suppress_in_c if HAS_C else suppress_in_numpy
+    return suppress(boxes, scores, min(limit, len(scores)), iou_threshold, score_threshold)
+
+
+def _check(boxes: Array, scores: Array, limit: int, iou_threshold: float) -> None:
     if boxes.ndim != 2 or boxes.shape[1] != 4 or scores.shape != boxes.shape[:1]:
         raise ValueError(f"expected boxes [N, 4] and scores [N], not {list(boxes.shape)} and {list(scores.shape)}")
     if limit < 0:
         raise ValueError(f"the number of boxes to pick is {limit}, which is negative")
     if not 0 <= iou_threshold <= 1:
         raise ValueError(f"the overlap threshold is {iou_threshold}, which is outside [0, 1]")
-    dtype = np.result_type(boxes, scores, np.float32)
-    boxes, scores = (np.require(array, dtype, ["C", "A"]) for array in (boxes, scores))
-    suppress = suppress_in_c if HAS_C else suppress_in_numpy
-    return suppress(boxes, scores, min(limit, len(scores)), iou_threshold, score_threshold)
+
+
+class _Overlaps:
+    def __init__(self, boxes: Array) -> None:
+        self._low, self._high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
+        self._area = (self._high - self._low).prod(axis=1)
+
+    def of(self, box: int, others: Array) -> Array:
+        """Intersection over union, which is NaN for two boxes without area."""
+        sides = np.minimum(self._high[others], self._high[box]) - np.maximum(self._low[others], self._low[box])
+        shared = np.maximum(sides, 0).prod(axis=1)
+        overlap: Array = shared / (self._area[others] + self._area[box] - shared)
+        return overlap
 
 
 def suppress_in_c(boxes: Array, scores: Array, limit: int, iou_threshold: float, score_threshold: float) -> Array:
@@ -34,15 +51,42 @@ def suppress_in_c(boxes: Array, scores: Array, limit: int, iou_threshold: float,
 
 @np.errstate(all="ignore")
 def suppress_in_numpy(boxes: Array, scores: Array, limit: int, iou_threshold: float, score_threshold: float) -> Array:
-    low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
-    area = (high - low).prod(axis=1)
+    overlaps = _Overlaps(boxes)
     waiting = np.flatnonzero(scores > score_threshold)
     waiting = waiting[np.argsort(-scores[waiting], kind="stable")]
     picked: list[int] = []
     while waiting.size and len(picked) < limit:
         best, waiting = waiting[0], waiting[1:]
         picked.append(best)
-        sides = np.minimum(high[waiting], high[best]) - np.maximum(low[waiting], low[best])
-        shared = np.maximum(sides, 0).prod(axis=1)
-        waiting = waiting[~(shared / (area[waiting] + area[best] - shared) > iou_threshold)]
+        waiting = waiting[~(overlaps.of(best, waiting) > iou_threshold)]
     return np.array(picked, np.int64)
+
+
+def soft_non_max_suppression(
+    boxes: Array, scores: Array, limit: int, iou_threshold: float, score_threshold: float, sigma: float
+) -> tuple[Array, Array]:
+    """The indices and final scores, where a pick also scales the others' scores by exp(-overlap^2 / (2 sigma))."""
+    _check(boxes, scores, limit, iou_threshold)
+    overlaps, scores = _Overlaps(boxes), scores.copy()
+    waiting = np.flatnonzero(scores > score_threshold)
+    picked: list[int] = []
+    while waiting.size and len(picked) < limit:
+        picked.append(best := waiting[scores[waiting].argmax()])
+        waiting = waiting[waiting != best]
+        overlap = np.nan_to_num(overlaps.of(best, waiting))
+        scores[waiting] *= np.exp(-0.5 / sigma * overlap * overlap)
+        waiting = waiting[(overlap <= iou_threshold) & (scores[waiting] > score_threshold)]
+    return np.array(picked, np.int64), scores[picked]
+
+
+def suppress_each_class(
+    boxes: Array, scores: Array, limit: int, limit_per_class: int, iou_threshold: float, score_threshold: float
+) -> tuple[Array, Array]:
+    """For scores [boxes, classes], the box and the class of the best picks of all classes. Ties keep class order."""
+    picks = [
+        non_max_suppression(boxes, column, min(limit, limit_per_class), iou_threshold, score_threshold)
+        for column in scores.T
+    ]
+    rows, classes = np.concatenate(picks), np.repeat(np.arange(len(picks)), list(map(len, picks)))
+    best = np.argsort(-scores[rows, classes], kind="stable")[:limit]
+    return rows[best], classes[best]

@@ -20,10 +20,12 @@ from opweave.passes.compile import Compiler, name_values
 from opweave.passes.fold import RuntimeEvaluator
 from opweave.passes.legalize import legalize
 from opweave.passes.lower import lower
+from opweave.passes.optimize import optimize
 from opweave.passes.prune import prune
 from opweave.passes.standard import StandardOps, lowered_opsets, runtime_knows
 from opweave.passes.traits import analyse
 from opweave.runtime.plan import Plan
+from opweave.runtime.saturation import signed_weights_saturate
 from opweave.runtime.session import DOMAINS, Settings
 
 
@@ -36,7 +38,7 @@ class Lowered:
 
 
 def load_lowered(file: Path, file_format: Format, selection: Selection, settings: Settings) -> Model:
-    lowered = read_and_lower(file, file_format, selection)
+    lowered = read_and_lower(file, file_format, selection, unsigned_weights=signed_weights_saturate())
     compiler = Compiler(lowered.opsets, settings)
     try:
         plan = compiler.compile(lowered.graph)
@@ -46,17 +48,18 @@ def load_lowered(file: Path, file_format: Format, selection: Selection, settings
     return Model(_Outputs(plan, names), replace(lowered.report, sessions=compiler.sessions))
 
 
-def read_and_lower(file: Path, file_format: Format, selection: Selection) -> Lowered:
+def read_and_lower(file: Path, file_format: Format, selection: Selection, unsigned_weights: bool) -> Lowered:
     source = file_format.read(file, selection)
     prune(source.graph)
     declared = _report(file_format, source, source.graph)
     if any(placement.runs is None for placement in declared.ops):
-        raise MissingOpsError(file.name, declared)
+        missing = sorted(placement.op for placement in declared.ops if placement.runs is None)
+        raise MissingOpsError(file.name, declared, source.advice(missing) if source.advice else "")
     opsets = lowered_opsets(source.opsets)
     builder = Builder(opsets, RuntimeEvaluator(opsets))
     try:
         graph = lower(source.graph, builder, StandardOps(builder, source.opsets))
-        prune(graph)
+        optimize(graph, unsigned_weights)
         legalize(graph, opsets)
     except ModelError as error:
         raise ModelError(f"{file.name}: {error}") from error
@@ -90,7 +93,15 @@ def _report(file_format: Format, source: SourceModel, graph: Graph) -> Report:
     inputs = [_spec(value, value) for value in source.graph.inputs]
     outputs = map(_spec, source.graph.outputs, graph.outputs)
     labelled = [spec.labelled(source.labels.get(spec.name, ())) for spec in outputs]
-    return Report(file_format.name, inputs, labelled, ops)
+    edges = _aliased(inputs, source.input_aliases), _aliased(labelled, source.output_aliases)
+    return Report(file_format.name, *edges, ops)
+
+
+def _aliased(specs: Sequence[TensorSpec], aliases: Mapping[str, str]) -> list[TensorSpec]:
+    """A tensor's own name always means that tensor, so an alias that equals one is dropped."""
+    own = {spec.name for spec in specs}
+    usable = {alias: name for alias, name in aliases.items() if alias not in own}
+    return [replace(spec, aliases=tuple(alias for alias in usable if usable[alias] == spec.name)) for spec in specs]
 
 
 def _runs(node: Node) -> Runs | None:

@@ -24,6 +24,7 @@ _WIDER_TYPES = tuple(map(np.dtype, (np.uint8, np.int32, np.int64, np.float32, np
 _NEVER_WIDENED = {"BitCast", "BitShift", "QuantizeLinear", "DequantizeLinear"}
 # onnxruntime registers these kernels, and they fail when they run.
 _FALSE_KERNELS = {("GRU", "float64"), ("LSTM", "float64")}
+_COMPLEX = {"complex64", "complex128"}
 _has_kernel: dict[Any, bool] = {}
 
 
@@ -51,7 +52,7 @@ def _legal(node: Node, opsets: Mapping[str, int]) -> list[Node]:
 
 def _runs(schema: Schema, node: Node, opsets: Mapping[str, int]) -> bool:
     types = tuple(value and str(value.container or value.dtype) for value in (*node.inputs, *node.outputs))
-    if refused_types(schema, node) or (node.op, types[0]) in _FALSE_KERNELS:
+    if refused_types(schema, node) or (node.op, types[0]) in _FALSE_KERNELS or _COMPLEX.intersection(types):
         return False
     key = (node.domain, node.op, schema.since_version, len(node.inputs), types)
     if key not in _has_kernel:

@@ -18,4 +18,7 @@ def prune(graph: Graph) -> None:
 
 def _has_effect(node: Node) -> bool:
     definition = node.kernel if node.domain in DOMAINS else find_op(node.domain, node.op)
+    if definition is None and node.domain not in DOMAINS:
+        # An unknown op without results can only be there for its effect.
+        return not node.results
     return isinstance(definition, Kernel) and not definition.pure

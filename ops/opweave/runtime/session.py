@@ -14,6 +14,7 @@ from opweave.errors import InputError, ModelError, one_line
 from opweave.graph.types import Array, DType, TensorSpec
 from opweave.runtime.outline import Outline
 from opweave.runtime.profile import Profiler
+from opweave.runtime.saturation import signed_weights_saturate
 
 Run: TypeAlias = Callable[[Sequence[str], Mapping[str, Any]], Sequence[Any]]
 """Computes the named outputs from the named inputs."""
@@ -32,10 +33,12 @@ _NARROW_FLOATS = {
 }
 _NARROW_CODES = dict(_NARROW_FLOATS.values())
 _LOWERED_CONFIG = {
-    # Without VNNI, the uint8 by int8 kernels saturate. On such a CPU this makes the weights uint8.
-    "session.x64quantprecision": "1",
     # By default a float product with quantised weights would quantise the floats as well.
     "session.qdq_matmulnbits_accuracy_level": "1",
+    # It would merge two roundings into one at a scale of its own.
+    "session.disable_double_qdq_remover": "1",
+    # It would quantise the float weights of a layer that lies between quantised tensors.
+    "optimization.disable_specified_optimizers": "WeightBiasQuantization",
 }
 
 
@@ -137,7 +140,10 @@ def _open(source: Source, settings: Settings) -> Any:
     options.intra_op_num_threads, options.inter_op_num_threads = settings.threads, 1
     options.log_severity_level = _LOG_ONLY_FATAL
     config = {"session.use_env_allocators": "1", "session.intra_op.allow_spinning": "0"}
-    for key, value in (config | _LOWERED_CONFIG if source.lowered else config).items():
+    if source.lowered:
+        # The passes make dequantised weights uint8 where int8 would saturate. This does it for ONNX's integer ops.
+        config |= _LOWERED_CONFIG | {"session.x64quantprecision": str(int(signed_weights_saturate()))}
+    for key, value in config.items():
         options.add_session_config_entry(key, value)
     if not settings.optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -5,8 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from opweave.families import shapes
+from opweave.families import indexing, shapes
 from opweave.families.resize import nearest_along
+from opweave.families.sizes import size_of
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
 from opweave.graph.quantization import round_half_away
@@ -27,7 +28,7 @@ def concat(first: Value, *others: Value, axis: int) -> Value:
 
 @mir.lowering(quantized="kept")
 def gather(data: Value, indices: Value, *, axis: int) -> Value:
-    return shapes.gather(data, indices, axis)
+    return indexing.gather(data, indices, axis)
 
 
 @mir.lowering(quantized="stored")
@@ -59,7 +60,7 @@ def resizeIm(
     if x.rank != 4 or sorted([len(scales), len(output_shape)]) != [0, 4] or min([*scales, *output_shape]) <= 0:
         raise ValueError("it needs an input of rank 4, and either four positive scales or an output_shape")
     for axis in [axis for axis, scale in enumerate(scales) if scale != 1] if scales else (1, 2):
-        old = cast(shapes.size_of(x, axis), np.float32)
+        old = cast(size_of(x, axis), np.float32)
         new = round_half_away(old * scales[axis]) if scales else x.builder.constant(np.float32(output_shape[axis]))
         x = nearest_along(
             x, axis, cast(new, np.int64), x.builder.constant(np.float32(scales[axis])) if scales else new / old

@@ -1,0 +1,85 @@
+"""TFLite's embeddings, hash tables and hashing."""
+
+import numpy as np
+
+from opweave.dialects.tflite.options import tflite
+from opweave.families import indexing, sizes
+from opweave.graph.binding import Site
+from opweave.graph.ir import Value
+from opweave.graph.op import cast, op
+from opweave.graph.registry import Kernel, tensor
+from opweave.graph.types import Array
+from opweave.kernels.hashing import projected_bits
+from opweave.kernels.lookup import Index
+
+
+@tflite.lowering(quantized="stored")
+def EMBEDDING_LOOKUP(ids: Value, table: Value, *, site: Site) -> Value:
+    rows = indexing.gather(table, ids, axis=0)
+    if table.quantization is None or site.result.dtype == table.dtype:
+        return rows
+    # The table stays small, and only the rows that are read become floats. They are symmetric int8, even as uint8.
+    scale = table.builder.constant(table.quantization.scale)
+    return cast(cast(rows, np.int8), np.float32) * (op.Gather(scale, ids) if table.quantization.axes == [0] else scale)
+
+
+@tflite.lowering
+def EMBEDDING_LOOKUP_SPARSE(
+    ids: Value, indices: Value, dense_shape: Value, weights: Value, table: Value, *, combiner: str
+) -> Value:
+    bags = sizes.entries(dense_shape)[:-1]
+    count = sizes.product(bags)
+    bag_of = indexing.flat_indices(op.Slice(indices, [0], [-1], [1]), bags) if bags else ids * 0
+    weights = op.Reshape(weights, [-1, *[1] * (table.rank - 1)])
+    totals = indexing.segment_reduce(indexing.gather(table, ids, axis=0) * weights, bag_of, count, "add")
+    if combiner != "SUM":
+        summed = indexing.segment_reduce(weights if combiner == "MEAN" else weights * weights, bag_of, count, "add")
+        empty = op.Equal(indexing.segment_reduce(weights * 0 + 1, bag_of, count, "add"), 0)
+        totals = totals / op.Where(empty, 1, summed if combiner == "MEAN" else op.Sqrt(summed))
+    return sizes.reshape(totals, [*bags, *sizes.extents(table)[1:]])
+
+
+def _positions(keys: Value, queries: Value) -> Value:
+    """Where each query is among the keys, or -1. Constant keys are indexed once."""
+    result = [Value(np.dtype(np.int64), queries.shape)]
+    if keys.const is not None:
+        return keys.builder.call(Kernel(Index(keys.const).find), [queries], {}, result)[0]
+    return keys.builder.call(Kernel(_find), [keys, queries], {}, result)[0]
+
+
+def _find(keys: Array, queries: Array) -> Array:
+    return Index(keys).find(queries)
+
+
+def _count_keys(keys: Array) -> Array:
+    return np.array([len(Index(keys))], np.int64)
+
+
+@tflite.lowering(quantized="kept", runs="numpy")
+def HASHTABLE_LOOKUP(queries: Value, keys: Value, values: Value) -> list[Value]:
+    found = _positions(keys, queries)
+    blank = np.full((1, *map(values.size, range(1, values.rank))), "" if values.dtype == object else 0, values.dtype)
+    return [op.Gather(op.Concat(values, blank, axis=0), found), cast(op.GreaterOrEqual(found, 0), np.uint8)]
+
+
+@tflite.lowering(runs="numpy")
+def HASHTABLE_FIND(keys: Value, values: Value, queries: Value, default: Value) -> Value:
+    # The position -1 of a miss picks the last value.
+    listed = op.Concat(op.Reshape(values, [-1]), op.Slice(op.Reshape(default, [-1]), [0], [1]), axis=0)
+    return op.Gather(listed, _positions(keys, queries))
+
+
+@tflite.lowering
+def HASHTABLE_SIZE(keys: Value | None = None, _values: Value | None = None) -> Value | Array:
+    if keys is None:
+        return np.zeros(1, np.int64)
+    return keys.builder.call(Kernel(_count_keys), [keys], {}, [Value(np.dtype(np.int64), (1,))])[0]
+
+
+@tflite.kernel(returns=tensor(np.int32, rank=1), quantized="stored", mixes_rows=True)
+def LSH_PROJECTION(seeds: Array, items: Array, weights: Array | None = None, *, type: str) -> Array:
+    if seeds.ndim != 2 or seeds.shape[1] > 32 or items.dtype.kind == "O" or type == "UNKNOWN":
+        raise ValueError("it needs a type, numbers to hash, and a matrix of seeds with at most 32 in a row")
+    bits, (count, width) = projected_bits(seeds, items, weights), seeds.shape
+    buckets: Array = bits @ (1 << np.arange(width)[::-1]) + (np.arange(count) << width)
+    return (buckets if type == "SPARSE" else bits.ravel()).astype(np.int32)

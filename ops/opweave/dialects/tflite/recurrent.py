@@ -1,0 +1,157 @@
+"""TFLite's recurrent layers. Each gives its outputs, then its new state in the order of its state inputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+
+from opweave.dialects.tflite.options import Fused, tflite, weights_for
+from opweave.families import recurrent
+from opweave.families.convolution import dense_rows
+from opweave.families.recurrent import Activation, Gate, Lstm
+from opweave.graph.binding import Group
+from opweave.graph.ir import Value
+from opweave.graph.op import multi_op, op
+from opweave.graph.quantization import folded
+
+Operands = Sequence[Value | None]
+
+
+def _settings(*, activation: Fused, cell_clip: float, proj_clip: float) -> dict[str, Any]:
+    return {"activation": activation, "cell_clip": cell_clip, "projection_clip": proj_clip}
+
+
+Settings = Annotated[dict[str, Any], Group(_settings)]
+
+
+def _floats(x: Value, operands: Operands, count: int) -> list[Any]:
+    """Exactly `count` operands, with weights as floats. An empty tensor stands for an absent one."""
+    given = [value if value and 0 not in (value.shape or ()) else None for value in operands]
+    return [value and folded(weights_for(x, value)) for value in given] + [None] * (count - len(given))
+
+
+def _swapped(x: Value, time_major: bool) -> Value:
+    """A sequence from the op's layout to steps first, or back."""
+    return x if time_major else op.Transpose(x, perm=[1, 0, 2])
+
+
+def _joined(first: Value, second: Value | None) -> Value:
+    return op.Concat(first, second, axis=-1) if second else first
+
+
+def _layer(operands: Operands, settings: dict[str, Any], norms: Operands = (), auxiliary: Operands = ()) -> Lstm:
+    """A layer from its 17 weights: 4 for the input, 4 recurrent, 3 peepholes, 4 biases and the projection's 2."""
+    peepholes = [*operands[8:10], None, operands[10]]
+    parts = zip(
+        operands[:4],
+        auxiliary or [None] * 4,
+        operands[4:8],
+        operands[11:15],
+        peepholes,
+        norms or [None] * 4,
+        strict=True,
+    )
+    into, forget, cell, output = (
+        Gate(_joined(weights, more), back, *rest) if weights and back else None for weights, more, back, *rest in parts
+    )
+    if not (forget and cell and output):
+        raise ValueError("it lacks the weights of its forget, cell or output gate")
+    return Lstm(into, forget, cell, output, projection=operands[15], projection_bias=operands[16], **settings)
+
+
+def _one_way(sequence: Value, x: Value, operands: Operands, settings: dict[str, Any]) -> list[Value]:
+    weights = _floats(x, operands, 23)
+    if not (weights[17] and weights[18]):
+        raise ValueError("it lacks its state inputs")
+    layer, stored = _layer(weights[:17], settings, weights[19:]), operands[18] and operands[18].stored
+    if stored and stored.quantization:
+        # An integer cell saturates.
+        highest = float(stored.quantization.scale) * np.iinfo(stored.quantization.dtype).max
+        layer = replace(layer, cell_clip=min(layer.cell_clip or highest, highest))
+    return recurrent.lstm(sequence, layer, weights[17], weights[18])
+
+
+@tflite.lowering
+def UNIDIRECTIONAL_SEQUENCE_LSTM(
+    x: Value, *operands: Value | None, settings: Settings, time_major: bool
+) -> list[Value]:
+    y, *state = _one_way(_swapped(x, time_major), x, operands, settings)
+    return [_swapped(y, time_major), *state]
+
+
+@tflite.lowering
+def LSTM(x: Value, *operands: Value | None, settings: Settings, kernel_type: str) -> list[Value]:
+    if kernel_type == "BASIC":
+        return _basic_lstm(x, *filter(None, operands))
+    y, *state = _one_way(op.Unsqueeze(x, [0]) if x.rank == 2 else x, x, operands, settings)
+    return [op.Squeeze(y, [0]) if x.rank == 2 else y, *state]
+
+
+def _basic_lstm(x: Value, hidden: Value, weights: Value, bias: Value, cell: Value) -> list[Value]:
+    """One matrix for all gates, and state that is plain inputs and outputs. The last two outputs are workspaces."""
+    both = _joined(x, hidden)
+    sums = dense_rows(both, folded(weights), folded(bias))
+    into, new, forget, output = multi_op(4).Split(sums, axis=1, num_outputs=4)
+    cell = op.Sigmoid(into) * op.Tanh(new) + op.Sigmoid(forget) * cell
+    return [op.Sigmoid(output) * op.Tanh(cell), cell, both, sums]
+
+
+def _two_inputs(x: Value, auxiliary: Value | None, weighted: bool, time_major: bool) -> list[Value]:
+    """What each direction reads. An auxiliary input without weights is the layer below's backward output."""
+    pair = [_joined(x, auxiliary)] * 2 if weighted else [x, auxiliary or x]
+    return [_swapped(value, time_major) for value in pair]
+
+
+def _two_outputs(forward: list[Value], backward: list[Value], merge: bool, time_major: bool) -> list[Value]:
+    outputs = [_joined(forward[0], backward[0])] if merge else [forward[0], backward[0]]
+    return [*(_swapped(y, time_major) for y in outputs), *forward[1:], *backward[1:]]
+
+
+@tflite.lowering
+def BIDIRECTIONAL_SEQUENCE_LSTM(
+    x: Value, *operands: Value | None, settings: Settings, merge_outputs: bool, time_major: bool
+) -> list[Value]:
+    given = _floats(x, operands, 47)
+    first, second = _two_inputs(x, given[38], given[40] is not None, time_major)
+    forward = recurrent.lstm(first, _layer(given[:17], settings, auxiliary=given[39:43]), *given[34:36])
+    backward = recurrent.lstm(second, _layer(given[17:34], settings, auxiliary=given[43:]), given[36], given[37], True)
+    return _two_outputs(forward, backward, merge_outputs, time_major)
+
+
+def _rnn(
+    x: Value, operands: Sequence[Value], activation: Activation, reverse: bool = False, auxiliary: Value | None = None
+) -> list[Value]:
+    weights, back, bias, hidden = operands
+    return recurrent.rnn(x, Gate(_joined(weights, auxiliary), back, bias), hidden, activation, reverse)
+
+
+@tflite.lowering
+def RNN(x: Value, *operands: Value, activation: Fused) -> list[Value]:
+    _, hidden = _rnn(op.Unsqueeze(x, [0]), _floats(x, operands, 4), activation)
+    return [hidden, hidden]
+
+
+@tflite.lowering
+def UNIDIRECTIONAL_SEQUENCE_RNN(x: Value, *operands: Value, activation: Fused, time_major: bool) -> list[Value]:
+    y, hidden = _rnn(_swapped(x, time_major), _floats(x, operands, 4), activation)
+    return [_swapped(y, time_major), hidden]
+
+
+@tflite.lowering
+def BIDIRECTIONAL_SEQUENCE_RNN(
+    x: Value, *operands: Value | None, activation: Fused, time_major: bool, merge_outputs: bool
+) -> list[Value]:
+    given = _floats(x, operands, 11)
+    first, second = _two_inputs(x, given[8], given[9] is not None, time_major)
+    forward = _rnn(first, given[:4], activation, auxiliary=given[9])
+    backward = _rnn(second, given[4:8], activation, reverse=True, auxiliary=given[10])
+    return _two_outputs(forward, backward, merge_outputs, time_major)
+
+
+@tflite.lowering
+def SVDF(x: Value, *operands: Value | None, rank: int, activate: Fused) -> list[Value]:
+    features, times, bias, memory = _floats(x, operands, 4)
+    sums, memory = recurrent.svdf(x, features, times, bias, memory, rank)
+    # The integer kernel insists that the activation is RELU, and then applies none.
+    return [sums if x.stored else activate(sums), memory]

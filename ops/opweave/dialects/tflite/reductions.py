@@ -1,0 +1,70 @@
+"""TFLite's reductions."""
+
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from opweave.dialects.tflite.options import tflite
+from opweave.families import arithmetic, shapes, sizes
+from opweave.graph.binding import Site
+from opweave.graph.ir import Value
+from opweave.graph.op import cast, op
+
+_REDUCTIONS = {
+    "SUM": op.ReduceSum,
+    "REDUCE_PROD": op.ReduceProd,
+    "REDUCE_MAX": op.ReduceMax,
+    "REDUCE_MIN": op.ReduceMin,
+    "REDUCE_ANY": op.ReduceMax,
+    "REDUCE_ALL": op.ReduceMin,
+}
+_WINDOW_FUNCTIONS: dict[str, Callable[[Value, Value], Value]] = {
+    "ADD": operator.add,
+    "MUL": operator.mul,
+    "MINIMUM": op.Min,
+    "MAXIMUM": op.Max,
+    "ALL": op.And,
+    "ANY": op.Or,
+}
+
+
+def _reducing(reduction: Callable[..., Value]) -> Callable[..., Value]:
+    def lowering(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+        return arithmetic.reduce(reduction, x, axes, keep_dims)
+
+    return lowering
+
+
+def _finding(best: Callable[..., Value]) -> Callable[..., Value]:
+    def lowering(x: Value, axis: Value, *, site: Site) -> Value:
+        x = cast(x, np.uint8) if x.dtype == bool else x
+        (found,) = shapes.for_axis(x, sizes.single(axis), lambda axis: [best(x, axis=axis, keepdims=0)])
+        return cast(found, site.result.dtype)
+
+    return lowering
+
+
+tflite.lowerings({name: _reducing(reduction) for name, reduction in _REDUCTIONS.items()})
+tflite.lowerings({"ARG_MAX": _finding(op.ArgMax), "ARG_MIN": _finding(op.ArgMin)}, quantized="stored")
+
+
+@tflite.lowering
+def MEAN(x: Value, axes: Value, *, keep_dims: bool) -> Value:
+    return arithmetic.mean(x, axes, keep_dims)
+
+
+@tflite.lowering
+def CUMSUM(x: Value, axis: Value, *, exclusive: bool, reverse: bool) -> Value:
+    return op.CumSum(x, sizes.reshape(axis, []), exclusive=exclusive, reverse=reverse)
+
+
+@tflite.lowering
+def REDUCE_WINDOW(
+    x: Value, initial: Value, window: Value, strides: Value, dilations: Value, *, reduce_function: str
+) -> Value:
+    size, steps, gaps = (sizes.known(sizes.entries(value)) for value in (window, strides, dilations))
+    if size is None or steps is None or gaps is None or reduce_function not in _WINDOW_FUNCTIONS:
+        raise ValueError("it needs a function, and a window, strides and dilations that are constant")
+    combine = _WINDOW_FUNCTIONS[reduce_function]
+    return arithmetic.reduce_windows(combine, x, sizes.reshape(initial, []), size, steps, gaps)

@@ -1,0 +1,131 @@
+"""Arithmetic and reductions that ONNX has no single op for."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opweave.families import sizes
+from opweave.families.shapes import slice_axes
+from opweave.families.sizes import require
+from opweave.families.window import channels_first, channels_last
+from opweave.graph.ir import Value
+from opweave.graph.op import cast, op
+from opweave.graph.quantization import round_half_away
+
+MOST_WINDOW_CELLS = 4096
+
+
+def is_integer(x: Value) -> bool:
+    return x.dtype is not None and x.dtype.kind in "iu"
+
+
+def divide(a: Value, b: Value) -> Value:
+    """Integers round towards zero, and may not be divided by it."""
+    if not is_integer(b) or (b.const is not None and (b.const > 0).all()):
+        return a / b
+    b = require(b, op.Equal(b, 0), "an integer is divided by zero")
+    if b.dtype is not None and b.dtype.kind == "u":
+        return a / b
+    # The processor traps on the lowest integer over -1.
+    sign = 1 - 2 * cast(op.Equal(b, -1), b.dtype)
+    return a / (b * sign) * sign
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    if not is_integer(a):
+        return op.Floor(a / b)
+    whole = divide(a, b)
+    return whole - cast(_signs_differ(a - whole * b, b), a.dtype)
+
+
+def floor_modulo(a: Value, b: Value) -> Value:
+    """The remainder that has the sign of `b`."""
+    rest = a - divide(a, b) * b if is_integer(a) else op.Mod(a, b, fmod=1)
+    return op.Where(_signs_differ(rest, b), rest + b, rest)
+
+
+def _signs_differ(rest: Value, b: Value) -> Value:
+    return op.And(op.Not(op.Equal(rest, 0)), op.Xor(op.Less(rest, 0), op.Less(b, 0)))
+
+
+def shift_right(x: Value, bits: Value) -> Value:
+    """An arithmetic shift, by an amount that is held within the type's width."""
+    assert x.dtype is not None
+    bits = cast(op.Clip(cast(bits, np.int64), 0, 8 * x.dtype.itemsize - 1), np.uint64)
+    # Flipping a negative number's bits before and after brings ones in from the left.
+    flips = cast(op.Less(x, 0), np.int64) * -1
+    shifted = op.BitShift(cast(op.BitwiseXor(cast(x, np.int64), flips), np.uint64), bits, direction="RIGHT")
+    return cast(op.BitwiseXor(cast(shifted, np.int64), flips), x.dtype)
+
+
+def sign_bit(x: Value) -> Value:
+    """Whether a float is negative, or is minus zero."""
+    return op.Or(op.Less(x, 0), op.Less(op.Reciprocal(x), 0))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    rise, run = op.Abs(y), op.Abs(x)
+    # 0/0 and inf/inf have angles too.
+    angle = op.Atan(op.Where(op.Equal(rise, run), op.Sign(rise), rise / run))
+    angle = op.Where(sign_bit(x), math.pi - angle, angle)
+    return angle * (1 - 2 * cast(sign_bit(y), y.dtype))
+
+
+def fake_quantize(x: Value, low: float, high: float, bits: int, narrow: bool) -> Value:
+    """Round to the steps of a range, which is first nudged so that zero is a step."""
+    if not (low < high and 2 <= bits <= 16):
+        raise ValueError(f"it cannot divide [{low}, {high}] by {bits} bits")
+    first, last = np.float32(narrow), np.float32(2**bits - 1)
+    scale = (np.float32(high) - np.float32(low)) / (last - first)
+    zero = np.floor(np.clip(first - np.float32(low) / scale, first, last) + np.float32(0.5))
+    low, high = float((first - zero) * scale), float((last - zero) * scale)
+    return round_half_away((op.Clip(x, low, high) - low) * float(1 / scale)) * float(scale) + low
+
+
+def reduce(reduction: Callable[..., Value], x: Value, axes: Value, keep_dims: bool) -> Value:
+    """One of ONNX's Reduce ops. An axis may be listed twice, and with none the tensor stays as it is."""
+    if x.shape == () or axes.shape == (0,):
+        return x
+    if x.dtype == bool:
+        return cast(reduce(reduction, cast(x, np.uint8), axes, keep_dims), bool)
+    listed: Any = op.Reshape(cast(axes, np.int64), [-1])
+    if listed.const is not None and x.shape is not None:
+        listed = sorted(set(map(x.axis, listed.const.tolist())))
+    return reduction(x, listed, keepdims=keep_dims, noop_with_empty_axes=1 if axes.const is None else None)
+
+
+def mean(x: Value, axes: Value, keep_dims: bool) -> Value:
+    """The mean of integers rounds towards zero."""
+    if is_integer(x):
+        total = reduce(op.ReduceSum, cast(x, np.int64), axes, keep_dims)
+        return cast(total / op.Max(op.Size(x) / op.Max(op.Size(total), 1), 1), x.dtype)
+    listed = None if axes.const is None or x.shape is None or x.rank != 4 else set(map(x.axis, axes.const.flat))
+    if listed == {1, 2} and x.dtype == np.float32:
+        # As a pool it stays in onnxruntime's blocked layout, and has an integer kernel.
+        pooled = op.GlobalAveragePool(channels_first(x, 4))
+        return channels_last(pooled, 4) if keep_dims else op.Flatten(pooled)
+    return reduce(op.ReduceMean, x, axes, keep_dims)
+
+
+def reduce_windows(
+    combine: Callable[[Value, Value], Value],
+    x: Value,
+    initial: Value,
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> Value:
+    """Combine the cells of each window that fits, one axis at a time, and then the initial value."""
+    if not len(window) == len(strides) == len(dilations) == x.rank:
+        raise ValueError(f"it needs a size, a stride and a dilation for each axis of {x}")
+    if min(itertools.chain(window, strides, dilations), default=1) < 1 or sum(window) > MOST_WINDOW_CELLS:
+        raise ValueError(f"its window must be positive, with sizes that add up to at most {MOST_WINDOW_CELLS}")
+    for axis, (size, stride, dilation) in enumerate(zip(window, strides, dilations, strict=True)):
+        room = sizes.larger(sizes.extent(x, axis) - (size - 1) * dilation, 0)
+        cells = [slice_axes(x, {axis: (at, at + room, stride)}) for at in range(0, size * dilation, dilation)]
+        x = functools.reduce(combine, cells)
+    return combine(x, initial)

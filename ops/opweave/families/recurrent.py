@@ -1,0 +1,189 @@
+"""Recurrent layers. A sequence is [steps, batch, features], a state is [batch, units], and weights are [units, in].
+
+A layer is one of onnxruntime's own where that says the same, and otherwise a loop over the steps.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opweave.families import sizes
+from opweave.families.normalization import standardize
+from opweave.families.shapes import TO_THE_END, flip, swap_last_axes
+from opweave.graph import control
+from opweave.graph.ir import Value
+from opweave.graph.op import multi_op, op
+
+Activation: TypeAlias = Callable[[Value], Value]
+_NORM_EPSILON = 1e-8
+
+
+def tanh(x: Value) -> Value:
+    """The activation that lets a layer be one of onnxruntime's."""
+    return op.Tanh(x)
+
+
+@dataclass(frozen=True)
+class Gate:
+    weights: Value
+    recurrent: Value
+    """A vector stands for a diagonal matrix."""
+    bias: Value | None = None
+    peephole: Value | None = None
+    norm: Value | None = None
+    """The scale of a layer normalisation, which comes before the bias."""
+
+
+@dataclass(frozen=True)
+class Lstm:
+    input: Gate | None
+    """Without one, the input gate is one minus the forget gate."""
+    forget: Gate
+    cell: Gate
+    output: Gate
+    activation: Activation = tanh
+    cell_clip: float = 0
+    projection: Value | None = None
+    projection_bias: Value | None = None
+    projection_clip: float = 0
+
+
+def over_steps(x: Value, state: Sequence[Value], step: control.Body, reverse: bool = False) -> list[Value]:
+    """Apply `step(item, *state)`, which gives the next state. Gives its first part at every step, then the last state."""
+    state = [_for_batch(value, x) for value in state]
+    if sizes.extent(x, 0) == 1:
+        state = step(op.Squeeze(x, [0]), *state)
+        return [op.Unsqueeze(state[0], [0]), *state]
+    items = flip(x, [0]) if reverse else x
+
+    def turn(index: Value, going: Value, *before: Value) -> list[Value]:
+        after = step(op.Gather(items, index), *before)
+        return [going, *after, after[0]]
+
+    *state, y = control.loop(x.builder, sizes.size_of(x, 0), None, state, turn)
+    y = sizes.sized(y, [*sizes.extents(x)[:2], sizes.extent(state[0], 1)])
+    return [flip(y, [0]) if reverse else y, *state]
+
+
+def rnn(x: Value, gate: Gate, hidden: Value, activation: Activation = tanh, reverse: bool = False) -> list[Value]:
+    """The outputs and the last state."""
+    if activation is tanh and _is_plain(gate):
+        return _native("RNN", x, [gate], [hidden], reverse)
+    inputs = _plus(_linear(x, gate.weights), gate.bias)
+    return over_steps(inputs, [hidden], lambda item, h: [activation(item + _linear(h, gate.recurrent))], reverse)
+
+
+def gru(
+    x: Value,
+    weights: Value,
+    recurrent: Value,
+    bias: Value | None,
+    recurrent_bias: Value | None,
+    hidden: Value,
+    reset_after: bool,
+    reverse: bool = False,
+) -> list[Value]:
+    """The outputs and the last state. The weights stack the update, reset and candidate gates."""
+    gate = Gate(weights, recurrent, bias)
+    return _native("GRU", x, [gate], [hidden], reverse, recurrent_bias, linear_before_reset=int(reset_after))
+
+
+def lstm(x: Value, layer: Lstm, hidden: Value, cell: Value, reverse: bool = False) -> list[Value]:
+    """The outputs, the last output and the last cell state."""
+    gates = [gate for gate in (layer.input, layer.output, layer.forget, layer.cell) if gate]
+    simple = layer.input and layer.activation is tanh and layer.projection is None and all(map(_is_plain, gates))
+    if simple and _never_clips(x, cell, layer.cell_clip):
+        return _native("LSTM", x, gates, [hidden, cell], reverse)
+    whole = all(gate.recurrent.rank == 2 for gate in gates)
+    recurrent = op.Concat(*(gate.recurrent for gate in gates), axis=0) if whole else None
+
+    def step(item: Value, h: Value, c: Value) -> list[Value]:
+        fed = _linear(h, recurrent) if recurrent else op.Concat(*(_linear(h, g.recurrent) for g in gates), axis=1)
+        *into, out, forget, new = multi_op(len(gates)).Split(item + fed, axis=1, num_outputs=len(gates))
+        kept = op.Sigmoid(_finished(forget, layer.forget, c))
+        taken = op.Sigmoid(_finished(into[0], layer.input, c)) if layer.input else 1 - kept
+        c = _clipped(kept * c + taken * layer.activation(_finished(new, layer.cell, c)), layer.cell_clip)
+        h = op.Sigmoid(_finished(out, layer.output, c)) * layer.activation(c)
+        if layer.projection:
+            h = _clipped(_plus(_linear(h, layer.projection), layer.projection_bias), layer.projection_clip)
+        return [h, c]
+
+    parts = [_plus(_linear(x, gate.weights), None if gate.norm else gate.bias) for gate in gates]
+    return over_steps(op.Concat(*parts, axis=2), [hidden, cell], step, reverse)
+
+
+def svdf(x: Value, features: Value, times: Value, bias: Value | None, memory: Value, rank: int) -> list[Value]:
+    """One step, of `x` [batch, in]. The memory is [batch, filters * length], oldest first. Gives the sums and it."""
+    filters, length, batch = times.size(0), times.size(1), sizes.extent(x, 0)
+    if rank < 1 or filters % rank:
+        raise ValueError(f"its {filters} filters are not a multiple of its rank, {rank}")
+    past = sizes.reshape(sizes.expand(memory, [batch, filters * length]), [batch, filters, length])
+    now = op.Concat(op.Slice(past, [1], [TO_THE_END], [2]), op.Unsqueeze(_linear(x, features), [2]), axis=2)
+    sums = op.ReduceSum(sizes.reshape(now * times, [batch, filters // rank, rank * length]), [2], keepdims=0)
+    return [_plus(sums, bias), sizes.reshape(now, [batch, filters * length])]
+
+
+def _is_plain(gate: Gate) -> bool:
+    return not gate.peephole and not gate.norm and gate.recurrent.rank == 2 and gate.weights.dtype == np.float32
+
+
+def _never_clips(x: Value, cell: Value, clip: float) -> bool:
+    """ONNX's `clip` is of the gates, not of the cell. But under tanh, a cell grows by at most 1 in a step."""
+    steps = sizes.extent(x, 0)
+    if clip <= 0:
+        return True
+    return isinstance(steps, int) and cell.const is not None and np.abs(cell.const).max(initial=0) + steps <= clip
+
+
+def _native(
+    kind: str,
+    x: Value,
+    gates: Sequence[Gate],
+    state: Sequence[Value],
+    reverse: bool,
+    recurrent_bias: Value | None = None,
+    **attributes: Any,
+) -> list[Value]:
+    def stacked(parts: Sequence[Value]) -> Value:
+        return op.Unsqueeze(op.Concat(*parts, axis=0), [0])
+
+    zeros = [x.builder.constant(np.zeros(gate.weights.size(0), x.dtype)) for gate in gates]
+    biases = [gate.bias or zero for gate, zero in zip(gates, zeros, strict=True)]
+    results = getattr(multi_op(1 + len(state)), kind)(
+        x,
+        stacked([gate.weights for gate in gates]),
+        stacked([gate.recurrent for gate in gates]),
+        stacked([*biases, *([recurrent_bias] if recurrent_bias else zeros)]),
+        None,
+        *(op.Unsqueeze(_for_batch(value, x), [0]) for value in state),
+        hidden_size=gates[0].recurrent.size(1),
+        direction="reverse" if reverse else "forward",
+        **attributes,
+    )
+    return [op.Squeeze(results[0], [1]), *(op.Squeeze(value, [0]) for value in results[1:])]
+
+
+def _for_batch(state: Value, x: Value) -> Value:
+    """A state of one row serves a batch of any size."""
+    shape = [sizes.extent(x, 1), sizes.extent(state, -1)]
+    return state if sizes.extents(state) == shape else sizes.expand(state, shape)
+
+
+def _linear(x: Value, weights: Value) -> Value:
+    return x * weights if weights.rank == 1 else op.MatMul(x, swap_last_axes(weights))
+
+
+def _plus(x: Value, bias: Value | None) -> Value:
+    return x + bias if bias else x
+
+
+def _finished(total: Value, gate: Gate, cell: Value) -> Value:
+    if gate.peephole:
+        total = total + gate.peephole * cell
+    return _plus(standardize(total, [-1], _NORM_EPSILON) * gate.norm, gate.bias) if gate.norm else total
+
+
+def _clipped(x: Value, limit: float) -> Value:
+    return op.Clip(x, -limit, limit) if limit > 0 else x
