@@ -11,6 +11,7 @@ from opweave.graph.ir import Node, Value
 from opweave.graph.protos import model_proto
 from opweave.graph.types import Array, TensorSpec
 from opweave.loading.lowered import Lowered, read_and_lower
+from opweave.passes.optimize import Target
 
 # Protobuf's limit is 2 GiB, which leaves room for the graph.
 _MOST_INLINE_BYTES = 1_900_000_000
@@ -19,8 +20,7 @@ _MOST_INLINE_BYTES = 1_900_000_000
 def convert(path: Path, target: Path, selection: formats.Selection) -> None:
     """Save a model that onnxruntime alone can run. Weights that do not fit the file go beside it, in NAME.data."""
     file = formats.find_model_file(path)
-    # The file may be run on any CPU, in a session with no settings.
-    lowered = read_and_lower(file, formats.identify(file), selection, unsigned_weights=True)
+    lowered = read_and_lower(file, formats.identify(file), selection, Target())
     if kernels := dict.fromkeys(node.label for node in lowered.graph.walk() if node.kernel):
         raise ModelError(f"{file.name} cannot be plain ONNX. These only run as our kernels: {', '.join(kernels)}")
     _declare_outputs(lowered)

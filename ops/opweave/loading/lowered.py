@@ -20,13 +20,13 @@ from opweave.passes.compile import Compiler, name_values
 from opweave.passes.fold import RuntimeEvaluator
 from opweave.passes.legalize import legalize
 from opweave.passes.lower import lower
-from opweave.passes.optimize import optimize
+from opweave.passes.optimize import Target, optimize
 from opweave.passes.prune import prune
 from opweave.passes.standard import StandardOps, lowered_opsets, runtime_knows
 from opweave.passes.traits import analyse
 from opweave.runtime.plan import Plan
 from opweave.runtime.saturation import signed_weights_saturate
-from opweave.runtime.session import DOMAINS, Settings
+from opweave.runtime.session import CPU, DOMAINS, Settings
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Lowered:
 
 
 def load_lowered(file: Path, file_format: Format, selection: Selection, settings: Settings) -> Model:
-    lowered = read_and_lower(file, file_format, selection, unsigned_weights=signed_weights_saturate())
+    target = Target.this_cpu() if list(settings.providers) == [CPU] else Target(signed_weights_saturate())
+    lowered = read_and_lower(file, file_format, selection, target)
     compiler = Compiler(lowered.opsets, settings)
     try:
         plan = compiler.compile(lowered.graph)
@@ -48,7 +49,7 @@ def load_lowered(file: Path, file_format: Format, selection: Selection, settings
     return Model(_Outputs(plan, names), replace(lowered.report, sessions=compiler.sessions))
 
 
-def read_and_lower(file: Path, file_format: Format, selection: Selection, unsigned_weights: bool) -> Lowered:
+def read_and_lower(file: Path, file_format: Format, selection: Selection, target: Target) -> Lowered:
     source = file_format.read(file, selection)
     prune(source.graph)
     declared = _report(file_format, source, source.graph)
@@ -59,7 +60,7 @@ def read_and_lower(file: Path, file_format: Format, selection: Selection, unsign
     builder = Builder(opsets, RuntimeEvaluator(opsets))
     try:
         graph = lower(source.graph, builder, StandardOps(builder, source.opsets))
-        optimize(graph, unsigned_weights)
+        optimize(graph, target)
         legalize(graph, opsets)
     except ModelError as error:
         raise ModelError(f"{file.name}: {error}") from error

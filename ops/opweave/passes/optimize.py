@@ -1,15 +1,38 @@
 """The rewrites that every lowered graph gets, in order."""
 
+from dataclasses import dataclass
+
 from opweave.graph.ir import Graph
+from opweave.passes.channels import widen_channels
+from opweave.passes.convolutions import activations_as_convolutions, fold_pads
 from opweave.passes.integers import fold_float_weights, keep_integers, make_weights_unsigned
 from opweave.passes.layout import sink_transposes
 from opweave.passes.prune import prune
+from opweave.runtime.cpus import float_block
+from opweave.runtime.saturation import signed_weights_saturate
 
 
-def optimize(graph: Graph, unsigned_weights: bool) -> None:
+@dataclass(frozen=True)
+class Target:
+    """What the graph will run on. The default is any CPU, in a session with no settings."""
+
+    unsigned_weights: bool = True
+    channel_block: int = 0
+    """How many channels onnxruntime's blocked layout holds together, or 0 not to tune for it."""
+
+    @classmethod
+    def this_cpu(cls) -> "Target":
+        return cls(signed_weights_saturate(), float_block())
+
+
+def optimize(graph: Graph, target: Target) -> None:
     prune(graph)
     fold_float_weights(graph)
     sink_transposes(graph)
     keep_integers(graph)
-    if unsigned_weights:
+    fold_pads(graph)
+    if target.channel_block:
+        activations_as_convolutions(graph)
+        widen_channels(graph, target.channel_block)
+    if target.unsigned_weights:
         make_weights_unsigned(graph)

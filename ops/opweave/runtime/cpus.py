@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 
 def available_cpus(root: Path = Path("/")) -> int:
     """The least of the affinity mask and the cgroup quotas. Part of a core counts as none, to avoid throttling."""
@@ -28,3 +30,10 @@ def _quotas(root: Path) -> Iterator[float]:
                 quota, period = " ".join((folder / name).read_text() for name in files).split()
                 if quota not in ("max", "-1"):
                     yield int(quota) / int(period)
+
+
+def float_block() -> int:
+    """How many channels onnxruntime's blocked layout holds together on this CPU. It only has one on x86."""
+    extensions = np.show_config("dicts").get("SIMD Extensions", {})
+    names = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    return 16 if names & {"AVX512F", "X86_V4"} else 8 if names & {"AVX2", "X86_V3"} else 0

@@ -1,0 +1,72 @@
+"""Keeps a conv net inside onnxruntime's convolution kernels.
+
+On x86 those work on blocks of channels, and any op that does not costs a copy out of that layout and one back in.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opweave.graph.ir import Graph, Node, Value
+from opweave.passes.rewriting import Editor, constant, fixed, operand, rewrite
+
+
+def fold_pads(graph: Graph) -> None:
+    """Zeros that are padded around an image become the padding of the convolution that reads it."""
+    rewrite(graph, _fold_pad)
+
+
+def activations_as_convolutions(graph: Graph) -> None:
+    """PRelu, and a Clip after a sum, have no blocked kernel. A 1x1 depthwise convolution has one, and can say both."""
+    rewrite(graph, _as_convolution)
+
+
+def _fold_pad(editor: Editor, node: Node) -> Sequence[Value] | None:
+    if node.op != "Conv" or node.attributes.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    dequantize = editor.maker(node.inputs[0], "DequantizeLinear")
+    transpose = editor.maker((dequantize or node).inputs[0], "Transpose")
+    pad = editor.maker((transpose or dequantize or node).inputs[0], "Pad")
+    if not pad or pad.attributes.get("mode", "constant") != "constant" or operand(pad, 3):
+        return None
+    amounts, filler, zero = fixed(pad, 1), fixed(pad, 2, 0), fixed(dequantize, 2, 0) if dequantize else 0
+    if amounts is None or filler is None or zero is None or np.any(filler != zero):
+        return None
+    x = pad.reads()[0]
+    order = transpose.attributes.get("perm") if transpose else range(len(amounts) // 2)
+    if not order or x.shape is None:
+        return None
+    amounts, shape = amounts.reshape(2, -1)[:, order], tuple(x.shape[axis] for axis in order)
+    if amounts[:, :2].any() or amounts.min() < 0:
+        return None
+    for between in filter(None, (transpose, dequantize)):
+        (x,) = editor.again(between, x, shape=shape)
+    pads = amounts[:, 2:].ravel() + node.attributes.get("pads", 0)
+    return editor.again(replace(node, attributes=node.attributes | {"pads": pads.tolist()}), x)
+
+
+def _as_convolution(editor: Editor, node: Node) -> Sequence[Value] | None:
+    x = node.reads()[0] if node.op in ("PRelu", "Clip") else Value()
+    if x.dtype != np.float32 or x.shape is None or x.rank != 4 or not isinstance(channels := x.shape[1], int):
+        return None
+    added = editor.maker(x, "Add")
+    if not any(_is_float_convolution(editor, value) for value in (added.inputs if added else [x])):
+        return None
+
+    def scaled(value: Value, factors: object) -> Value:
+        weights = constant(np.full(channels, factors).reshape(-1, 1, 1, 1), np.float32)
+        return editor.add("Conv", [value, weights], value.shape, group=channels)
+
+    if node.op == "Clip":
+        return editor.again(node, scaled(x, 1)) if added else None
+    slopes = fixed(node, 1)
+    if slopes is None or not (slopes.size == 1 or slopes.shape[-3:] == (slopes.size, 1, 1)):
+        return None
+    below_zero = editor.add("Relu", [scaled(x, -1)], x.shape)
+    return [editor.add("Add", [scaled(below_zero, 1 - slopes.ravel()), x], x.shape)]
+
+
+def _is_float_convolution(editor: Editor, value: Value | None) -> bool:
+    maker = editor.maker(value, "Conv")
+    return maker is not None and fixed(maker, 1) is not None
