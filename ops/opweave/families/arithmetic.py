@@ -15,6 +15,8 @@ from opweave.families.window import channels_first, channels_last
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
 from opweave.graph.quantization import round_half_away
+from opweave.graph.registry import Kernel
+from opweave.graph.types import Array
 
 MOST_WINDOW_CELLS = 4096
 
@@ -98,10 +100,34 @@ def reduce(reduction: Callable[..., Value], x: Value, axes: Value, keep_dims: bo
     return reduction(x, listed, keepdims=keep_dims, noop_with_empty_axes=1 if axes.const is None else None)
 
 
+def exact_sum(x: Value, axes: Any, **attributes: Any) -> Value:
+    """ReduceSum. onnxruntime adds integers as doubles, so an int64 is summed in three parts that those hold."""
+    if x.dtype != np.int64:
+        return op.ReduceSum(x, axes, **attributes)
+    base = 1 << 22
+    upper = x / base
+    top = upper / base
+    high, middle, low = (op.ReduceSum(part, axes, **attributes) for part in (top, upper - top * base, x - upper * base))
+    return (high * base + middle) * base + low
+
+
+def exact_product(x: Value, axes: Any, **attributes: Any) -> Value:
+    """ReduceProd. onnxruntime multiplies integers as doubles, so an int64 goes to NumPy."""
+    y = op.ReduceProd(x, axes, **attributes)
+    if x.dtype != np.int64:
+        return y
+    operands = [x, axes if isinstance(axes, Value) else x.builder.constant(axes)]
+    return x.builder.call(Kernel(_product), operands, {"keep": bool(attributes.get("keepdims", 1))}, [y])[0]
+
+
+def _product(x: Array, axes: Array, *, keep: bool) -> Any:
+    return x.prod(tuple({range(x.ndim)[axis] for axis in axes.tolist()}), keepdims=keep)
+
+
 def mean(x: Value, axes: Value, keep_dims: bool) -> Value:
     """The mean of integers rounds towards zero."""
     if is_integer(x):
-        total = reduce(op.ReduceSum, cast(x, np.int64), axes, keep_dims)
+        total = reduce(exact_sum, cast(x, np.int64), axes, keep_dims)
         return cast(total / op.Max(op.Size(x) / op.Max(op.Size(total), 1), 1), x.dtype)
     listed = None if axes.const is None or x.shape is None or x.rank != 4 else set(map(x.axis, axes.const.flat))
     if listed == {1, 2} and x.dtype == np.float32:

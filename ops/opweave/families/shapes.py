@@ -159,18 +159,20 @@ def swap_last_axes(x: Value) -> Value:
     return op.Transpose(x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
-def for_axis(x: Value, axis: Size, build: Callable[[int], Sequence[Value]]) -> Sequence[Value]:
+def for_axis(x: Value, axis: Size, build: Callable[[Value, int], Sequence[Value]]) -> Sequence[Value]:
     """Build an op that ONNX gives a fixed axis. For one that arrives at run time, there is a branch for each."""
     if isinstance(axis, int):
-        return build(axis if x.shape is None else x.axis(axis))
+        return build(x, axis if x.shape is None else x.axis(axis))
     chosen = sizes.scalar(x, _index(axis, x.rank, 0)[0])
+    # A branch may not fit the sizes, so it must not know them, or it would fail the load.
+    x = reshape(x, [size + chosen * 0 for size in extents(x)])
 
     def from_axis(first: int) -> Sequence[Value]:
         if first == x.rank - 1:
-            return build(first)
-        return control.branch(op.Equal(chosen, first), partial(build, first), partial(from_axis, first + 1))
+            return build(x, first)
+        return control.branch(op.Equal(chosen, first), partial(build, x, first), partial(from_axis, first + 1))
 
-    return from_axis(0) if x.rank > 1 else build(0)
+    return from_axis(0) if x.rank > 1 else build(x, 0)
 
 
 def space_to_batch(x: Value, blocks: Sequence[Size], before: Sequence[Size], after: Sequence[Size]) -> Value:

@@ -26,6 +26,7 @@ def dequantize(x: Value) -> Value:
     if len(quantization.axes) > 1 or x.dtype not in (*_QUANTIZED_BY_ONNX, np.dtype(np.int32)):
         real = (cast(x, np.float32) - quantization.zero_point.astype(np.float32)) * quantization.scale
     elif _travels_unsigned(quantization) and x.const is None:
+        # The cast and the sum both wrap around.
         unsigned = x.unsigned or cast(x, np.uint8) + 128
         real = _linear(op.DequantizeLinear, unsigned, _shifted(quantization))
     else:

@@ -72,6 +72,9 @@ class TensorSpec:
         return _plain(self.quantization.zero_point) if self.quantization else None
 
     def labelled(self, labels: tuple[str, ...]) -> "TensorSpec":
+        if self.dims and isinstance(self.dims[-1], int) and self.dims[-1] != len(labels):
+            # Some files list their outputs in another order than their metadata does.
+            return self
         # The ai.onnx.ml ops infer no shapes, but class scores are a row for each sample.
         return replace(self, labels=labels, dims=(None, len(labels)) if labels and self.dims is None else self.dims)
 

@@ -40,7 +40,9 @@ def widen_channels(graph: Graph, block: int) -> None:
     for region in set(regions.values()):
         counts = {value.shape[1] if value.shape and value.rank == 4 else None for value in region.values}
         if region.closed and len(counts) == 1 and isinstance(count := counts.pop(), int):
-            floats = all(value.dtype == np.float32 and makers[value].op != "DequantizeLinear" for value in region.values)
+            floats = all(
+                value.dtype == np.float32 and makers[value].op != "DequantizeLinear" for value in region.values
+            )
             # onnxruntime rounds float channels up by itself if they fill a block and are a multiple of 4.
             if floats and count >= block // 2 and (count < block or count % 4):
                 added.update(dict.fromkeys(region.values, -count % block))

@@ -54,18 +54,20 @@ def _is_dequantized(editor: Editor, value: Value) -> bool:
 
 
 def _parameters(node: Node | None) -> tuple[Array, Array] | None:
-    """The scale and zero point of a Quantize or Dequantize of 8-bit integers, if the tensor has one of each."""
+    """The scale and zero point of a Quantize or Dequantize of 8 or 16 bits, if the tensor has one of each."""
     scale, zero_point = (fixed(node, 1), fixed(node, 2)) if node else (None, None)
     if scale is None or zero_point is None or scale.ndim or scale.dtype != np.float32 or not scale > 0:
         return None
-    return (scale, zero_point) if zero_point.dtype in (np.int8, np.uint8) else None
+    return (scale, zero_point) if zero_point.dtype in (np.int8, np.uint8, np.int16, np.uint16) else None
 
 
 def _keep(editor: Editor, node: Node) -> Sequence[Value] | None:
     if node.op == "QuantizeLinear" and (parameters := _parameters(node)):
         return [_quantized(editor, node.reads()[0], node, *parameters)]
     source = editor.maker(node.inputs[0], "DequantizeLinear") if node.op in _PICKING else None
-    if not (source and (parameters := _parameters(source))) or (node.op == "MaxPool" and len(node.outputs) > 1):
+    if not (source and (parameters := _parameters(source))):
+        return None
+    if node.op == "MaxPool" and (len(node.outputs) > 1 or parameters[1].itemsize > 1):
         return None
     if node.op == "Pad":
         if (filler := _filler(editor, node, *parameters)) is None:
@@ -110,7 +112,7 @@ def _quantized(editor: Editor, x: Value, quantize: Node, scale: Array, zero_poin
     if maker := editor.maker(x, *_REARRANGING):
         earlier = _quantized(editor, maker.reads()[0], quantize, scale, zero_point)
         return editor.again(maker, earlier, dtype=zero_point.dtype)[0]
-    if maker := editor.maker(x, "Relu", "Clip"):
+    if zero_point.itemsize == 1 and (maker := editor.maker(x, "Relu", "Clip")):
         low, high = fixed(maker, 1, 0 if maker.op == "Relu" else -np.inf), fixed(maker, 2, np.inf)
         if low is not None and high is not None:
             earlier = _quantized(editor, maker.reads()[0], quantize, scale, zero_point)

@@ -37,9 +37,13 @@ _LOWERED_CONFIG = {
     "session.qdq_matmulnbits_accuracy_level": "1",
     # It would merge two roundings into one at a scale of its own.
     "session.disable_double_qdq_remover": "1",
-    # It would quantise the float weights of a layer that lies between quantised tensors.
-    "optimization.disable_specified_optimizers": "WeightBiasQuantization",
 }
+_DISABLED_WHEN_LOWERED = (
+    # It would quantise the float weights of a layer that lies between quantised tensors.
+    "WeightBiasQuantization",
+    # `passes.integers` does its work, and it aborts the process on a tensor that a body reads.
+    "QDQPropagationTransformer",
+)
 
 
 class MissingKernelError(ModelError):
@@ -162,7 +166,10 @@ def _open(source: Source, settings: Settings) -> Any:
             sizes = [len(content) for content in files.values()]
             options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
         model = source.file or source.model.SerializeToString()
-        session = ort.InferenceSession(model, options, list(settings.providers), enable_fallback=False)
+        disabled = _DISABLED_WHEN_LOWERED if source.lowered else ()
+        session = ort.InferenceSession(
+            model, options, list(settings.providers), enable_fallback=False, disabled_optimizers=disabled
+        )
     except ort.capi.onnxruntime_pybind11_state.NotImplemented as error:
         raise MissingKernelError(explain(error)) from error
     except Exception as error:

@@ -12,6 +12,8 @@ from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
 from opweave.graph.quantization import folded
+from opweave.graph.registry import Kernel
+from opweave.graph.types import Array, DType
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "ABS": op.Abs,
@@ -94,11 +96,7 @@ def LEAKY_RELU(x: Value, *, alpha: float) -> Value:
 
 @tflite.lowering
 def PRELU(x: Value, alpha: Value) -> Value:
-    sizes = zip((x.shape or ())[::-1], (alpha.shape or ())[::-1], strict=False)
-    if x.shape is not None and alpha.shape is not None and alpha.rank <= x.rank and all(b in (1, a) for a, b in sizes):
-        return op.PRelu(x, alpha)
-    # Here the slopes may also broadcast the tensor, which ONNX does not allow.
-    return op.Where(op.Less(x, 0), x * alpha, x)
+    return op.PRelu(x, alpha)
 
 
 @tflite.lowering
@@ -135,7 +133,15 @@ def FAKE_QUANT(x: Value, *, min: float, max: float, num_bits: int, narrow_range:
 
 @tflite.lowering(quantized="stored")
 def CAST(x: Value, *, site: Site) -> Value:
-    return cast(x, site.result.dtype)
+    source, target = x.dtype, site.result.dtype
+    if source is not None and target is not None and "c" in (source.kind, target.kind):
+        return x.builder.call(Kernel(_cast_complex), [x], {"dtype": target}, [Value(target, x.shape)])[0]
+    return cast(x, target)
+
+
+def _cast_complex(x: Array, *, dtype: DType) -> Array:
+    """ONNX's Cast has no complex types. A real result is the real part."""
+    return (x if dtype.kind == "c" else x.real).astype(dtype)
 
 
 @tflite.lowering

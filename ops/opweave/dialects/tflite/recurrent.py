@@ -143,7 +143,8 @@ def BIDIRECTIONAL_SEQUENCE_RNN(
     x: Value, *operands: Value | None, activation: Fused, time_major: bool, merge_outputs: bool
 ) -> list[Value]:
     given = _floats(x, operands, 11)
-    first, second = _two_inputs(x, given[8], given[9] is not None, time_major)
+    # With the batch first, LiteRT ignores an auxiliary input that has no weights.
+    first, second = _two_inputs(x, given[8] if time_major or given[9] else None, given[9] is not None, time_major)
     forward = _rnn(first, given[:4], activation, auxiliary=given[9])
     backward = _rnn(second, given[4:8], activation, reverse=True, auxiliary=given[10])
     return _two_outputs(forward, backward, merge_outputs, time_major)

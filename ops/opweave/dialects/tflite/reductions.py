@@ -11,9 +11,9 @@ from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
 
-_REDUCTIONS = {
-    "SUM": op.ReduceSum,
-    "REDUCE_PROD": op.ReduceProd,
+_REDUCTIONS: dict[str, Callable[..., Value]] = {
+    "SUM": arithmetic.exact_sum,
+    "REDUCE_PROD": arithmetic.exact_product,
     "REDUCE_MAX": op.ReduceMax,
     "REDUCE_MIN": op.ReduceMin,
     "REDUCE_ANY": op.ReduceMax,
@@ -39,7 +39,7 @@ def _reducing(reduction: Callable[..., Value]) -> Callable[..., Value]:
 def _finding(best: Callable[..., Value]) -> Callable[..., Value]:
     def lowering(x: Value, axis: Value, *, site: Site) -> Value:
         x = cast(x, np.uint8) if x.dtype == bool else x
-        (found,) = shapes.for_axis(x, sizes.single(axis), lambda axis: [best(x, axis=axis, keepdims=0)])
+        (found,) = shapes.for_axis(x, sizes.single(axis), lambda x, axis: [best(x, axis=axis, keepdims=0)])
         return cast(found, site.result.dtype)
 
     return lowering

@@ -123,7 +123,7 @@ def UNPACK(x: Value, *, axis: int, site: Site) -> list[Value]:
 
 @moving
 def SPLIT(axis: Value, x: Value, *, num_splits: int, site: Site) -> Sequence[Value]:
-    def along(axis: int) -> list[Value]:
+    def along(x: Value, axis: int) -> list[Value]:
         return shapes.split(x, [sizes.quotient(sizes.extent(x, axis), num_splits)] * num_splits, axis)
 
     if num_splits != len(site.results):
@@ -135,7 +135,7 @@ def SPLIT(axis: Value, x: Value, *, num_splits: int, site: Site) -> Sequence[Val
 def SPLIT_V(x: Value, lengths: Value, axis: Value, *, num_splits: int) -> Sequence[Value]:
     given = entries(lengths)
 
-    def along(axis: int) -> list[Value]:
+    def along(x: Value, axis: int) -> list[Value]:
         # One length may be -1, for whatever the others leave.
         rest = sizes.extent(x, axis) - 1 - sum(given)
         return shapes.split(x, [sizes.choose(sizes.less(n, 0), rest, n) for n in given], axis)
