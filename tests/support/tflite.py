@@ -15,7 +15,6 @@ _OPTION_TABLES = {
     "SequenceRNN": "UNIDIRECTIONAL_SEQUENCE_RNN",
     "L2Norm": "L2_NORMALIZATION",
     "Random": "RANDOM_UNIFORM RANDOM_STANDARD_NORMAL MULTINOMIAL",
-    "CircleGRU": "GRU",
 }
 _TABLE_OF = {name: table for table, names in _OPTION_TABLES.items() for name in names.split()}
 

@@ -51,7 +51,7 @@ class Lstm:
 
 
 def over_steps(x: Value, state: Sequence[Value], step: control.Body, reverse: bool = False) -> list[Value]:
-    """Apply `step(item, *state)`, which gives the next state. Gives its first part at every step, then the last state."""
+    """`step(item, *state)` gives the next state. The results are its first part at each step, then the last state."""
     state = [_for_batch(value, x) for value in state]
     if sizes.extent(x, 0) == 1:
         state = step(op.Squeeze(x, [0]), *state)

@@ -31,7 +31,7 @@ def resize_bilinear(x: Value, size: Sequence[Size], grid: Grid) -> Value:
 
 
 def resize_nearest(x: Value, size: Sequence[Size], align_corners: bool, half_pixel: bool) -> Value:
-    """Resize the spatial axes of a channels-first image, picking the cells that TensorFlow's float32 arithmetic does."""
+    """Resize a channels-first image, picking the cells that TensorFlow's float32 arithmetic does."""
     picks, repeats = [], True
     for axis, new in enumerate(size, 2):
         old, new = sizes.extent(x, axis), sizes.checked(new, sizes.less(new, 1), "its new size is not positive")
@@ -59,6 +59,6 @@ def _resized(x: Value, size: Sequence[Size], **attributes: str) -> Value:
     old, new = sizes.known(sizes.extents(x)[2:]), sizes.known(size)
     if old and new and all(a and b % a == 0 for a, b in zip(old, new, strict=True)):
         # Whole scales keep the op in onnxruntime's blocked layout even if the batch is free.
-        return op.Resize(x, None, np.float32([1, 1, *np.divide(new, old)]), **attributes)
+        return op.Resize(x, None, np.array([1, 1, *np.divide(new, old)], np.float32), **attributes)
     shape = [*sizes.extents(x)[:2], *size]
     return sizes.sized(op.Resize(x, None, None, sizes.vector(x, shape), **attributes), shape)

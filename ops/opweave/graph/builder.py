@@ -130,7 +130,8 @@ class Builder:
         # Weights are mostly just rearranged or widened, and onnxruntime would keep further copies of them.
         if move := movement(node):
             return [move(arrays[0])]
-        if not node.kernel and node.op == "Cast" and (arrays[0].dtype, node.results[0].dtype) == ("float16", "float32"):
+        widens = node.op == "Cast" and arrays[0].dtype == np.float16 and node.results[0].dtype == np.float32
+        if widens and not node.kernel:
             return [arrays[0].astype(np.float32)]
         limit = max(FOLD_GROWTH_LIMIT, 4 * sum(array.size for array in arrays))
         if any(math.prod(dim for dim in r.shape or () if isinstance(dim, int)) > limit for r in node.results):

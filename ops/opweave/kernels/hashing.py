@@ -74,7 +74,8 @@ def _turn(x: Array, bits: int) -> Array:
 
 
 def _folded(x: Array) -> Array:
-    return x ^ x >> 47
+    folded: Array = x ^ x >> 47
+    return folded
 
 
 def _mixed(u: Array, v: Array, mul: Array | int) -> Array:

@@ -19,7 +19,7 @@ def random_words(count: int, seed: int, seed2: int) -> Array:
         raise ValueError(f"it would draw {count} numbers, and the limit is {MOST_DRAWS}")
     if seed == seed2 == 0:
         seed, seed2 = secrets.randbits(64), secrets.randbits(64)
-    a = np.arange(-(-count // 4), dtype=np.uint64)
+    a: Array = np.arange(-(-count // 4), dtype=np.uint64)
     b, c, d = (np.full_like(a, word & _LOW) for word in (0, seed2, seed2 >> 32))
     for turn in range(10):
         key = [(half + turn * step) & _LOW for half, step in zip((seed, seed >> 32), _KEY_STEPS, strict=True)]

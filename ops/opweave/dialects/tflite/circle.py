@@ -52,6 +52,7 @@ def GRU(
     if back is None or hidden is None:
         raise ValueError("it lacks its recurrent weights or its state")
     # ONE's runtimes take the steps from the first axis whatever `time_major` says, and their files leave it unset.
+    # So the batch is first only where the state's rows rule the other reading out.
     batch_first = (
         not time_major
         and hidden.shape is not None
