@@ -39,8 +39,8 @@ class Report:
 class MissingOpsError(ModelError):
     def __init__(self, file_name: str, report: Report, advice: str = "") -> None:
         missing = ", ".join(sorted(str(placement) for placement in report.ops if placement.runs is None))
-        parts = f"{file_name} has unknown ops: {missing}.", advice, "A plugin can add them; `opweave ops` lists ours"
-        super().__init__(" ".join(filter(None, parts)))
+        advice = f"{advice} " if advice else "A plugin can add them; "
+        super().__init__(f"{file_name} has unknown ops: {missing}. {advice}`opweave ops` lists ours")
         self.report = report
 
 

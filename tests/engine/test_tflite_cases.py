@@ -12,7 +12,7 @@ import pytest
 import opweave
 from opweave.exporting import convert
 from opweave.formats import Selection
-from tests.support.models import assert_same, onnxruntime_answers, optimized_ops
+from tests.support.models import assert_same, onnxruntime_answers
 
 ARCHIVES = sorted(Path(__file__).parents[1].glob("cases/tflite/*.tar.gz"))
 
@@ -49,7 +49,7 @@ def test_case_agrees_with_litert_as_it_is_and_as_plain_onnx(cases, name, tmp_pat
 
 
 @pytest.mark.parametrize("name", ["convnet_fp16_1", "convnet_dyn_1", "convnet_int8_1", "unet_f32_1", "unet_int8_1"])
-def test_a_conv_net_transposes_only_where_data_enters_and_leaves(cases, name, tmp_path):
+def test_a_conv_net_transposes_only_where_data_enters_and_leaves(cases, name, tmp_path, session_ops):
     convert(cases / name, tmp_path / "plain.onnx", Selection())
     ops = [node.op_type for node in onnx.load(tmp_path / "plain.onnx").graph.node]
     layers = [index for index, op in enumerate(ops) if op.startswith("Conv")]
@@ -57,7 +57,9 @@ def test_a_conv_net_transposes_only_where_data_enters_and_leaves(cases, name, tm
     assert ops[: layers[0]].count("Transpose") == 1
     assert ops[layers[0] : layers[-1]].count("Transpose") == 0
     assert ops[layers[-1] :].count("Transpose") <= 1
-    assert "int8" in name or optimized_ops(tmp_path / "plain.onnx").count("Transpose") <= 2
+    # onnxruntime runs integer layers channels last, and has to transpose around a DepthToSpace between them.
+    running = session_ops(cases / name)
+    assert running["Transpose"] <= 2 + 2 * running["DepthToSpace"]
 
 
 @pytest.mark.parametrize(

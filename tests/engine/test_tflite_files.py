@@ -12,6 +12,7 @@ from flatbuffers import flexbuffers
 
 import opweave
 from opweave.formats.tflite.schema import OP_NAMES
+from opweave.graph.registry import find_op
 from opweave.model import MissingOpsError
 from tests.support.models import assert_same, floats
 from tests.support.tflite import Op, Subgraph, Tensor, const, model_bytes, save, table
@@ -38,6 +39,14 @@ def edited(content, change):
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())
+
+
+def test_every_builtin_is_defined_but_those_that_the_docs_refuse():
+    missing = {name for name in OP_NAMES.values() if find_op("tflite", name) is None and "STABLEHLO" not in name}
+    assert missing == {
+        *("CALL", "DELEGATE", "CONCAT_EMBEDDINGS", "SKIP_GRAM", "CUSTOM", "PLACEHOLDER_FOR_GREATER_OP_CODES"),
+        *("BCQ_FULLY_CONNECTED", "BCQ_GATHER", "RUN_MODEL", "ATTENTION"),
+    }
 
 
 def test_op_numbers_are_the_schemas():

@@ -7,7 +7,7 @@ from pathlib import Path
 from opweave.errors import ModelError
 from opweave.formats import Selection, SourceModel
 from opweave.formats.flatbuffer import DamageError, Table
-from opweave.formats.tflite import metadata, schema, tensors
+from opweave.formats.tflite import metadata, tensors
 from opweave.formats.tflite.subgraphs import Scope, SubgraphReader, item
 from opweave.graph.ir import Graph, Value
 
@@ -101,11 +101,8 @@ def _picked(names: Sequence[str], scope: Scope, aliases: dict[str, str]) -> list
 
 def _advice(missing: Sequence[str]) -> str:
     steps = []
-    for name in missing:
-        if name.startswith("Flex"):
-            steps.append("Flex ops need TensorFlow: export without the delegate, that is, without SELECT_TF_OPS.")
-        elif name == "edgetpu-custom-op":
-            steps.append("For the Edge TPU op, export without the delegate: use the file from before edgetpu_compiler.")
-        elif name not in schema.OP_NAMES.values():
-            steps.append("For a custom op, export the model without it, or write a plugin.")
-    return " ".join(dict.fromkeys(steps))
+    if any(name.startswith("Flex") for name in missing):
+        steps.append("Flex ops need TensorFlow: export without the delegate, that is, without SELECT_TF_OPS.")
+    if "edgetpu-custom-op" in missing:
+        steps.append("For the Edge TPU op, export without the delegate: use the file from before edgetpu_compiler.")
+    return " ".join([*steps, "Export the model without these ops, or write a plugin that adds them."])
