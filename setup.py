@@ -1,11 +1,15 @@
 """The C extension. Everything else about the package is in pyproject.toml."""
 
+from pathlib import Path
+
 from setuptools import Extension, setup
+
+C_FOLDER = Path("ops/opweave/kernels/c")
 
 native = Extension(
     "opweave.kernels._native",
-    sources=["ops/opweave/kernels/c/module.c", "ops/opweave/kernels/c/nms.c"],
-    depends=["ops/opweave/kernels/c/kernels.h", "ops/opweave/kernels/c/nms_typed.h"],
+    sources=sorted(map(str, C_FOLDER.glob("*.c"))),
+    depends=sorted(map(str, C_FOLDER.glob("*.h"))),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
     py_limited_api=True,
     # No fused multiply-add, so that every CPU and the NumPy twins round alike.

@@ -9,6 +9,14 @@ class ModelError(Error):
     """The model cannot be loaded."""
 
 
+class UnknownTensorError(ModelError):
+    """An output was asked for that the model does not have."""
+
+    def __init__(self, name: str, hint: str = "") -> None:
+        super().__init__(f"the model has no tensor '{name}'{hint}")
+        self.name = name
+
+
 class InputError(Error):
     """The inputs are wrong, or a node rejected their values."""
 

@@ -25,6 +25,15 @@ class Placement(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Variable:
+    """An output that the caller feeds back as an input of the next run."""
+
+    input: str
+    output: str
+    initial: Array
+
+
+@dataclass(frozen=True)
 class Report:
     """What loading found out, for `opweave inspect` and the server."""
 
@@ -34,6 +43,7 @@ class Report:
     ops: Counter[Placement]
     sessions: int = 0
     traits: Traits = field(default_factory=Traits)
+    variables: Sequence[Variable] = ()
 
 
 class MissingOpsError(ModelError):
@@ -49,6 +59,8 @@ class Model:
 
     def __init__(self, run: Run, report: Report, overridable: Sequence[TensorSpec] = ()) -> None:
         self.inputs, self.outputs, self.report = list(report.inputs), list(report.outputs), report
+        self.overridable = overridable
+        """Weights that the file also lists as inputs, so that a run may replace them."""
         self._run = run
         self._accepted = {spec.name: spec for spec in (*report.inputs, *overridable)}
         self._required = frozenset(spec.name for spec in report.inputs if not spec.optional)

@@ -16,6 +16,8 @@ class Selection:
 
     outputs: Sequence[str] | None = None
     signature: str | None = None
+    state: bool = False
+    """Whether the variables become further inputs and outputs, for a caller that keeps them between runs."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from google.protobuf.message import DecodeError
 
-from opweave.errors import ModelError
+from opweave.errors import ModelError, UnknownTensorError
 from opweave.formats import Selection
 from opweave.graph.ir import Graph, Node, Value, node_label
 from opweave.runtime.outline import Outline, OutlineModel, all_nodes, external_files
@@ -61,7 +61,7 @@ def _select_outputs(graph: Outline, names: list[str]) -> None:
     known.update(item.name for item in (*graph.input, *graph.initializer))
     if unknown := [name for name in names if name not in known]:
         declared = ", ".join(f"'{info.name}'" for info in graph.output)
-        raise ModelError(f"the model has no tensor '{unknown[0]}'; its own outputs are {declared}")
+        raise UnknownTensorError(unknown[0], f"; its own outputs are {declared}")
     declarations = {info.name: info.SerializeToString() for info in (*graph.value_info, *graph.input, *graph.output)}
     graph.value_info.extend(info for info in graph.output if info.name not in names)
     del graph.output[:]

@@ -15,6 +15,7 @@ from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.protos import value_of_type
 from opweave.graph.registry import Runs, find_op
 from opweave.graph.types import TensorSpec, refined_shape
+from opweave.loading.variables import load_with_variables
 from opweave.model import MissingOpsError, Model, Placement, Report
 from opweave.passes.compile import Compiler, name_values
 from opweave.passes.fold import RuntimeEvaluator
@@ -39,7 +40,15 @@ class Lowered:
 
 def load_lowered(file: Path, file_format: Format, selection: Selection, settings: Settings) -> Model:
     target = Target.this_cpu() if list(settings.providers) == [CPU] else Target(signed_weights_saturate())
-    lowered = read_and_lower(file, file_format, selection, target)
+    source = file_format.read(file, selection)
+
+    def load(source: SourceModel) -> Model:
+        return _compiled(file, lower_source(file, file_format, source, target), settings)
+
+    return load_with_variables(source, load) if selection.state and source.state else load(source)
+
+
+def _compiled(file: Path, lowered: Lowered, settings: Settings) -> Model:
     compiler = Compiler(lowered.opsets, settings)
     try:
         plan = compiler.compile(lowered.graph)
@@ -50,7 +59,10 @@ def load_lowered(file: Path, file_format: Format, selection: Selection, settings
 
 
 def read_and_lower(file: Path, file_format: Format, selection: Selection, target: Target) -> Lowered:
-    source = file_format.read(file, selection)
+    return lower_source(file, file_format, file_format.read(file, selection), target)
+
+
+def lower_source(file: Path, file_format: Format, source: SourceModel, target: Target) -> Lowered:
     prune(source.graph)
     declared = _report(file_format, source, source.graph)
     if any(placement.runs is None for placement in declared.ops):

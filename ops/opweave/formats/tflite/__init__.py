@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from opweave.errors import ModelError
+from opweave.errors import ModelError, UnknownTensorError
 from opweave.formats import Selection, SourceModel
 from opweave.formats.flatbuffer import DamageError, Table
 from opweave.formats.tflite import metadata, tensors
@@ -22,6 +22,8 @@ def read(file: Path, selection: Selection) -> SourceModel:
         return _source_model(content, selection)
     except DamageError as error:
         raise ModelError(f"{file} is truncated or damaged: {error}") from error
+    except UnknownTensorError:
+        raise
     except ModelError as error:
         raise ModelError(f"{file.name}: {error}") from error
 
@@ -95,7 +97,7 @@ def _picked(names: Sequence[str], scope: Scope, aliases: dict[str, str]) -> list
     by_name = {value.name: value for value in (*scope.values.values(), *edges)}
     by_name = {alias: by_name[name] for alias, name in aliases.items()} | by_name
     if unknown := [name for name in names if name not in by_name]:
-        raise ModelError(f"there is no tensor '{unknown[0]}'")
+        raise UnknownTensorError(unknown[0])
     return [by_name[name] for name in names]
 
 

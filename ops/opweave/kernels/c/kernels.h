@@ -1,4 +1,4 @@
-/* The kernels. They touch no Python object, so module.c calls them with the GIL released. */
+/* The kernels. They touch no Python object, so they are called with the GIL released. */
 #ifndef OPWEAVE_KERNELS_H
 #define OPWEAVE_KERNELS_H
 
