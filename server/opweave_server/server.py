@@ -2,20 +2,20 @@
 
 import asyncio
 import gc
-import logging
 import signal
 import socket
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from opweave import Error
-from opweave_server.grpc.listener import GrpcListener
+from opweave_server.grpc.listener import GrpcListener, GrpcSettings
 from opweave_server.http.app import create_app
 from opweave_server.http.listener import HttpListener, metrics_app
-from opweave_server.observe.metrics import metrics_registry
+from opweave_server.observe.logs import log
+from opweave_server.observe.metrics import Metrics
+from opweave_server.observe.nv_metrics import NvMetrics, OptIn
 from opweave_server.service import Service
 
-log = logging.getLogger("opweave")
 # How long gRPC gets to send the replies that are ready, once no work is left. Idle streams never end by themselves.
 _LAST_REPLIES_SECONDS = 5
 
@@ -29,11 +29,18 @@ class Address:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+@dataclass(frozen=True)
+class Network:
+    addresses: Mapping[str, Address]
+    """Under any of the keys HTTP, gRPC and metrics. Port 0 takes a free one."""
+    grpc: GrpcSettings = field(default_factory=GrpcSettings)
+    metrics: OptIn = field(default_factory=OptIn)
+
+
 class Server:
-    def __init__(self, service: Service, addresses: Mapping[str, Address], drain_seconds: float) -> None:
-        """`addresses` has any of the keys HTTP, gRPC and metrics. Port 0 takes a free one."""
-        self._service, self._drain_seconds = service, drain_seconds
-        self.addresses = dict(addresses)
+    def __init__(self, service: Service, network: Network, drain_seconds: float) -> None:
+        self._service, self._network, self._drain_seconds = service, network, drain_seconds
+        self.addresses = dict(network.addresses)
         self._http: list[HttpListener] = []
         self._grpc: GrpcListener | None = None
 
@@ -63,17 +70,16 @@ class Server:
             # grpcio binds for itself, and says little when it cannot. This socket has shown that it can.
             sockets.pop("gRPC").close()
             try:
-                self._grpc = GrpcListener(service, str(self.addresses["gRPC"]))
+                self._grpc = GrpcListener(service, str(self.addresses["gRPC"]), self._network.grpc)
             except RuntimeError as error:
                 raise Error(f"cannot listen for gRPC on {self.addresses['gRPC']}") from error
             await self._grpc.start()
         if "HTTP" in sockets:
             self._http.append(HttpListener(create_app(service), service, sockets["HTTP"]))
         if "metrics" in sockets:
-            registry = metrics_registry(
-                lambda: [v.pipeline.stats for v in service.repository.versions()], service.unrouted
-            )
-            self._http.append(HttpListener(metrics_app(registry), None, sockets["metrics"]))
+            ours = Metrics(service.repository.all_stats, service.repository.unrouted)
+            tritons = NvMetrics(service.repository.all_stats, self._network.metrics)
+            self._http.append(HttpListener(metrics_app(ours.text, tritons.text), None, sockets["metrics"]))
 
     def _bind(self, name: str) -> socket.socket:
         address = self.addresses[name]
@@ -87,18 +93,20 @@ class Server:
         return listening
 
     async def _start(self, on_loaded: Callable[[], None]) -> None:
-        await self._service.repository.load_all()
+        await self._service.control.start()
         # What exists by now lives as long as the process, so the collector need not walk it again.
         gc.freeze()
         self._service.started = True
         if self._grpc:
-            await self._grpc.report(ready=True)
+            await self._grpc.report(self._service.ready)
         on_loaded()
 
     async def _drain(self) -> None:
         self._service.close()
+        self._service.control.stop()
         if self._grpc:
             await self._grpc.report(ready=False)
-        await self._service.drain()
+        await self._service.repository.drain()
         stops = [listener.stop() for listener in self._http]
         await asyncio.gather(*stops, *([self._grpc.stop(_LAST_REPLIES_SECONDS)] if self._grpc else []))
+        await self._service.repository.close()

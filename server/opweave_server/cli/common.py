@@ -14,6 +14,7 @@ from opweave import Error
 from opweave.errors import one_line
 from opweave.formats import Selection
 from opweave.kernels import HAS_C, NO_C_NOTICE
+from opweave_server.observe.logs import printable
 from opweave_server.repository import hub
 from opweave_server.repository.config import Config, read_config
 from opweave_server.repository.discovery import model_folder
@@ -100,15 +101,10 @@ def locate(model: str, outputs: Sequence[str] | None, signature: str | None) -> 
 
 
 def echo_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    cells = [[_printable(str(cell)) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         click.echo(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-
-
-def _printable(text: str) -> str:
-    """Names come from model files, and must not drive the terminal."""
-    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def warn_if_no_c() -> None:

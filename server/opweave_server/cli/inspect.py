@@ -1,6 +1,7 @@
 """`opweave inspect`."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -10,7 +11,7 @@ from opweave import TensorSpec
 from opweave.graph.types import format_dtype, format_shape
 from opweave.model import MissingOpsError, Report
 from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c
-from opweave_server.repository.graph_model import examine
+from opweave_server.repository.graph_model import examine, seen_by_clients
 from opweave_server.scheduling.trial import Verdict
 
 
@@ -25,15 +26,15 @@ def command(model: str, outputs: list[str] | None, signature: str | None, as_jso
     located = locate(model, outputs, signature)
     try:
         examined = examine(located.config, located.path)
-        report, verdict = examined.model.report, examined.verdict
+        takes, gives = seen_by_clients(located.config, examined)
+        report, verdict = replace(examined.model.report, inputs=takes, outputs=gives), examined.verdict
     except MissingOpsError as error:
         report, verdict = error.report, Verdict(None, "it cannot be loaded: " + str(error))
     warn_if_no_c()
     if as_json:
         click.echo(json.dumps(_as_json(report, verdict), indent=2))
         return
-    batching = f"{'yes' if verdict.merger else 'no'}: {verdict.reason}"
-    echo_table([("Format", report.format), ("Sessions", report.sessions), ("Batching", batching)])
+    echo_table([("Format", report.format), ("Sessions", report.sessions), ("Batching", verdict)])
     for title, specs in ("Inputs", report.inputs), ("Outputs", report.outputs):
         click.echo(f"\n{title}")
         echo_table([(s.name, format_dtype(s.dtype), format_shape(s.dims), _remarks(s)) for s in specs], indent="  ")

@@ -16,7 +16,7 @@ from opweave.runtime.cpus import available_cpus
 from opweave.runtime.profile import Place, Profiler
 from opweave.runtime.session import Settings
 from opweave_server.cli.common import echo_table, locate, model_options
-from opweave_server.repository.graph_model import read_arrays
+from opweave_server.repository.samples import read_samples
 
 _PROFILED_RUNS = 10
 _SLOWEST_NODES = 10
@@ -37,7 +37,7 @@ def command(
     The arrays in INPUT.npz are named NAME or in:NAME. Those named out:NAME are passed over.
     """
     located = locate(model, outputs, signature)
-    feeds = {name.removeprefix("in:"): a for name, a in read_arrays(inputs).items() if not name.startswith("out:")}
+    feeds = read_samples(inputs).inputs
     with tempfile.TemporaryDirectory() as scratch:
         profiler = Profiler(Path(scratch)) if profile else None
         loaded = load_with(

@@ -1,19 +1,22 @@
 """Inference over gRPC."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 
 from google.protobuf.message import DecodeError
 
 from opweave.graph.types import Array
 from opweave_server.protocol import grpc_codec
-from opweave_server.protocol.errors import BadRequest, Refusal
+from opweave_server.protocol.errors import BadRequest, Refusal, encodable
 from opweave_server.protocol.messages import Message, message_class
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
 from opweave_server.service import Service
 
 _InferRequest = message_class("ModelInferRequest")
+_StreamResponse = message_class("ModelStreamInferResponse")
+_FINAL = "triton_final_response"
+_MOST_UNANSWERED = 512
 
 
 class _GrpcRequest(Request):
@@ -57,3 +60,98 @@ async def infer(service: Service, data: bytes) -> Message:
     if isinstance(outcome, Refusal):
         raise outcome
     return outcome
+
+
+class _StreamedRequest(_GrpcRequest):
+    streams = True
+    stream: "_Stream"
+    decoupled = False
+
+    def decode(self, signature: Signature) -> None:
+        self.decoupled = signature.decoupled
+        if self.decoupled:
+            self.stream.stop_waiting_for(self)
+        super().decode(signature)
+
+    def send_more(self, reply: Message) -> None:
+        reply.parameters[_FINAL].bool_param = False
+        self.stream.outbox.put_nowait(_StreamResponse(infer_response=reply))
+
+    def send(self, reply: Message | None) -> None:
+        if reply is None and self.parameters.get("triton_enable_empty_final_response") is not True:
+            return self.stream.finish(self, None)
+        return self.stream.finish(self, self._last(reply, ""))
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.stream.finish(self, self._last(None, encodable(str(refusal))))
+
+    def _last(self, reply: Message | None, error: str) -> Message:
+        identity = {key: getattr(self.message, key) for key in ("id", "model_name", "model_version")}
+        response = _StreamResponse(error_message=error, infer_response=identity if reply is None else reply)
+        response.infer_response.parameters[_FINAL].bool_param = True
+        return response
+
+
+class _Stream:
+    """One ModelStreamInfer call. As in Triton, replies keep the order of their requests, except decoupled ones."""
+
+    def __init__(self) -> None:
+        self.outbox = asyncio.Queue[Message | None]()
+        """None ends the call."""
+        self.open: set[Request] = set()
+        self._turns: dict[Request, Message | None] = {}
+        self._all_read = False
+        self.has_room = asyncio.Event()
+
+    async def read(self, service: Service, messages: AsyncIterator[bytes]) -> None:
+        try:
+            async for data in messages:
+                self._take(service, data)
+                # A client that does not read its replies is not read from.
+                while len(self.open) + len(self._turns) + self.outbox.qsize() > _MOST_UNANSWERED:
+                    self.has_room.clear()
+                    await self.has_room.wait()
+        finally:
+            self._all_read = True
+            self._flush()
+
+    def _take(self, service: Service, data: bytes) -> None:
+        try:
+            request = _StreamedRequest(data)
+        except Refusal as refusal:
+            return self.outbox.put_nowait(_StreamResponse(error_message=str(refusal)))
+        request.stream = self
+        self.open.add(request)
+        self._turns[request] = None
+        return request.submit_to(service)
+
+    def stop_waiting_for(self, request: Request) -> None:
+        self._turns.pop(request, None)
+
+    def finish(self, request: Request, response: Message | None) -> None:
+        self.open.discard(request)
+        if request in self._turns:
+            self._turns[request] = response
+        elif response is not None:
+            self.outbox.put_nowait(response)
+        self._flush()
+
+    def _flush(self) -> None:
+        while self._turns and (first := next(iter(self._turns))) not in self.open:
+            self.outbox.put_nowait(self._turns.pop(first))
+        self.has_room.set()
+        if self._all_read and not self.open:
+            self.outbox.put_nowait(None)
+
+
+async def stream_infer(service: Service, messages: AsyncIterator[bytes], _: object) -> AsyncIterator[bytes]:
+    stream = _Stream()
+    reading = asyncio.ensure_future(stream.read(service, messages))
+    try:
+        while (response := await stream.outbox.get()) is not None:
+            yield response.SerializeToString()
+            stream.has_room.set()
+    finally:
+        reading.cancel()
+        for request in list(stream.open):
+            request.abandon()

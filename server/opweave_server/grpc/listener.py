@@ -1,6 +1,7 @@
 """The gRPC port: inference, health and reflection."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,9 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from opweave_server.grpc.infer import infer
+from opweave_server.grpc.infer import infer, stream_infer
 from opweave_server.grpc.methods import METHODS
-from opweave_server.protocol.errors import BadRequest, as_refusal
+from opweave_server.protocol.errors import BadRequest, as_refusal, encodable
 from opweave_server.protocol.messages import POOL, Message, message_class
 from opweave_server.service import Service
 
@@ -21,8 +22,21 @@ _MOST_MESSAGE_BYTES = 2**31 - 1
 _MOST_ERROR_BYTES = 2000
 
 
+@dataclass(frozen=True)
+class Tls:
+    certificate: bytes
+    key: bytes
+    client_authority: bytes | None = None
+
+
+@dataclass(frozen=True)
+class GrpcSettings:
+    options: Mapping[str, int] = field(default_factory=dict)
+    tls: Tls | None = None
+
+
 class GrpcListener:
-    def __init__(self, service: Service, address: str) -> None:
+    def __init__(self, service: Service, address: str, settings: GrpcSettings) -> None:
         """Raises RuntimeError if the address cannot be bound."""
         options = {
             "grpc.max_receive_message_length": min(service.max_request_bytes, _MOST_MESSAGE_BYTES),
@@ -33,9 +47,10 @@ class GrpcListener:
             "grpc.server.max_pending_requests": 1 << 16,
             "grpc.server.max_pending_requests_hard_limit": 1 << 16,
         }
-        self._server = grpc.aio.server(options=list(options.items()))
+        self._server = grpc.aio.server(options=list({**options, **settings.options}.items()))
         handlers = {name: _unary(partial(_call, service, name)) for name in METHODS}
         handlers["ModelInfer"] = _unary(partial(infer, service))
+        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(stream_infer, service))
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -44,7 +59,12 @@ class GrpcListener:
         reflection.enable_server_reflection(
             [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server, POOL
         )
-        self.port = self._server.add_insecure_port(address)
+        if tls := settings.tls:
+            mutual = tls.client_authority is not None
+            credentials = grpc.ssl_server_credentials([(tls.key, tls.certificate)], tls.client_authority, mutual)
+            self._server.add_secure_port(address, credentials)
+        else:
+            self._server.add_insecure_port(address)
 
     async def start(self) -> None:
         await self.report(ready=False)
@@ -74,7 +94,7 @@ def _unary(call: Callable[[bytes], Awaitable[Message]]) -> "grpc.RpcMethodHandle
             return (await call(data)).SerializeToString()
         except Exception as error:
             refusal = as_refusal(error)
-        details = str(refusal).encode(errors="backslashreplace")[:_MOST_ERROR_BYTES].decode(errors="ignore")
+        details = encodable(str(refusal)).encode()[:_MOST_ERROR_BYTES].decode(errors="ignore")
         return await context.abort(grpc.StatusCode[refusal.grpc_code], details)
 
     return grpc.unary_unary_rpc_method_handler(handle)

@@ -4,8 +4,9 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
-from opweave_server.protocol.messages import Message
-from opweave_server.service import Service
+from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.messages import Message, parameter_values
+from opweave_server.service import NO_CUDA, Service
 
 Fields: TypeAlias = dict[str, Any]
 Method: TypeAlias = Callable[[Service, Message], Awaitable[Fields]]
@@ -61,4 +62,62 @@ async def model_statistics(service: Service, request: Message) -> Fields:
 
 @method
 async def repository_index(service: Service, request: Message) -> Fields:
-    return {"models": service.index(request.ready)}
+    return {"models": await service.control.index(request.ready)}
+
+
+@method
+async def repository_model_load(service: Service, request: Message) -> Fields:
+    await service.load(request.model_name, parameter_values(request.parameters))
+    return {}
+
+
+@method
+async def repository_model_unload(service: Service, request: Message) -> Fields:
+    await service.unload(request.model_name, parameter_values(request.parameters))
+    return {}
+
+
+@method
+async def system_shared_memory_status(service: Service, request: Message) -> Fields:
+    return {"regions": {region["name"]: region for region in service.regions.status(request.name)}}
+
+
+@method
+async def system_shared_memory_register(service: Service, request: Message) -> Fields:
+    service.regions.register(request.name, request.key, request.offset, request.byte_size)
+    return {}
+
+
+@method
+async def system_shared_memory_unregister(service: Service, request: Message) -> Fields:
+    service.regions.unregister(request.name)
+    return {}
+
+
+# Clients clear both kinds of region before they start, so these answer as a machine with no GPU does.
+@method
+async def cuda_shared_memory_status(service: Service, request: Message) -> Fields:
+    return {}
+
+
+METHODS["CudaSharedMemoryUnregister"] = cuda_shared_memory_status
+
+
+@method
+async def cuda_shared_memory_register(service: Service, request: Message) -> Fields:
+    raise BadRequest(NO_CUDA)
+
+
+@method
+async def trace_setting(service: Service, request: Message) -> Fields:
+    lists = {key: setting.value[:] for key, setting in request.settings.items()}
+    changes = {key: (value if key == "trace_level" else value[0]) if value else None for key, value in lists.items()}
+    settings = service.trace_settings(request.model_name, changes)
+    return {"settings": {key: {"value": value if key == "trace_level" else [value]} for key, value in settings.items()}}
+
+
+@method
+async def log_settings(service: Service, request: Message) -> Fields:
+    fields = {bool: "bool_param", int: "uint32_param", str: "string_param"}
+    settings = service.log_settings(parameter_values(request.settings))
+    return {"settings": {key: {fields[type(value)]: value} for key, value in settings.items()}}

@@ -1,17 +1,16 @@
 """The FastAPI application: every route of the Open Inference Protocol, and its documentation."""
 
-from typing import Any
-
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from opweave_server.http import schemas
+from opweave_server.http.admin_routes import repository_routes, settings_routes, shared_memory_routes
 from opweave_server.http.infer import HttpRequest, Options, error_reply
 from opweave_server.http.routing import Waiter, as_response, body_of, model_route
+from opweave_server.http.v1_routes import v1_routes
 from opweave_server.protocol.errors import Refusal
-from opweave_server.protocol.json_tensors import parse
 from opweave_server.protocol.messages import to_json_form
 from opweave_server.service import Service
 
@@ -28,8 +27,12 @@ def create_app(service: Service) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.include_router(_server_routes(service))
-    app.include_router(_model_routes(service))
+    for routes in _server_routes, _model_routes, repository_routes, shared_memory_routes, settings_routes, v1_routes:
+        app.include_router(routes(service))
+
+    @app.get("/", include_in_schema=False)
+    async def kserve_liveness() -> Response:
+        return JSONResponse({"status": "alive"})
 
     # Clients read `error`, where FastAPI would write `detail`.
     @app.exception_handler(Refusal)
@@ -58,12 +61,6 @@ def _server_routes(service: Service) -> APIRouter:
     async def ready() -> Response:
         """200 once start-up has finished, and until the server drains."""
         return JSONResponse({"live": True, "ready": service.ready}, 200 if service.ready else 400)
-
-    @router.post("/repository/index", openapi_extra=schemas.request_body({"ready": False}))
-    async def index(request: Request) -> Response:
-        """Every model's state, with the reason if it is not ready."""
-        options: Any = parse(await body_of(request, service) or b"{}")
-        return JSONResponse(service.index(isinstance(options, dict) and options.get("ready") is True))
 
     return router
 

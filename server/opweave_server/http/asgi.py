@@ -1,15 +1,13 @@
 """Calls an ASGI application with a whole request, and gathers its whole reply."""
 
 import asyncio
-import logging
 from collections.abc import Mapping
 from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Message
 
 from opweave_server.http.infer import Reply, error_reply
-
-log = logging.getLogger("opweave")
+from opweave_server.observe.logs import log
 
 
 async def call_app(app: ASGIApp, method: str, url: bytes, headers: Mapping[str, str], body: bytes) -> Reply:

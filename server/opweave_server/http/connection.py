@@ -189,7 +189,7 @@ class HttpConnection(asyncio.Protocol):
     def _refuse_size(self) -> None:
         refusal = TooLarge(self._limit)
         if self._service:
-            self._service.unrouted[refusal.outcome] += 1
+            self._service.repository.unrouted[refusal.outcome] += 1
         self._give_up(error_reply(refusal.http_status, str(refusal)))
 
     def _give_up(self, reply: Reply) -> None:

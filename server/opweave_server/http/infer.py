@@ -9,7 +9,7 @@ import orjson
 from opweave.graph.types import Array
 from opweave_server.http.compression import deflate, preferred_encoding
 from opweave_server.protocol import http_codec
-from opweave_server.protocol.errors import BadRequest, Refusal, shown
+from opweave_server.protocol.errors import BadRequest, Refusal, encodable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
 
@@ -76,8 +76,7 @@ class HttpRequest(Request):
 
 
 def error_reply(status: int, message: str) -> Reply:
-    # A client's own text may hold lone surrogates, which UTF-8 cannot.
-    return Reply(status, JSON_HEADERS, orjson.dumps({"error": message.encode(errors="backslashreplace").decode()}))
+    return Reply(status, JSON_HEADERS, orjson.dumps({"error": encodable(message)}))
 
 
 def _compressed(reply: Reply, encoding: str) -> Reply:

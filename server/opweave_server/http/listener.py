@@ -2,14 +2,12 @@
 
 import asyncio
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
 import uvicorn
-from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
@@ -42,10 +40,9 @@ class HttpListener:
         await self._serving
 
 
-def metrics_app(registry: CollectorRegistry) -> ASGIApp:
+def metrics_app(*sources: Callable[[], bytes]) -> ASGIApp:
     # Asynchronous, so that it reads the counters on the event loop, which owns them.
-    async def metrics(request: Request) -> Response:
-        encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(registry), headers={"content-type": content_type})
+    async def metrics(_: Request) -> Response:
+        return Response(b"".join(source() for source in sources), media_type="text/plain; version=0.0.4")
 
     return Starlette(routes=[Route("/metrics", metrics), Route("/metrics/", metrics)])

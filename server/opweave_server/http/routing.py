@@ -8,6 +8,8 @@ from fastapi import APIRouter, Request, Response
 
 from opweave_server.http.compression import inflate
 from opweave_server.http.infer import Reply
+from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.json_tensors import parse
 from opweave_server.protocol.request import Request as InferRequest
 from opweave_server.service import Service
 
@@ -30,6 +32,14 @@ async def body_of(request: Request, service: Service) -> bytes:
     if encoding := request.headers.get("content-encoding"):
         return await asyncio.to_thread(inflate, body, encoding, service.max_request_bytes)
     return body
+
+
+async def json_object(request: Request, service: Service) -> dict[str, Any]:
+    """An empty body is an empty object."""
+    document = parse(await body_of(request, service) or b"{}")
+    if not isinstance(document, dict):
+        raise BadRequest("the request must be a JSON object")
+    return document
 
 
 class Waiter:

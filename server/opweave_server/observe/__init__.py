@@ -1,1 +1,1 @@
-"""Metrics and statistics."""
+"""Metrics, statistics, logs and traces."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
 from opweave_server.observe.stats import LATENCY_BUCKETS, OUTCOMES, STAGES, ModelStats
@@ -12,16 +12,15 @@ from opweave_server.observe.stats import LATENCY_BUCKETS, OUTCOMES, STAGES, Mode
 BATCH_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-def metrics_registry(models: Callable[[], Iterable[ModelStats]], unrouted: Counter[str]) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(_Collector(models, unrouted))
-    return registry
-
-
-class _Collector(Collector):
+class Metrics(Collector):
     def __init__(self, models: Callable[[], Iterable[ModelStats]], unrouted: Counter[str]) -> None:
         self._models, self._unrouted = models, unrouted
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
         requests = Metric("opweave_requests", "Inference requests, by outcome.", "counter")
@@ -37,10 +36,10 @@ class _Collector(Collector):
             depth.add_sample(depth.name, labels, stats.queue_depth())
             sizes, runs = np.array([*stats.batches], int), np.array([*stats.batches.values()], int)
             counts = np.bincount(np.searchsorted(BATCH_BUCKETS, sizes), runs, len(BATCH_BUCKETS) + 1)
-            _add_histogram(batches, labels, BATCH_BUCKETS, counts, sizes @ runs)
-            _add_histogram(whole, labels, LATENCY_BUCKETS, stats.bucket_counts[-1], stats.seconds[-1])
+            add_histogram(batches, labels, BATCH_BUCKETS, counts, sizes @ runs)
+            add_histogram(whole, labels, LATENCY_BUCKETS, stats.bucket_counts[-1], stats.seconds[-1])
             for stage, counts, seconds in zip(STAGES, stats.bucket_counts, stats.seconds, strict=False):
-                _add_histogram(stages, labels | {"stage": stage}, LATENCY_BUCKETS, counts, seconds)
+                add_histogram(stages, labels | {"stage": stage}, LATENCY_BUCKETS, counts, seconds)
         # These carry no model label, so that a client cannot mint label values.
         unrouted = Metric("opweave_unrouted_requests", "Inference requests that reached no model.", "counter")
         for outcome in OUTCOMES[1:]:
@@ -52,7 +51,7 @@ def model_labels(stats: ModelStats) -> dict[str, str]:
     return {**stats.tags, "model": stats.name, "version": stats.version}
 
 
-def _add_histogram(
+def add_histogram(
     metric: Metric, labels: Mapping[str, str], bounds: Sequence[float], counts: Iterable[float], total: float
 ) -> None:
     running = np.cumsum(list(counts)).tolist()

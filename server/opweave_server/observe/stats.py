@@ -1,6 +1,7 @@
 """What one model version has done. Requests only append numbers; they are summed when someone looks."""
 
 import time
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +11,9 @@ import numpy as np
 STAGES = ("decode", "queue", "compute", "encode")
 OUTCOMES = ("success", "invalid", "rejected", "cancelled", "error")
 LATENCY_BUCKETS = (50e-6, *(round(m * 10.0**e, 6) for e in range(-4, 1) for m in (1, 2.5, 5)), 10, 20, 30, 60)
+Moments = tuple[float, float, float, float, float]
+"""When a request arrived, and when each stage ended."""
+FIRST_REPLY_BUCKETS_MS = (100, 500, 2000, 5000)
 _MOMENTS = len(STAGES) + 1
 _MOST_UNSUMMED = 1024 * _MOMENTS
 
@@ -29,13 +33,18 @@ class ModelStats:
         self.bucket_counts = np.zeros((_MOMENTS, len(LATENCY_BUCKETS) + 1), np.int64)
         self.seconds = np.zeros(_MOMENTS)
         """Like `bucket_counts`: one entry for each stage, and then one for the whole request."""
+        self.recent = np.zeros((_MOMENTS, 0))
+        """The same for each of the latest requests."""
+        self.first_replies = [0] * (len(FIRST_REPLY_BUCKETS_MS) + 1)
+        self.first_reply_ms = 0.0
+        self.cache_lookups = {"hit": 0, "miss": 0}
+        self.cache_seconds = {"hit": 0.0, "miss": 0.0}
         self._batch_seconds: defaultdict[int, float] = defaultdict(float)
         self._failed_seconds = 0.0
         self._last_inference = 0.0
         self._moments: list[float] = []
 
-    def record_success(self, rows: int, moments: tuple[float, float, float, float, float]) -> None:
-        """`moments` are when the request arrived and when each stage ended."""
+    def record_success(self, rows: int, moments: Moments) -> None:
         self.rows += rows
         self._moments += moments
         if len(self._moments) >= _MOST_UNSUMMED:
@@ -49,6 +58,14 @@ class ModelStats:
         self.batches[rows] += 1
         self._batch_seconds[rows] += seconds
 
+    def record_first_reply(self, seconds: float) -> None:
+        self.first_replies[bisect_left(FIRST_REPLY_BUCKETS_MS, seconds * 1000)] += 1
+        self.first_reply_ms += seconds * 1000
+
+    def record_cache_lookup(self, hit: bool, seconds: float) -> None:
+        self.cache_lookups["hit" if hit else "miss"] += 1
+        self.cache_seconds["hit" if hit else "miss"] += seconds
+
     def settle(self) -> None:
         """Bring `bucket_counts` and `seconds` up to date."""
         if not self._moments:
@@ -57,6 +74,7 @@ class ModelStats:
         self._last_inference = time.time() - (time.perf_counter() - self._moments[-1])
         self._moments.clear()
         durations = np.vstack([np.diff(moments, axis=0), moments[-1] - moments[0]])
+        self.recent = np.hstack([self.recent, durations])[:, -_MOST_UNSUMMED // _MOMENTS :]
         self.seconds += durations.sum(axis=1)
         for counts, buckets in zip(self.bucket_counts, np.searchsorted(LATENCY_BUCKETS, durations), strict=True):
             counts += np.bincount(buckets, minlength=len(counts))
@@ -83,8 +101,7 @@ class ModelStats:
             "inference_stats": {
                 **{key: duration(successes, seconds) for key, seconds in zip(keys, self.seconds.tolist(), strict=True)},
                 "fail": duration(self.failures.total(), self._failed_seconds),
-                "cache_hit": duration(0),
-                "cache_miss": duration(0),
+                **{f"cache_{k}": duration(count, self.cache_seconds[k]) for k, count in self.cache_lookups.items()},
             },
             "batch_stats": [
                 {

@@ -40,5 +40,9 @@ def _read_strings(incoming: Incoming, data: bytes | memoryview) -> Array:
 def write_binary(array: Array) -> bytes:
     if array.dtype.kind != "O":
         return array.tobytes()
-    items = (item if isinstance(item, bytes) else str(item).encode() for item in array.flat)
-    return b"".join(part for item in items for part in (_LENGTH.pack(len(item)), item))
+    return b"".join(part for item in map(as_bytes, array.flat) for part in (_LENGTH.pack(len(item)), item))
+
+
+def as_bytes(item: bytes | str) -> bytes:
+    """onnxruntime gives text as str."""
+    return item if isinstance(item, bytes) else item.encode()

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 
 from opweave.graph.types import DType
+from opweave_server.protocol.messages import Message, enum_name
 
 _NUMPY_NAMES = {
     "BOOL": "bool",
@@ -34,5 +35,6 @@ def config_type(datatype: str) -> str:
     return "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
 
 
-def datatype_in_config(name: str) -> str:
-    return "BYTES" if name == "TYPE_STRING" else name.removeprefix("TYPE_")
+def configured_datatype(entry: Message) -> str:
+    """The `data_type` of an entry in a config."""
+    return enum_name(entry, "data_type").removeprefix("TYPE_").replace("STRING", "BYTES")

@@ -1,18 +1,21 @@
 """Why a request fails, and how each transport and the metrics say so."""
 
-import logging
 from typing import ClassVar
 
 import opweave
 from opweave.errors import one_line
-
-log = logging.getLogger("opweave")
+from opweave_server.observe.logs import log
 
 
 class Refusal(Exception):
     http_status: ClassVar[int] = 500
     grpc_code: ClassVar[str] = "INTERNAL"
     outcome: ClassVar[str] = "error"
+
+    def within(self, context: str) -> "Refusal":
+        refusal = type(self).__new__(type(self))
+        refusal.args = (f"{context}{self}",)
+        return refusal
 
 
 class BadRequest(Refusal):
@@ -21,6 +24,10 @@ class BadRequest(Refusal):
 
 class NotFound(Refusal):
     http_status, grpc_code, outcome = 404, "NOT_FOUND", "invalid"
+
+
+class AlreadyExists(Refusal):
+    http_status, grpc_code, outcome = 400, "ALREADY_EXISTS", "invalid"
 
 
 class TooLarge(Refusal):
@@ -42,6 +49,11 @@ class Cancelled(Refusal):
     http_status, grpc_code, outcome = 400, "CANCELLED", "cancelled"
 
 
+def refusal_class(grpc_code: str) -> type[Refusal]:
+    kinds = (BadRequest, NotFound, AlreadyExists, Unsupported, Unavailable, Cancelled)
+    return next((kind for kind in kinds if kind.grpc_code == grpc_code), Refusal)
+
+
 def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
@@ -49,6 +61,11 @@ def as_refusal(error: Exception) -> Refusal:
         return BadRequest(str(error))
     log.error("internal error", exc_info=error)
     return Refusal(f"internal error: {one_line(error)}")
+
+
+def encodable(message: str) -> str:
+    """A client's own text, or a file's name, may hold lone surrogates, which UTF-8 cannot."""
+    return message.encode(errors="backslashreplace").decode()
 
 
 def shown(value: object) -> str:

@@ -29,7 +29,9 @@ def decode(request: Request, signature: Signature, message: Message) -> None:
     raw, used = message.raw_input_contents, 0
     for tensor in message.inputs:
         incoming = signature.incoming(tensor.name, tensor.datatype, tensor.shape[:])
-        if not raw:
+        if tensor.parameters and (span := signature.regions.span(tensor.name, parameter_values(tensor.parameters))):
+            array = read_binary(incoming, span.read())
+        elif not raw:
             array = _read_contents(incoming, tensor.contents)
         elif tensor.contents.ListFields():
             raise incoming.error("has contents, which cannot be mixed with raw_input_contents")
@@ -64,7 +66,13 @@ def _read_contents(incoming: Incoming, contents: Message) -> Array:
 def encode(request: Request, signature: Signature, answers: Mapping[str, Array]) -> Message:
     response = _Response(model_name=signature.name, model_version=signature.version, id=request.id)
     for wanted in request.wanted:
-        datatype, array = presented(signature, wanted, answers[wanted.port.name])
-        response.outputs.add(name=wanted.name, datatype=datatype, shape=array.shape)
-        response.raw_output_contents.append(write_binary(array))
+        if (array := answers.get(wanted.port.name)) is None:
+            continue
+        datatype, array = presented(signature, wanted, array)
+        output, data = response.outputs.add(name=wanted.name, datatype=datatype, shape=array.shape), write_binary(array)
+        if wanted.span:
+            for key, value in wanted.span.write(wanted.name, data).items():
+                setattr(output.parameters[key], "string_param" if isinstance(value, str) else "int64_param", value)
+        # Clients find an output's bytes at its own index, so one in shared memory still has an entry.
+        response.raw_output_contents.append(b"" if wanted.span else data)
     return response

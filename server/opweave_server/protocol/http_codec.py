@@ -11,7 +11,7 @@ from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Signature
+from opweave_server.protocol.signature import Incoming, Signature
 
 _NO_PARAMETERS: Mapping[str, Any] = {}
 
@@ -33,17 +33,11 @@ def decode(request: Request, signature: Signature, body: bytes, json_length: int
         if type(tensor) is not dict:
             raise BadRequest(f"each input must be a JSON object, not {shown(tensor)}")
         incoming = signature.incoming(tensor.get("name"), tensor.get("datatype"), tensor.get("shape"))
-        size = _parameters(tensor).get("binary_data_size") if "parameters" in tensor else None
-        data = tensor.get("data")
-        if (size is None) == (data is None):
-            raise incoming.error("needs either 'data' or the parameter 'binary_data_size'")
-        if size is None:
+        if "parameters" not in tensor and (data := tensor.get("data")) is not None:
             array = json_tensors.read_json(incoming, data)
-        elif type(size) is not int or not 0 <= size <= len(body) - at:
-            raise incoming.error(f"has binary_data_size {shown(size)}, and {len(body) - at} bytes of the body are left")
         else:
-            array = read_binary(incoming, memoryview(body)[at : at + size])
-            at += size
+            array, used = _read_input(signature, incoming, tensor, memoryview(body)[at:])
+            at += used
         signature.add_input(inputs, incoming, array)
     if at != len(body):
         raise BadRequest(f"the body has {len(body) - at} bytes that no input's binary_data_size accounts for")
@@ -53,6 +47,26 @@ def decode(request: Request, signature: Signature, body: bytes, json_length: int
     else:
         _decode_options(request, signature, document)
     return None
+
+
+def _read_input(
+    signature: Signature, incoming: Incoming, tensor: dict[str, Any], rest: memoryview
+) -> tuple[Array, int]:
+    """An input from wherever it is, and how many bytes of the body's binary part that took."""
+    parameters = _parameters(tensor)
+    data, size = tensor.get("data"), parameters.get("binary_data_size")
+    span = signature.regions.span(incoming.port.name, parameters)
+    if (data is not None) + (size is not None) + (span is not None) != 1:
+        raise incoming.error(
+            "needs either 'data' or one of the parameters 'binary_data_size' and 'shared_memory_region'"
+        )
+    if span:
+        return read_binary(incoming, span.read()), 0
+    if size is None:
+        return json_tensors.read_json(incoming, data), 0
+    if type(size) is not int or not 0 <= size <= len(rest):
+        raise incoming.error(f"has binary_data_size {shown(size)}, and {len(rest)} bytes of the body are left")
+    return read_binary(incoming, rest[:size]), size
 
 
 def _decode_options(request: Request, signature: Signature, document: dict[str, Any]) -> None:
@@ -97,9 +111,13 @@ def encode(request: Request, signature: Signature, answers: Mapping[str, Array])
     """The reply's JSON, and then its binary tensors."""
     parts, outputs = [b""], []
     for wanted in request.wanted:
-        datatype, array = presented(signature, wanted, answers[wanted.port.name])
+        if (array := answers.get(wanted.port.name)) is None:
+            continue
+        datatype, array = presented(signature, wanted, array)
         output: dict[str, Any] = {"name": wanted.name, "datatype": datatype, "shape": array.shape}
-        if wanted.binary:
+        if wanted.span:
+            output["parameters"] = wanted.span.write(wanted.name, write_binary(array))
+        elif wanted.binary:
             parts.append(write_binary(array))
             output["parameters"] = {"binary_data_size": len(parts[-1])}
         else:

@@ -39,6 +39,11 @@ def to_json_form(message: Message) -> dict[str, Any]:
     return form
 
 
+def enum_name(message: Message, field: str) -> str:
+    name: str = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number[getattr(message, field)].name
+    return name
+
+
 def parameter_values(parameters: Message) -> dict[str, Any]:
     """A map of one-of parameters as plain values."""
     return {key: value for key, parameter in parameters.items() for _, value in parameter.ListFields()}

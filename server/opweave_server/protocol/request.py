@@ -15,6 +15,9 @@ class Request:
     The pipeline calls `decode`, then `encode` and `send`, or `refuse` at any point, all on the event loop.
     """
 
+    streams = False
+    """Whether it can take any number of replies, through `send_more`."""
+
     # Filled in by `decode`.
     id: str | None = None
     parameters: Mapping[str, Any] = {}
@@ -28,7 +31,9 @@ class Request:
     """Its size on the axis that a batch is padded along."""
     group: Hashable = None
     """Requests of one group may share a batch."""
-    abandoned = False
+    slot: int | None = None
+    """The place of its sequence, if it is in one."""
+    emitted = abandoned = False
     on_abandon: Callable[["Request"], None] | None = None
 
     def __init__(self, size: int) -> None:
@@ -41,11 +46,18 @@ class Request:
     def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Any:
         raise NotImplementedError
 
+    def send_more(self, reply: Any) -> None:
+        raise NotImplementedError
+
     def send(self, reply: Any) -> None:
         raise NotImplementedError
 
     def refuse(self, refusal: Refusal) -> None:
         raise NotImplementedError
+
+    def first_size(self) -> int:
+        """Its number of rows, for a model whose first axis counts samples."""
+        return next((len(array) for array in self.inputs.values() if array.ndim), 1)
 
     def abandon(self) -> None:
         """The client has gone."""

@@ -1,7 +1,7 @@
 """A model's tensors as clients see them, and the checks on a request against them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from opweave.graph.types import Array, DType, Quantization, shapes_agree
 from opweave.model import quoted
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import BadRequest, shown
+from opweave_server.protocol.shared_memory import Regions, Span
 
 MOST_AXES = 32
 _MOST_ELEMENTS = 1 << 48
@@ -69,16 +70,27 @@ class Wanted(NamedTuple):
     binary: bool = False
     classes: int = 0
     dequantize: bool = False
+    span: Span | None = None
+    """Where in shared memory to put it."""
 
 
+@dataclass(eq=False)
 class Signature:
-    def __init__(
-        self, name: str, version: str, inputs: Sequence[Port], outputs: Sequence[Port], most_rows: int, batched: bool
-    ) -> None:
-        """`most_rows` is a limit on the first axis, or 0. `batched` says whether that axis counts samples."""
-        self.name, self.version, self.inputs, self.outputs, self.batched = name, version, inputs, outputs, batched
-        self._most_rows = most_rows
-        self._inputs, self._outputs = _by_name(inputs), _by_name(outputs)
+    name: str
+    version: str
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    regions: Regions
+    batched: bool = False
+    """Whether the first axis counts samples."""
+    most_rows: int = 0
+    """A limit on that axis, or 0."""
+    decoupled: bool = False
+    file_signature: str = ""
+
+    def __post_init__(self) -> None:
+        outputs = self.outputs
+        self._inputs, self._outputs = _by_name(self.inputs), _by_name(outputs)
         self._all_outputs = [[Wanted(port, port.name, binary) for port in outputs] for binary in (False, True)]
         self._passed: dict[tuple[Any, ...], Incoming] = {}
 
@@ -104,8 +116,8 @@ class Signature:
             raise BadRequest(f"input '{name}' has shape {shown(shape)}, and the model takes {port.dims}")
         if math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
             raise BadRequest(f"input '{name}' has shape {shown(shape)}, which is too large")
-        if self._most_rows and shape and shape[0] > self._most_rows:
-            raise BadRequest(f"input '{name}' has a batch size of {shape[0]}, and max_batch_size is {self._most_rows}")
+        if self.most_rows and shape and shape[0] > self.most_rows:
+            raise BadRequest(f"input '{name}' has a batch size of {shape[0]}, and max_batch_size is {self.most_rows}")
         return Incoming(port, datatype, dtype_of(datatype), tuple(shape), math.prod(shape))
 
     def input(self, name: Any) -> Port:
@@ -123,7 +135,7 @@ class Signature:
             array = _quantized(array, port.quantization)
         inputs[port.name] = array
 
-    def check_complete(self, inputs: Mapping[str, Array]) -> None:
+    def check_complete(self, inputs: Collection[str]) -> None:
         if len(inputs) < len(self.inputs):
             missing = [port for port in self.inputs if not port.optional and port.name not in inputs]
             if missing:
@@ -145,7 +157,9 @@ class Signature:
         for key, flag in flags.items():
             if not isinstance(flag, bool):
                 raise BadRequest(f"output '{name}' has {key} {shown(flag)}, not true or false")
-        return Wanted(port, name, flags["binary_data"], classes, flags["dequantize"] and bool(port.quantization))
+        return Wanted(
+            port, name, flags["binary_data"], classes, flags["dequantize"], self.regions.span(name, parameters)
+        )
 
 
 def _by_name(ports: Sequence[Port]) -> dict[str, Port]:

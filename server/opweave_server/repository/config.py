@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from google.protobuf import text_format
+from google.protobuf import json_format, text_format
 
 from opweave import ModelError
 from opweave.errors import one_line
@@ -27,6 +27,10 @@ class Config:
         parameters = self.message.parameters
         value: str = parameters[key].string_value if key in parameters else default
         return value
+
+    @property
+    def is_ensemble(self) -> bool:
+        return bool(self.message.platform == "ensemble" or self.message.HasField("ensemble_scheduling"))
 
     def error(self, field: str, problem: str, near: str = "") -> ModelError:
         return ModelError(f"{self.locate(field, near)}: {problem}")
@@ -63,9 +67,23 @@ def read_config(folder: Path | None) -> Config:
         text_format.Merge(text, message)
     except text_format.ParseError as error:
         raise ModelError(f"{file}:{one_line(error).replace(' : ', ': ', 1)}") from None
+    return _config(message, folder, str(file), text)
+
+
+def parse_config(text: str, folder: Path | None) -> Config:
+    """A config that came with a load request, as JSON."""
+    message = message_class("ModelConfig")(max_batch_size=_UNSET)
+    try:
+        json_format.Parse(text, message)
+    except (json_format.ParseError, TypeError) as error:
+        raise ModelError(f"the config in the request is not valid: {one_line(error)}") from None
+    return _config(message, folder, "the config in the request", "")
+
+
+def _config(message: Message, folder: Path | None, source: str, text: str) -> Config:
     given = None if message.max_batch_size == _UNSET else message.max_batch_size
     message.max_batch_size = given or 0
-    return Config(message, given, folder, str(file), text)
+    return Config(message, given, folder, source, text)
 
 
 def read_text(file: Path) -> str:

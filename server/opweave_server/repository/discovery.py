@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +10,8 @@ from opweave import ModelError
 from opweave.formats import is_model_file, model_files
 
 CONFIG_FILE = "config.pbtxt"
+Fingerprint = tuple[tuple[str, int, int, int], ...]
+"""The path, size, modification time and inode of each file."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +22,12 @@ class Found:
     folder: Path | None = None
     """Where its config and labels are. A bare file has none."""
     problem: str = ""
+    uploaded: bool = False
 
 
-def discover(paths: Sequence[Path]) -> dict[str, Found]:
+def discover(paths: Sequence[Path | Found]) -> dict[str, Found]:
     models: dict[str, Found] = {}
-    for found in (found for path in paths for found in _models_in(path)):
+    for found in (found for path in paths for found in ([path] if isinstance(path, Found) else _models_in(path))):
         if other := models.get(found.name):
             places = [str(each.folder or each.versions[1]) for each in (other, found)]
             found = replace(found, problem=f"two models have this name: {' and '.join(places)}")
@@ -48,18 +51,18 @@ def _models_in(path: Path) -> Iterator[Found]:
 def _model_at(path: Path) -> Found | None:
     if not path.is_dir():
         return Found(path.stem, {1: path}) if is_model_file(path) else None
-    try:
-        found = model_folder(path)
-    except OSError as error:
-        return Found(path.name, {}, path, f"cannot read {error.filename}: {error.strerror}")
-    return found if found.versions or (path / CONFIG_FILE).exists() else None
+    found = model_folder(path)
+    return found if found.versions or found.problem or (path / CONFIG_FILE).exists() else None
 
 
 def model_folder(folder: Path) -> Found:
     """`NAME/1/model.onnx`, or `NAME/model.onnx` as version 1."""
-    versions = _version_folders(folder) or ({1: folder} if model_files(folder) else {})
     # Not `resolve`: a model is named after the link that points to it.
-    return Found(Path(os.path.abspath(folder)).name, versions, folder)  # noqa: PTH100
+    name = Path(os.path.abspath(folder)).name  # noqa: PTH100
+    try:
+        return Found(name, _version_folders(folder) or ({1: folder} if model_files(folder) else {}), folder)
+    except OSError as error:
+        return Found(name, {}, folder, f"cannot read {error.filename}: {error.strerror}")
 
 
 def _version_folders(folder: Path) -> dict[int, Path]:
@@ -81,7 +84,7 @@ def _visible(folder: Path) -> list[Path]:
     )
 
 
-def fingerprint(found: Found, version: int | None = None) -> Hashable:
+def fingerprint(found: Found, version: int | None = None) -> Fingerprint:
     """Changes whenever a file of the model does; with a version, whenever a file that this version uses does."""
     others = [path for number, path in found.versions.items() if version not in (None, number)]
     return tuple(_file_states(found.folder or found.versions[1], others, depth=8))

@@ -1,28 +1,27 @@
 """Loads a model file with the engine, and puts a batcher in front of it."""
 
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from zipfile import BadZipFile
 
-import numpy as np
-
-import opweave
-from opweave import Array, Model, ModelError
-from opweave.errors import one_line
-from opweave.formats import find_model_file
-from opweave_server.observe.stats import ModelStats
-from opweave_server.protocol.signature import Signature
-from opweave_server.repository import ports
+from opweave import Array, Model, TensorSpec
+from opweave.errors import UnknownTensorError
+from opweave.formats import Selection, find_model_file
+from opweave.loading import load_with
+from opweave.runtime.session import Settings, resolve_providers
+from opweave_server.protocol.datatypes import configured_datatype, dtype_of
+from opweave_server.protocol.messages import enum_name
+from opweave_server.repository import policies, ports
 from opweave_server.repository.config import Config
-from opweave_server.repository.version import Version
+from opweave_server.repository.samples import SAMPLES_FILE, read_samples
+from opweave_server.repository.version import Order, Version, assemble
 from opweave_server.scheduling import cost, trial
 from opweave_server.scheduling.batcher import Batcher
-from opweave_server.scheduling.workers import Workers
+from opweave_server.scheduling.ragged import BatchInput, RaggedMerger
+from opweave_server.scheduling.sequences import SequencePolicy
 
-DEFAULT_MAX_BATCH_SIZE = 32
-SAMPLES_FILE = "io.npz"
+_PLATFORMS = {"onnx": "onnxruntime_onnx"}
+_IDLE_SECONDS_WITHOUT_CONFIG = 60
 
 
 @dataclass(frozen=True)
@@ -36,24 +35,41 @@ class Examined:
 
 def examine(config: Config, path: Path, providers: Sequence[str] | None = None) -> Examined:
     """Load a model as its config says, and decide whether it batches."""
-    file = find_model_file(path)
-    outputs = [entry.name for entry in config.message.output] or None
-    # Sessions of one thread, in parallel workers, give more throughput than sessions of many.
-    model = opweave.load(file, outputs, config.parameter("signature") or None, threads=1, providers=providers)
+    file, message = find_model_file(path), config.message
+    listed = [entry.name for entry in message.output]
+    outputs = [*listed, *(state.output_name for state in message.sequence_batching.state)] if listed else None
+    selection = Selection(outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, state=True)
+    try:
+        model = load_with(file, selection, Settings(_threads(config), resolve_providers(providers)))
+    except UnknownTensorError as error:
+        raise config.error("output.name", str(error), error.name) from error
+    named = {entry.name for entry in message.input}
+    inputs = [*model.inputs, *(replace(spec, optional=True) for spec in model.overridable if spec.name in named)]
+    flattened = ports.flattened_tensors(config)
     subject = trial.Subject(
         model.run_checked,
-        ports.narrowed(config, "input", model.inputs),
-        ports.narrowed(config, "output", model.outputs),
+        ports.narrowed(config, "input", inputs, flattened),
+        ports.narrowed(config, "output", model.outputs, flattened),
         model.report.traits.mixes_rows,
         _sample_inputs(model, file.with_name(SAMPLES_FILE)),
     )
     return Examined(model, subject, _verdict(config, subject))
 
 
+def _threads(config: Config) -> int:
+    """Sessions of one thread, in parallel workers, give more throughput than sessions of many."""
+    count = config.parameter("intra_op_thread_count", "0")
+    if not count.isdecimal():
+        raise config.error("parameters.string_value", f"'{count}' is not a number of threads", "intra_op_thread_count")
+    return int(count) or 1
+
+
 def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
     mode = config.parameter("batching", "auto").lower()
     if mode not in ("auto", "on", "off"):
         raise config.error("parameters.string_value", f"batching is '{mode}', not auto, on or off", "batching")
+    if ports.flattened_tensors(config) or config.message.batch_input:
+        return trial.Verdict(_ragged_merger(config, subject), "its config describes ragged batches")
     if (config.max_batch_size or mode == "on") and (obstacle := trial.obstacle(subject)):
         field = "max_batch_size" if config.max_batch_size else "parameters"
         raise config.error(field, f"the model cannot batch: {obstacle}")
@@ -64,59 +80,83 @@ def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
     return trial.judge(subject, trusted=mode == "on")
 
 
+def _ragged_merger(config: Config, subject: trial.Subject) -> RaggedMerger:
+    message, types = config.message, {spec.name: spec.dtype for spec in subject.inputs}
+    if not config.max_batch_size:
+        raise config.error("max_batch_size", "ragged batches need it to be above 0")
+    for field, entries in ("batch_input", message.batch_input), ("batch_output", message.batch_output):
+        for entry in entries:
+            if len(entry.source_input) != 1 or entry.source_input[0] not in types:
+                raise config.error(f"{field}.source_input", "it must name one input of the model")
+    added = []
+    for entry in message.batch_input:
+        for name in entry.target_name:
+            if not entry.data_type or types.get(name) != (dtype := dtype_of(configured_datatype(entry))):
+                raise config.error(
+                    "batch_input.target_name", f"the model has no input '{name}' of that data_type", name
+                )
+            added.append(BatchInput(name, enum_name(entry, "kind"), dtype, entry.source_input[0]))
+    scattered = {name: entry.source_input[0] for entry in message.batch_output for name in entry.target_name}
+    return RaggedMerger(list(types), [e.name for e in message.input if e.allow_ragged_batch], added, scattered)
+
+
 def _sample_inputs(model: Model, file: Path) -> Mapping[str, Array] | None:
     """The inputs in the io.npz beside a model, if it is about this model."""
-    if not file.exists():
-        return None
-    inputs = {name.removeprefix("in:"): array for name, array in read_arrays(file).items() if name.startswith("in:")}
+    inputs = read_samples(file).inputs if file.exists() else {}
     specs = {spec.name: spec for spec in model.inputs if spec.name in inputs or not spec.optional}
-    inputs = {name: array.astype(object) if array.dtype.kind in "SU" else array for name, array in inputs.items()}
-    named = inputs.keys() == specs.keys()
+    if inputs.keys() != specs.keys():
+        return None
     return (
         inputs
-        if named and all(a.dtype == specs[n].dtype and specs[n].fits(a.shape) for n, a in inputs.items())
+        if all(a.dtype == specs[name].dtype and specs[name].fits(a.shape) for name, a in inputs.items())
         else None
     )
 
 
-def read_arrays(file: Path) -> dict[str, Array]:
-    try:
-        with file.open("rb") as stream:
-            return dict(np.lib.npyio.NpzFile(stream))
-    except (OSError, ValueError, EOFError, BadZipFile) as error:
-        raise ModelError(f"cannot read {file} as an .npz file: {one_line(error)}") from error
-
-
-def load_graph_model(
-    config: Config, path: Path, stats: ModelStats, workers: Workers, providers: Sequence[str] | None
-) -> Version:
-    examined = examine(config, path, providers)
+def load_graph_model(order: Order, path: Path) -> Version:
+    config = order.config
+    if config.message.model_transaction_policy.decoupled:
+        raise config.error("model_transaction_policy.decoupled", "only a Python model can be decoupled")
+    examined = examine(config, path, order.resources.providers)
     model, subject, verdict = examined.model, examined.subject, examined.verdict
-    inputs = [ports.port_of(config, "input", spec) for spec in subject.inputs]
-    outputs = [ports.port_of(config, "output", spec) for spec in subject.outputs]
+    policy = policies.scheduling_policy(config)
     batch_axis = ports.has_batch_axis(config, [*model.inputs, *model.outputs])
-    most_rows = config.max_batch_size or DEFAULT_MAX_BATCH_SIZE
-
-    published = deepcopy(config.message)
-    published.name = stats.name
-    published.platform = published.platform or _platform(model.report.format)
-    if batch_axis or (batch_axis is None and verdict.merger):
-        published.max_batch_size = most_rows
-    if verdict.merger and published.max_batch_size:
-        published.dynamic_batching.SetInParent()
-    ports.publish_ports(published, inputs, outputs)
-
+    max_batch_size = policy.most_rows if batch_axis or (batch_axis is None and verdict.merger) else 0
     # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
-    by_rows = bool(published.max_batch_size) or (batch_axis is None and _has_rows(subject))
-    signature = Signature(stats.name, stats.version, inputs, outputs, config.max_batch_size or 0, by_rows)
-    timed = cost.measure(subject, verdict, most_rows) if model.report.traits.cost_follows_shapes else cost.Cost()
-    batcher = Batcher(signature, stats, subject.run, verdict.merger, timed, most_rows, workers)
-    return Version(batcher, published, verdict.merger is not None, verdict.reason)
+    batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
+    inputs, outputs = seen_by_clients(config, examined)
+    signature = order.signature(
+        order.ports("input", inputs, bool(max_batch_size)),
+        order.ports("output", outputs, bool(max_batch_size)),
+        batched,
+    )
+    measurable = model.report.traits.cost_follows_shapes and not isinstance(verdict.merger, RaggedMerger)
+    timed = cost.measure(subject, verdict, policy.most_rows) if measurable else cost.Cost()
+    stateful = config.message.HasField("sequence_batching")
+    sequences = policies.sequence_policy(config, {spec.name: spec for spec in subject.inputs}) if stateful else None
+    if model.report.variables:
+        sequences = sequences or SequencePolicy(_IDLE_SECONDS_WITHOUT_CONFIG, required=False)
+        sequences = replace(sequences, states=[*sequences.states, *model.report.variables])
+    batcher = Batcher(subject.run, verdict.merger, policy, timed, order.resources.workers)
+    version = assemble(order, signature, batcher, str(verdict), max_batch_size, sequences)
+    version.config.platform = version.config.platform or _PLATFORMS.get(
+        model.report.format, f"opweave_{model.report.format}"
+    )
+    if verdict.merger and max_batch_size and not stateful:
+        version.config.dynamic_batching.SetInParent()
+    return version
+
+
+def seen_by_clients(config: Config, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    subject, variables = examined.subject, examined.model.report.variables
+    states = {state.output_name for state in config.message.sequence_batching.state}
+    if missing := sorted(states - set(subject.output_names)):
+        raise config.error("sequence_batching.output_name", f"the model has no output '{missing[0]}'", missing[0])
+    fed, hidden = policies.server_fed_inputs(config), states - {entry.name for entry in config.message.output}
+    fed |= {variable.input for variable in variables}
+    hidden |= {variable.output for variable in variables}
+    return [s for s in subject.inputs if s.name not in fed], [s for s in subject.outputs if s.name not in hidden]
 
 
 def _has_rows(subject: trial.Subject) -> bool:
     return trial.obstacle(subject) is None and all(len(spec.shape or ()) > 1 for spec in subject.inputs)
-
-
-def _platform(file_format: str) -> str:
-    return {"onnx": "onnxruntime_onnx"}.get(file_format, f"opweave_{file_format}")

@@ -1,70 +1,246 @@
-"""The models that the server has, and which version answers to a name."""
+"""The one state machine: load, warm, swap, drain, unload. Only the event loop calls it."""
 
 import asyncio
-import logging
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Coroutine, Iterable
+from functools import partial
+from time import perf_counter
+from typing import Any
 
 from opweave import Error, ModelError
 from opweave.errors import one_line
+from opweave_server.observe.logs import log
 from opweave_server.observe.stats import ModelStats
-from opweave_server.protocol.errors import NotFound, shown
-from opweave_server.repository.config import read_config
-from opweave_server.repository.discovery import Found
-from opweave_server.repository.graph_model import load_graph_model
-from opweave_server.repository.version import Version
-from opweave_server.scheduling.workers import Workers
-
-log = logging.getLogger("opweave")
-
-
-@dataclass
-class Entry:
-    found: Found
-    serving: dict[int, Version] = field(default_factory=dict)
-    reason: str = "it is loading"
+from opweave_server.observe.traces import Tracer
+from opweave_server.protocol.errors import NotFound, Refusal, Unavailable, shown
+from opweave_server.protocol.request import Request
+from opweave_server.repository import memory, policies
+from opweave_server.repository.budget import Budget
+from opweave_server.repository.config import Config, parse_config, read_config
+from opweave_server.repository.discovery import Fingerprint, Found, fingerprint, model_folder
+from opweave_server.repository.entry import LOADING, UNLOADED, UNLOADING, Entry, Note
+from opweave_server.repository.loader import load_version
+from opweave_server.repository.version import Order, Resources, Version
+from opweave_server.scheduling.policy import DEFAULT_QUEUE_SIZE
 
 
 class Repository:
-    def __init__(self, models: Sequence[Found], workers: Workers, providers: Sequence[str] | None) -> None:
-        self.entries = {found.name: Entry(found) for found in models}
+    def __init__(self, resources: Resources, tracer: Tracer, memory_budget: int | None) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.resources, self.tracer = resources, tracer
+        self.unrouted = Counter[str]()
         self._routes: dict[tuple[str, str], Version] = {}
-        self._workers, self._providers = workers, providers
-        self._loader = ThreadPoolExecutor(1, "opweave-load")
+        self._retiring: set[Version] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._budget = (
+            None if memory_budget is None else Budget(memory_budget, self.entries, self._retiring, self._evict)
+        )
+
+    # Requests
+
+    def route(self, name: str, version: str, request: Request) -> None:
+        """Hand a request to a version. An empty version is the highest."""
+        if found := self._routes.get((name, version)):
+            return found.pipeline.submit(request)
+        entry = self.entries.get(name)
+        if entry is None or entry.serving or not entry.on_demand:
+            return self.refuse(request, self._absence(name, version))
+        if entry.waiting >= DEFAULT_QUEUE_SIZE:
+            return self.refuse(request, Unavailable(f"Exceeds maximum queue size: model '{name}' is still loading"))
+        self.spawn(self._route_once_loaded(name, version, request))
+        return None
+
+    def refuse(self, request: Request, refusal: Refusal) -> None:
+        """For a request that reaches no model."""
+        self.unrouted[refusal.outcome] += 1
+        request.refuse(refusal)
+
+    async def _route_once_loaded(self, name: str, version: str, request: Request) -> None:
+        try:
+            found = await self.acquire(name, version)
+        except Refusal as refusal:
+            return self.refuse(request, refusal)
+        return found.pipeline.submit(request)
 
     def find(self, name: str, version: str) -> Version:
-        """An empty version is the highest."""
-        try:
-            return self._routes[name, version]
-        except KeyError:
-            entry = self.entries.get(name)
+        if found := self._routes.get((name, version)):
+            return found
+        raise self._absence(name, version)
+
+    async def acquire(self, name: str, version: str, dependents: tuple[str, ...] = ()) -> Version:
+        """`find`, after loading the model if it loads on demand, or if the ensembles in `dependents` need it."""
+        entry = self.entries.get(name)
+        if name in dependents:
+            raise Refusal(f"the ensembles {' and '.join(dependents)} contain each other or themselves")
+        if entry and not entry.serving and (entry.on_demand or dependents):
+            entry.waiting += 1
+            try:
+                # Shielded, so that a caller who leaves does not leave the others with half a load.
+                await asyncio.shield(self.spawn(self._load_once(entry, dependents)))
+            finally:
+                entry.waiting -= 1
+        return self.find(name, version)
+
+    def _absence(self, name: str, version: str) -> NotFound:
+        entry = self.entries.get(name)
         if entry is None or entry.serving:
             what = f"version {shown(version)} is not found" if entry else "is not found"
-            raise NotFound(f"Request for unknown model: {shown(name)} {what}")
-        raise NotFound(f"Request for unknown model: '{name}' is not ready: {entry.reason}")
+            return NotFound(f"Request for unknown model: {shown(name)} {what}")
+        return NotFound(f"Request for unknown model: '{name}' is not ready: {entry.why_not_ready}")
 
     def versions(self) -> list[Version]:
         return [version for entry in self.entries.values() for version in entry.serving.values()]
 
-    async def load_all(self) -> None:
-        for name, entry in self.entries.items():
-            try:
-                number, version = await asyncio.get_running_loop().run_in_executor(
-                    self._loader, self._load, entry.found
-                )
-            except Exception as error:
-                entry.reason = one_line(error)
-                if not isinstance(error, Error):
-                    log.exception("internal error while loading %s", name)
-            else:
-                entry.serving = {number: version}
-                self._routes[name, ""] = self._routes[name, str(number)] = version
+    def all_stats(self) -> list[ModelStats]:
+        return [stats for entry in self.entries.values() for stats in entry.stats.values()]
 
-    def _load(self, found: Found) -> tuple[int, Version]:
-        if found.problem or not found.versions:
-            raise ModelError(found.problem or f"{found.folder} has no version folder, such as 1/")
-        number = max(found.versions)
-        stats = ModelStats(found.name, str(number))
-        config = read_config(found.folder)
-        return number, load_graph_model(config, found.versions[number], stats, self._workers, self._providers)
+    # Loading
+
+    async def load(self, entry: Entry, found: Found | None = None, config_override: str | None = None) -> None:
+        """Bring a model in line with its files. A failure is noted in the entry, and what served goes on serving."""
+        async with entry.changing:
+            previous = entry.found, entry.config_override
+            entry.found, entry.config_override = found or entry.found, config_override
+            await self._load(entry, (), reconfigured=previous[1] != config_override)
+            if entry.failure and entry.serving and (entry.found.uploaded or config_override):
+                entry.found, entry.config_override = previous
+
+    async def _load_once(self, entry: Entry, dependents: tuple[str, ...]) -> None:
+        async with entry.changing:
+            if entry.serving:
+                return
+            if entry.found.folder and not entry.found.uploaded and not entry.found.problem:
+                entry.found = await asyncio.to_thread(model_folder, entry.found.folder)
+            # A model that failed is not tried again for each request, only once its files have changed.
+            unchanged = entry.failure and entry.tried == await asyncio.to_thread(fingerprint, entry.found)
+            if not unchanged or entry.depends_on:
+                await self._load(entry, dependents)
+
+    async def _load(self, entry: Entry, dependents: tuple[str, ...], reconfigured: bool = False) -> None:
+        found = entry.found
+        entry.tried = await asyncio.to_thread(fingerprint, found)
+        entry.notes = {
+            n: note for n, note in entry.notes.items() if note in (UNLOADED, UNLOADING) and n in found.versions
+        }
+        try:
+            config, numbers = await asyncio.to_thread(_plan, found, entry.config_override)
+            labels = policies.version_labels(config)
+        except Exception as error:
+            return _note_failure(entry, None, error)
+        entry.depends_on = {step.model_name for step in config.message.ensemble_scheduling.step}
+        loaded = {}
+        for number in numbers:
+            files = await asyncio.to_thread(fingerprint, found, number)
+            if (old := entry.serving.get(number)) and old.files == files and not reconfigured:
+                loaded[number] = old
+                continue
+            entry.notes[number] = LOADING
+            try:
+                loaded[number] = await self._build(entry, number, config, (*dependents, found.name), files)
+                del entry.notes[number]
+            except Exception as error:
+                _note_failure(entry, number, error)
+        entry.labels = labels
+        return self._swap(entry, loaded if len(loaded) == len(numbers) else entry.serving | loaded)
+
+    async def _build(
+        self, entry: Entry, number: int, config: Config, chain: tuple[str, ...], files: Fingerprint
+    ) -> Version:
+        name, began = entry.found.name, perf_counter()
+        order = Order(name, number, config, self.resources, self.route, asyncio.get_running_loop())
+        load = partial(load_version, order, entry.found, partial(self.acquire, dependents=chain))
+        # An ensemble holds no weights, and its steps make room for themselves.
+        version = await (self._budget.admit(load, files) if self._budget and not config.is_ensemble else load())
+        version.files = files
+        # Fresh counters, so that the warm-up is not in them.
+        stats = version.pipeline.stats = entry.stats.setdefault(number, ModelStats(name, str(number)))
+        stats.tags, stats.load_seconds = dict(config.message.metric_tags), perf_counter() - began
+        stats.queue_depth = partial(_queue_depth, entry, number)
+        log.debug("loaded %s, version %d, in %.2f s", name, number, stats.load_seconds)
+        return version
+
+    # Swapping and unloading
+
+    def _swap(self, entry: Entry, serving: dict[int, Version]) -> None:
+        name, old, entry.serving = entry.found.name, entry.serving, dict(sorted(serving.items()))
+        for number in old:
+            self._routes.pop((name, str(number)))
+        self._routes.pop((name, ""), None)
+        for number, version in entry.serving.items():
+            self._routes[name, str(number)] = self._routes[name, ""] = version
+            if version.sequences and version not in old.values():
+                before = [each.sequences for each in old.values() if each.sequences]
+                version.sequences.predecessors = [
+                    p for each in before for p in (each, *each.predecessors) if p.is_in_use
+                ]
+        self.apply_tracing(entry.serving.values())
+        for number, version in old.items():
+            if version is not serving.get(number):
+                self._retiring.add(version)
+                if number not in serving:
+                    entry.notes[number] = UNLOADING
+                self.spawn(self._retire(entry, number, version))
+
+    async def _retire(self, entry: Entry, number: int, version: Version) -> None:
+        await version.pipeline.close()
+        self._retiring.discard(version)
+        if entry.notes.get(number) is UNLOADING:
+            entry.notes[number] = UNLOADED
+            if entry.serving or not entry.on_demand:
+                entry.stats.pop(number, None)
+        memory.release_freed()
+
+    async def unload(self, entry: Entry) -> None:
+        """Take a model out of service now. Its requests in flight finish meanwhile."""
+        async with entry.changing:
+            entry.notes = {number: note for number, note in entry.notes.items() if note in (UNLOADED, UNLOADING)}
+            self._swap(entry, {})
+
+    def _evict(self, entry: Entry) -> None:
+        log.debug("evicting %s", entry.found.name)
+        entry.on_demand = True
+        self._swap(entry, {})
+
+    def apply_tracing(self, versions: Iterable[Version]) -> None:
+        for pipeline in (version.pipeline for version in versions):
+            traced = self.tracer.is_on(pipeline.signature.name)
+            pipeline.trace = partial(self.tracer.record, pipeline.stats) if traced else None
+
+    async def drain(self) -> None:
+        for version in [*self.versions(), *self._retiring]:
+            if version.sequences:
+                version.sequences.end_all()
+        # A request may be waiting for a load, or go on to another model.
+        while self._tasks or any(version.pipeline.in_flight for version in self.versions()):
+            await asyncio.sleep(0.01)
+
+    async def close(self) -> None:
+        """Let Python models finalise."""
+        await asyncio.gather(*(version.pipeline.close() for version in self.versions()))
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _plan(found: Found, config_override: str | None) -> tuple[Config, list[int]]:
+    if found.problem:
+        raise ModelError(found.problem)
+    config = read_config(found.folder) if config_override is None else parse_config(config_override, found.folder)
+    # An ensemble's version folder is empty, so git and object stores lose it.
+    present = list(found.versions) or [1] * config.is_ensemble
+    if not (numbers := policies.chosen_versions(config, present)):
+        raise ModelError(f"{found.folder} has no version to load, such as a folder called 1")
+    return config, numbers
+
+
+def _note_failure(entry: Entry, number: int | None, error: Exception) -> None:
+    entry.notes[number] = Note("UNAVAILABLE", one_line(error))
+    if not isinstance(error, Error | OSError):
+        log.error("internal error while loading %s", entry.found.name, exc_info=error)
+
+
+def _queue_depth(entry: Entry, number: int) -> int:
+    return entry.serving[number].pipeline.queue_depth if number in entry.serving else 0

@@ -60,7 +60,7 @@ def _time_batches(subject: Subject, verdict: Verdict, row: Tensors, most_rows: i
         times: list[float] = []
         # The first run of a shape also plans its memory, so a size needs two runs to count.
         while len(times) < 5 and (began := time.perf_counter()) + expected * (1 if times else 2) < deadline:
-            if verdict.merger and rows > 1:
+            if verdict.merger:
                 verdict.merger.run(subject.run, [row] * rows, subject.output_names)
             else:
                 subject.run(row, subject.output_names)

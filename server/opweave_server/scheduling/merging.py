@@ -64,12 +64,14 @@ class Merger:
 
     def run(self, run: Run, batch: Sequence[Tensors], outputs: Sequence[str]) -> list[Tensors]:
         """Each request's answers, from one run. The requests must be of one group."""
+        if len(batch) == 1:
+            return [run(batch[0], outputs)]
         padding = self.padding
         lengths = [inputs[padding.mask].shape[1] for inputs in batch] if padding else []
         if padding and min(lengths) != max(lengths):
             return self._run_padded(run, batch, outputs, padding, lengths)
         merged = {name: np.concatenate([inputs[name] for inputs in batch]) for name in batch[0]}
-        return _split(run(merged, outputs), batch)
+        return split_rows(run(merged, outputs), batch)
 
     def _run_padded(
         self, run: Run, batch: Sequence[Tensors], outputs: Sequence[str], padding: Padding, lengths: list[int]
@@ -85,11 +87,11 @@ class Merger:
                 raise ValueError(f"output '{name}' does not have the padded length")
         return [
             {name: array[_leading(array, padding.outputs.get(name, ()), length)] for name, array in part.items()}
-            for part, length in zip(_split(answers, batch), lengths, strict=True)
+            for part, length in zip(split_rows(answers, batch), lengths, strict=True)
         ]
 
 
-def _split(answers: Tensors, batch: Sequence[Tensors]) -> list[Tensors]:
+def split_rows(answers: Tensors, batch: Sequence[Tensors]) -> list[Tensors]:
     first, parts, start = next(iter(batch[0])), [], 0
     for inputs in batch:
         end = start + len(inputs[first])

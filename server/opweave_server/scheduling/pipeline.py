@@ -1,65 +1,161 @@
 """The way of a request through one model version: admit, decode, compute, encode, and count each step."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import Protocol
 
 from opweave.graph.types import Array
-from opweave_server.observe.stats import ModelStats
-from opweave_server.protocol.errors import Cancelled, as_refusal
+from opweave_server.observe.stats import ModelStats, Moments
+from opweave_server.protocol.errors import Cancelled, Unsupported, as_refusal
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
 
+Answers = Mapping[str, Array]
 
-class Pipeline:
-    """A subclass says how a decoded request is computed. It ends each one with `succeed` or `fail`, exactly once."""
 
-    def __init__(self, signature: Signature, stats: ModelStats) -> None:
-        self.signature, self.stats = signature, stats
-        self.in_flight = 0
-        self._idle: asyncio.Event | None = None
+class Sink(Protocol):
+    """Where a stage's results go. Each request ends with `succeed` or `fail`, exactly once."""
 
-    def submit(self, request: Request) -> None:
-        self.in_flight += 1
-        try:
-            self.admit(request)
-            request.decode(self.signature)
-            request.decoded = perf_counter()
-            self.start(request)
-        except Exception as error:
-            self.fail(request, error)
+    def emit(self, request: Request, answers: Answers) -> None:
+        """One of the replies of a decoupled model, which then succeeds with no answers."""
+
+    def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None: ...
+
+    def fail(self, request: Request, error: Exception) -> None: ...
+
+
+class Stage:
+    """What computes a decoded request. Only the event loop calls it."""
+
+    pipeline: "Pipeline"
+    outer: Sink
+    depth = 0
+    """How many requests wait in it."""
+
+    def attach(self, pipeline: "Pipeline", outer: Sink) -> None:
+        self.pipeline, self.outer = pipeline, outer
 
     def admit(self, request: Request) -> None:
         """Refuse a request before any time is spent on decoding it."""
 
     def start(self, request: Request) -> None:
+        """Take a request on. Raising refuses it."""
         raise NotImplementedError
 
-    def succeed(self, request: Request, answers: Mapping[str, Array], started: float, computed: float) -> None:
+    async def close(self) -> None:
+        """Give back what the stage holds, once the pipeline has drained."""
+
+
+class Layer(Stage):
+    """A stage around another, for a feature that only some models use. The others pay nothing for it."""
+
+    def __init__(self, inner: Stage) -> None:
+        self.inner = inner
+
+    def attach(self, pipeline: "Pipeline", outer: Sink) -> None:
+        super().attach(pipeline, outer)
+        self.inner.attach(pipeline, self)
+
+    def admit(self, request: Request) -> None:
+        self.inner.admit(request)
+
+    def start(self, request: Request) -> None:
+        try:
+            self.inner.start(request)
+        except Exception as error:
+            self.fail(request, error)
+
+    def emit(self, request: Request, answers: Answers) -> None:
+        self.outer.emit(request, answers)
+
+    def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
+        self.outer.succeed(request, answers, started, computed)
+
+    def fail(self, request: Request, error: Exception) -> None:
+        self.outer.fail(request, error)
+
+    async def close(self) -> None:
+        await self.inner.close()
+
+
+class Pipeline:
+    def __init__(self, signature: Signature, stage: Stage) -> None:
+        self.signature = signature
+        self.stats = ModelStats(signature.name, signature.version)
+        self.trace: Callable[[str | None, Moments], None] | None = None
+        self.in_flight = 0
+        self.last_used = perf_counter()
+        self.stages = [stage]
+        while isinstance(inner := self.stages[-1], Layer):
+            self.stages.append(inner.inner)
+        self._stage = stage
+        self._idle: asyncio.Event | None = None
+        stage.attach(self, self)
+
+    def submit(self, request: Request) -> None:
+        self.in_flight += 1
+        try:
+            if self.signature.decoupled and not request.streams:
+                raise Unsupported(f"model '{self.signature.name}' is decoupled, so it only answers on a gRPC stream")
+            self._stage.admit(request)
+            request.decode(self.signature)
+            self.last_used = request.decoded = perf_counter()
+            self._stage.start(request)
+        except Exception as error:
+            self.fail(request, error)
+
+    def hand_over(self, request: Request, other: "Pipeline") -> None:
+        """Let another version finish a decoded request."""
+        other.in_flight += 1
+        self.release()
+        try:
+            other._stage.start(request)
+        except Exception as error:
+            other.fail(request, error)
+
+    def emit(self, request: Request, answers: Answers) -> None:
+        if not request.emitted:
+            request.emitted = True
+            self.stats.record_first_reply(perf_counter() - request.arrived)
+        request.send_more(request.encode(self.signature, answers))
+
+    def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         try:
             if request.abandoned:
                 raise Cancelled("the client has gone")
-            reply = request.encode(self.signature, answers)
+            reply = None if answers is None else request.encode(self.signature, answers)
         except Exception as error:
             return self.fail(request, error)
-        self.stats.record_success(request.rows, (request.arrived, request.decoded, started, computed, perf_counter()))
+        moments = (request.arrived, request.decoded, started, computed, perf_counter())
+        self.stats.record_success(request.rows, moments)
+        if self.trace:
+            self.trace(request.id, moments)
         request.send(reply)
-        return self._release()
+        return self.release()
 
     def fail(self, request: Request, error: Exception) -> None:
         refusal = as_refusal(error)
         self.stats.record_failure(refusal.outcome, perf_counter() - request.arrived)
         request.refuse(refusal)
-        self._release()
+        self.release()
 
-    async def drain(self) -> None:
-        """Wait until no request is in flight."""
-        while self.in_flight:
-            self._idle = self._idle or asyncio.Event()
-            await self._idle.wait()
-
-    def _release(self) -> None:
+    def release(self) -> None:
         self.in_flight -= 1
         if self._idle and not self.in_flight:
             self._idle.set()
             self._idle = None
+
+    @property
+    def queue_depth(self) -> int:
+        return sum(stage.depth for stage in self.stages)
+
+    async def drain(self) -> None:
+        """Wait until no request is in flight and no sequence is open."""
+        while self.in_flight:
+            self._idle = self._idle or asyncio.Event()
+            await self._idle.wait()
+
+    async def close(self) -> None:
+        await self.drain()
+        await self._stage.close()

@@ -1,29 +1,29 @@
 """One model's waiting requests, and the choice of which of them form the next batch."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from itertools import islice
 
 from opweave_server.protocol.errors import Unavailable
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
+from opweave_server.scheduling.policy import QueuePolicy
 
-MOST_REQUESTS = 1024
 MOST_BYTES = 1 << 30
 # How far down a long queue to look for requests of a similar length.
 _LOOKAHEAD = 128
 
 
 class Queue:
-    def __init__(self, model_name: str, cost: Cost, most_requests: int = MOST_REQUESTS) -> None:
-        self._name, self._cost, self._most_requests = model_name, cost, most_requests
+    def __init__(self, policy: QueuePolicy, cost: Cost) -> None:
+        self.policy, self._cost = policy, cost
         self._groups: dict[Hashable, deque[Request]] = {}
         self._bytes = 0
         self.depth = 0
 
     def check_room(self, request: Request) -> None:
-        if self.depth >= self._most_requests or (self._bytes + request.size > MOST_BYTES and self.depth):
-            raise Unavailable(f"Exceeds maximum queue size: model '{self._name}' has {self.depth} requests waiting")
+        if self.depth >= self.policy.most_requests or (self._bytes + request.size > MOST_BYTES and self.depth):
+            raise Unavailable(f"Exceeds maximum queue size: {self.depth} requests are waiting")
 
     def push(self, request: Request) -> None:
         try:
@@ -42,9 +42,13 @@ class Queue:
         self._account_for([request])
         return True
 
-    def take(self, most_rows: int, most_requests: int) -> list[Request]:
-        """The oldest request, so that none starves, and those that are worth running with it."""
-        group = min(self._groups.values(), key=lambda group: group[0].decoded)
+    def oldest_group(self, busy: Container[Hashable] = ()) -> deque[Request] | None:
+        """The group of the request that has waited longest, so that none starves."""
+        groups = [group for key, group in self._groups.items() if key not in busy]
+        return groups[0] if len(groups) == 1 else min(groups, key=lambda group: group[0].decoded, default=None)
+
+    def take(self, group: deque[Request], most_rows: int, most_requests: int) -> list[Request]:
+        """A group's first request, and those that are worth running with it."""
         batch = [group.popleft()]
         if batch[0].length:
             self._add_similar_lengths(batch, group, most_rows, most_requests)

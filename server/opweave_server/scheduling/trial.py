@@ -50,6 +50,9 @@ class Verdict:
     row_seconds: float = 0
     """About how long that row takes."""
 
+    def __str__(self) -> str:
+        return f"{'yes' if self.merger else 'no'}: {self.reason}"
+
 
 class _Unequal(Exception):
     """Why a batch cannot be trusted."""
@@ -117,7 +120,7 @@ def _generated(specs: Sequence[TensorSpec], size: int) -> list[Tensors]:
     # A few integers of 0 and 1 can come out alike by chance, so further seeds are tried.
     for first_seed in range(1, 30, len(_ROWS)):
         requests: list[Tensors] = [trial_data.generate(specs, n, size, first_seed + i) for i, n in enumerate(_ROWS)]
-        if any(not _agree(requests[0][name], requests[-1][name]) for name in requests[0]):
+        if any(not agree(requests[0][name], requests[-1][name]) for name in requests[0]):
             break
     return requests
 
@@ -132,7 +135,7 @@ def _each_alone(subject: Subject, requests: Sequence[Tensors]) -> list[Tensors]:
 def _rows_differ(answers: Sequence[Tensors]) -> bool:
     for name in answers[0]:
         rows = [row for answer in answers for row in np.atleast_1d(answer[name])[:, None]]
-        if not all(_agree(row, rows[0]) for row in rows):
+        if not all(agree(row, rows[0]) for row in rows):
             return True
     return False
 
@@ -144,11 +147,11 @@ def _compare(subject: Subject, merger: Merger, requests: Sequence[Tensors], alon
         raise _Unequal(f"a batch fails: {error}") from error
     for solo, batched in zip(alone, together, strict=True):
         for name in solo:
-            if not _agree(batched[name], solo[name]):
+            if not agree(batched[name], solo[name]):
                 raise _Unequal(f"output '{name}' differs between a batch and its rows alone")
 
 
-def _agree(got: Array, want: Array) -> bool:
+def agree(got: Array, want: Array, rtol: float = RTOL, atol: float = ATOL) -> bool:
     if got.shape != want.shape:
         return False
     if want.dtype.kind in "biuO":
@@ -156,7 +159,7 @@ def _agree(got: Array, want: Array) -> bool:
     got, want = got.astype(np.float64), want.astype(np.float64)
     # The tolerance is for values at unit scale. It follows the scale of the output, down to a hundredth.
     scale = np.abs(want[np.isfinite(want)]).max(initial=0.01)
-    return np.allclose(got, want, RTOL, ATOL * scale, equal_nan=True)
+    return np.allclose(got, want, rtol, atol * scale, equal_nan=True)
 
 
 def _padding(subject: Subject) -> Padding | None:

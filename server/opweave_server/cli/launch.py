@@ -1,0 +1,109 @@
+"""Starts the server. `serve` and `tritonserver` only differ in how they fill in `Launch`."""
+
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+import uvloop
+
+from opweave import Error
+from opweave.formats import SUFFIXES
+from opweave.runtime.cpus import available_cpus
+from opweave.runtime.session import resolve_providers
+from opweave_server.cli.common import echo_table, warn_if_no_c
+from opweave_server.observe.logs import LogSettings
+from opweave_server.observe.traces import Tracer
+from opweave_server.protocol.shared_memory import Regions
+from opweave_server.repository.control import Control, ControlSettings
+from opweave_server.repository.repository import Repository
+from opweave_server.repository.sources import Sources
+from opweave_server.repository.version import Resources
+from opweave_server.scheduling.layers import ResponseCache
+from opweave_server.scheduling.workers import Workers
+from opweave_server.server import Address, Network, Server
+from opweave_server.service import Service
+
+DEFAULT_MAX_REQUEST_BYTES = "256MiB"
+_DEFAULT_CACHE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Launch:
+    paths: Sequence[str]
+    network: Network
+    control: ControlSettings
+    max_request_bytes: int
+    drain_seconds: float
+    allow_python: bool
+    allow_shared_memory: bool
+    threads: int | None = None
+    providers: Sequence[str] | None = None
+    memory_budget: int | None = None
+    cache_bytes: int = _DEFAULT_CACHE_BYTES
+    strict_readiness: bool = False
+    exit_on_error: bool | None = None
+    """If a model fails at start. None exits only if that leaves nothing to serve, now or later."""
+    logs: LogSettings = field(default_factory=LogSettings)
+    tracer: Tracer = field(default_factory=Tracer)
+
+
+def launch(settings: Launch) -> None:
+    if settings.control.at_start and settings.control.mode not in ("explicit", "lazy"):
+        raise click.UsageError("--load-model needs the control mode explicit or lazy")
+    resources = Resources(
+        Workers(settings.threads or available_cpus()),
+        resolve_providers(settings.providers),
+        Regions(settings.allow_shared_memory),
+        ResponseCache(settings.cache_bytes) if settings.cache_bytes else None,
+        settings.allow_python,
+    )
+    # Made only when an upload or an object store needs it, so that a read-only file system will do otherwise.
+    scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"opweave-{os.urandom(8).hex()}")
+    try:
+        repository = Repository(resources, settings.tracer, settings.memory_budget)
+        control = Control(repository, Sources(settings.paths, scratch), settings.control, scratch)
+        if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
+            raise Error(f"there is no model ({', '.join(SUFFIXES)}) in {', '.join(settings.paths)}")
+        service = Service(control, settings.logs, settings.max_request_bytes, settings.strict_readiness)
+        uvloop.run(_serve(Server(service, settings.network, settings.drain_seconds), repository, settings, scratch))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+async def _serve(server: Server, repository: Repository, settings: Launch, scratch: Path) -> None:
+    def on_loaded() -> None:
+        failures = [entry.failure for entry in repository.entries.values() if entry.failure]
+        hopeless = settings.control.mode == "none" and not repository.versions()
+        if failures and (hopeless if settings.exit_on_error is None else settings.exit_on_error):
+            raise Error("; ".join(failures))
+        _announce(repository, server.addresses)
+
+    status = 0
+    try:
+        await server.run(on_loaded)
+    except Error as error:
+        click.ClickException(str(error)).show()
+        status = 1
+    # A load or a run that is still going cannot be interrupted, and an ordinary exit would wait for its thread.
+    shutil.rmtree(scratch, ignore_errors=True)
+    sys.stdout.flush()
+    logging.shutdown()
+    os._exit(status)
+
+
+def _announce(repository: Repository, addresses: Mapping[str, Address]) -> None:
+    rows = [("Model", "Version", "State", "Batching")]
+    for name, entry in repository.entries.items():
+        rows += [(name, str(number), "ready", version.batching) for number, version in entry.serving.items()]
+        if entry.failure or not entry.serving:
+            rows.append((name, "-", "not ready" if entry.failure else "not loaded", entry.failure))
+    warn_if_no_c()
+    echo_table(rows)
+    click.echo()
+    forms = {"HTTP": "http://{0}  (API docs: http://{0}/docs)", "gRPC": "{0}", "metrics": "http://{0}/metrics"}
+    echo_table((name, forms[name].format(address)) for name, address in addresses.items())

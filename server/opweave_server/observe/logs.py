@@ -1,0 +1,50 @@
+"""The log, and its settings as the protocol names them."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+log = logging.getLogger("opweave")
+_DATE_FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": "%Y-%m-%dT%H:%M:%S%z"}
+_SWITCHES = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.DEBUG: "log_verbose_level"}
+
+
+class LogSettings:
+    def __init__(self, file: str = "") -> None:
+        self.values: dict[str, Any] = {
+            "log_file": file,
+            "log_info": True,
+            "log_warning": True,
+            "log_error": True,
+            "log_verbose_level": 0,
+            "log_format": "default",
+        }
+        self._handler = logging.FileHandler(file, encoding="utf-8") if file else logging.StreamHandler()
+        self._handler.addFilter(lambda record: bool(self.values[_SWITCHES.get(record.levelno, "log_error")]))
+        logging.getLogger().addHandler(self._handler)
+        self.update({})
+
+    def update(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Apply all of the changes or, with a ValueError, none. Returns the settings."""
+        for key, value in changes.items():
+            if key not in self.values or type(value) is not type(self.values[key]):
+                raise ValueError(f"{key!r} is not a log setting that takes {value!r}")
+            if key == "log_file" and value != self.values[key]:
+                raise ValueError("log_file can only be set on the command line")
+            if (key == "log_format" and value not in _DATE_FORMATS) or (key == "log_verbose_level" and value < 0):
+                raise ValueError(f"{key} cannot be {value!r}")
+        self.values.update(changes)
+        log.setLevel(logging.DEBUG if self.values["log_verbose_level"] else logging.INFO)
+        form = _Formatter("%(asctime)s %(levelname)s %(message)s", _DATE_FORMATS[self.values["log_format"]])
+        self._handler.setFormatter(form)
+        return self.values
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def printable(text: str) -> str:
+    """Names come from clients and from model files, and must neither forge a line nor drive the terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]

@@ -1,0 +1,67 @@
+"""Triton's trace settings, and the timestamps of a sample of requests that they ask for."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opweave_server.observe.logs import log
+from opweave_server.observe.stats import ModelStats, Moments
+
+_MOMENT_NAMES = ("REQUEST_START", "QUEUE_START", "COMPUTE_START", "COMPUTE_END", "REQUEST_END")
+_LEAST = {"trace_rate": 1, "trace_count": -1, "log_frequency": 0}
+
+
+class Tracer:
+    def __init__(self, file: str = "") -> None:
+        """Each trace is a line of JSON, in `file` or else in the log."""
+        self._defaults = {"trace_level": ["OFF"], "trace_rate": "1000", "trace_count": "-1", "log_frequency": "0"}
+        self._defaults |= {"trace_file": file, "trace_mode": "triton"}
+        self._changed: dict[str, dict[str, Any]] = {"": {}}
+        """By model; under the empty name, for all."""
+        self._seen = Counter[str]()
+
+    def settings(self, model: str = "") -> dict[str, Any]:
+        return self._defaults | self._changed[""] | self._changed.get(model, {})
+
+    def is_on(self, model: str) -> bool:
+        return "TIMESTAMPS" in self.settings(model)["trace_level"]
+
+    def update(self, model: str, changes: Mapping[str, Any]) -> None:
+        """Apply all of the changes or, with a ValueError, none. A value of None clears a setting."""
+        checked = {key: None if value is None else self._checked(key, value) for key, value in changes.items()}
+        merged = self._changed.get(model, {}) | checked
+        self._changed[model] = {key: value for key, value in merged.items() if value is not None}
+
+    def _checked(self, key: str, value: Any) -> Any:
+        if key == "trace_level":
+            if value not in (["OFF"], ["TIMESTAMPS"]):
+                raise ValueError(f"trace_level is {value!r}; it can be ['OFF'] or ['TIMESTAMPS']")
+            return value
+        if key in _LEAST and str(value).removeprefix("-").isdecimal() and int(value) >= _LEAST[key]:
+            return str(value)
+        if key in ("trace_file", "trace_mode") and value == self._defaults[key]:
+            return value
+        raise ValueError(f"the trace setting {key!r} cannot be changed to {value!r}")
+
+    def record(self, stats: ModelStats, request_id: str | None, moments: Moments) -> None:
+        settings = self.settings(stats.name)
+        self._seen[stats.name] += 1
+        left = int(settings["trace_count"])
+        if self._seen[stats.name] % int(settings["trace_rate"]) or not left:
+            return None
+        if left > 0:
+            owner = stats.name if "trace_count" in self._changed.get(stats.name, {}) else ""
+            self._changed[owner]["trace_count"] = str(left - 1)
+        timestamps = [{"name": name, "ns": round(at * 1e9)} for name, at in zip(_MOMENT_NAMES, moments, strict=True)]
+        trace = {"model_name": stats.name, "model_version": int(stats.version), "request_id": request_id or ""}
+        line = json.dumps(trace | {"timestamps": timestamps})
+        if not settings["trace_file"]:
+            return log.info("trace %s", line)
+        try:
+            with Path(settings["trace_file"]).open("a") as file:
+                print(line, file=file)
+        except OSError as error:
+            log.error("cannot write a trace: %s", error)
+        return None

@@ -1,0 +1,120 @@
+"""The bodies of the v1 REST API, as TF Serving and KServe have it. Types and shapes come from the model."""
+
+import base64
+import json
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from opweave.graph.types import Array
+from opweave_server.protocol import json_tensors
+from opweave_server.protocol.binary import as_bytes
+from opweave_server.protocol.errors import BadRequest, shown
+from opweave_server.protocol.request import Request
+from opweave_server.protocol.signature import MOST_AXES, Port, Signature
+
+_TF_TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BYTES": "STRING", "BF16": "BFLOAT16"}
+DEFAULT_SIGNATURE = "serving_default"
+
+
+def decode(request: Request, signature: Signature, body: bytes) -> bool:
+    """Returns whether the request came as rows, and so must be answered in rows."""
+    document = json_tensors.parse(body)
+    if not isinstance(document, dict) or ("instances" in document) == ("inputs" in document):
+        raise BadRequest("the request must be a JSON object with exactly one of 'instances' and 'inputs'")
+    if (name := document.get("signature_name") or DEFAULT_SIGNATURE) not in (
+        DEFAULT_SIGNATURE,
+        signature.file_signature,
+    ):
+        raise BadRequest(f"model '{signature.name}' is not served under the signature {shown(name)}")
+    in_rows = "instances" in document
+    tensors = _columns(document["instances"]) if in_rows else document["inputs"]
+    if not _is_named(tensors):
+        required = [port for port in signature.inputs if not port.optional]
+        if len(required) != 1:
+            raise BadRequest(f"model '{signature.name}' has {len(required)} inputs, so the request must name them")
+        tensors = {required[0].name: tensors}
+    request.inputs, request.wanted = {}, signature.all_outputs()
+    for name, data in tensors.items():
+        port = signature.input(name)
+        shape, values = _flattened(name, data)
+        incoming = signature.incoming(name, port.datatype, shape)
+        if port.datatype == "BYTES":
+            array = np.array([_string(name, value) for value in values], object).reshape(shape)
+        else:
+            array = json_tensors.read_json(incoming, values)
+        signature.add_input(request.inputs, incoming, array)
+    signature.check_complete(request.inputs)
+    return in_rows
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, dict) and list(value) != ["b64"]
+
+
+def _columns(rows: Any) -> Any:
+    if not isinstance(rows, list) or not rows:
+        raise BadRequest("'instances' must be a list with at least one row")
+    if not _is_named(rows[0]):
+        return rows
+    if any(not _is_named(row) or row.keys() != rows[0].keys() for row in rows):
+        raise BadRequest("all rows of 'instances' must name the same inputs")
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+def _flattened(name: str, data: Any) -> tuple[list[int], list[Any]]:
+    shape: list[int] = []
+    values = [data]
+    while values and type(values[0]) is list and len(shape) <= MOST_AXES:
+        shape.append(len(values[0]))
+        if any(type(value) is not list or len(value) != shape[-1] for value in values):
+            raise BadRequest(f"input '{name}' has lists of different lengths on axis {len(shape) - 1}")
+        values = list(chain.from_iterable(values))
+    if len(values) > 1 and type(values[-1]) is list and len(shape) <= MOST_AXES:
+        raise BadRequest(f"input '{name}' mixes lists and values on axis {len(shape) - 1}")
+    return shape, values
+
+
+def _string(name: str, value: Any) -> bytes:
+    try:
+        return value.encode() if isinstance(value, str) else base64.b64decode(value["b64"], validate=True)
+    except (ValueError, TypeError, KeyError):
+        raise BadRequest(f"""input '{name}' has {shown(value)}, which is neither text nor {{"b64": ...}}""") from None
+
+
+def encode(request: Request, answers: Mapping[str, Array], in_rows: bool) -> bytes:
+    arrays = {wanted.name: answers[wanted.name] for wanted in request.wanted if wanted.name in answers}
+    if in_rows and len(arrays) > 1 and len({array.shape[:1] for array in arrays.values()} - {()}) != 1:
+        raise BadRequest("the outputs differ in their first size, so they have no rows; send 'inputs' instead")
+    if in_rows and (scalars := [name for name, array in arrays.items() if not array.ndim]):
+        raise BadRequest(f"output '{scalars[0]}' is a scalar, so it has no rows; send 'inputs' instead")
+    result: Any = {name: _nested(name, array) for name, array in arrays.items()}
+    if len(result) == 1:
+        (result,) = result.values()
+    elif in_rows:
+        result = [dict(zip(result, row, strict=True)) for row in zip(*result.values(), strict=True)]
+    # Unlike orjson, this writes NaN and the infinities bare, as TF Serving does.
+    return json.dumps({"predictions" if in_rows else "outputs": result}, separators=(",", ":")).encode()
+
+
+def _nested(name: str, array: Array) -> Any:
+    if array.dtype == object and name.endswith("_bytes"):
+        items = [{"b64": base64.b64encode(as_bytes(item)).decode()} for item in array.flat]
+        return np.array(items, object).reshape(array.shape).tolist()
+    data = json_tensors.json_data(name, array)
+    return data.tolist() if isinstance(data, np.ndarray) else data
+
+
+def signature_def(signature: Signature) -> dict[str, Any]:
+    def tensor(port: Port) -> dict[str, Any]:
+        sizes = [] if port.shape is None else [{"size": str(size), "name": ""} for size in port.dims]
+        shape = {"dim": sizes, "unknown_rank": port.shape is None}
+        return {"dtype": f"DT_{_TF_TYPES.get(port.datatype, port.datatype)}", "tensor_shape": shape, "name": port.name}
+
+    return {
+        "inputs": {port.name: tensor(port) for port in signature.inputs},
+        "outputs": {port.name: tensor(port) for port in signature.outputs},
+        "method_name": "tensorflow/serving/predict",
+    }

@@ -1,0 +1,57 @@
+"""--memory-budget: idle models make room for others, the least recently used first."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Mapping
+
+from opweave import ModelError
+from opweave_server.repository import memory
+from opweave_server.repository.discovery import Fingerprint
+from opweave_server.repository.entry import Entry
+from opweave_server.repository.version import Version
+
+# How long a load waits for busy models to fall idle. After that it goes over the budget rather than fail.
+_PATIENCE_SECONDS = 2
+_RECHECK_SECONDS = 0.01
+
+
+class Budget:
+    def __init__(
+        self, limit: int, entries: Mapping[str, Entry], retiring: Collection[Version], evict: Callable[[Entry], None]
+    ) -> None:
+        self._limit, self._entries, self._retiring, self._evict = limit, entries, retiring, evict
+        # Loads take turns, so that the memory that the process gains belongs to one model.
+        self._turn = asyncio.Lock()
+
+    async def admit(self, load: Callable[[], Awaitable[Version]], files: Fingerprint) -> Version:
+        """Load a version, once there is room for it."""
+        on_disk = sum(max(size, 0) for _, size, _, _ in files)
+        if on_disk > self._limit:
+            raise ModelError(f"its files take {on_disk} bytes, and --memory-budget is {self._limit}")
+        async with self._turn:
+            await self._make_room(on_disk)
+            before = memory.resident_bytes()
+            version = await load()
+            memory.release_freed()
+            gained = memory.resident_bytes() - before + sum(map(memory.resident_bytes, version.processes))
+            # Weights that are mapped from their file only become resident once requests touch them.
+            version.memory = max(on_disk, gained)
+            self._evict_for(version.memory)
+            return version
+
+    async def _make_room(self, needed: int) -> None:
+        for _ in range(round(_PATIENCE_SECONDS / _RECHECK_SECONDS)):
+            if self._evict_for(needed) + sum(version.memory for version in self._retiring) + needed <= self._limit:
+                return
+            await asyncio.sleep(_RECHECK_SECONDS)
+
+    def _evict_for(self, needed: int) -> int:
+        """Returns the memory of the models that still serve."""
+        sizes = {entry: sum(v.memory for v in entry.serving.values()) for entry in self._entries.values()}
+        used = sum(sizes.values())
+        idle = [entry for entry, size in sizes.items() if size and entry.is_idle]
+        for entry in sorted(idle, key=lambda entry: max(v.pipeline.last_used for v in entry.serving.values())):
+            if used + needed <= self._limit:
+                break
+            self._evict(entry)
+            used -= sizes[entry]
+        return used

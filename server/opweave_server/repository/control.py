@@ -1,0 +1,163 @@
+"""When models load: at start, as their files change, by request, or on first use."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opweave import Error, ModelError
+from opweave_server.observe.logs import log
+from opweave_server.protocol.errors import BadRequest, shown
+from opweave_server.repository import upload
+from opweave_server.repository.discovery import Fingerprint, Found, fingerprint
+from opweave_server.repository.entry import Entry
+from opweave_server.repository.repository import Repository
+from opweave_server.repository.sources import Sources
+
+MODES = ("none", "poll", "explicit", "lazy")
+# Files that look the same twice, this far apart, are taken to be whole.
+_SETTLE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class ControlSettings:
+    mode: str = "none"
+    poll_seconds: float = 5
+    at_start: Sequence[str] = ()
+    """The models that `explicit` and `lazy` load at start. `*` is all of them."""
+
+
+class Control:
+    def __init__(self, repository: Repository, sources: Sources, settings: ControlSettings, scratch: Path) -> None:
+        self.repository, self.settings = repository, settings
+        self._sources, self._scratch = sources, scratch
+        self._polling: asyncio.Task[None] | None = None
+        self._take_in(sources.scan())
+        if unknown := [name for name in settings.at_start if name != "*" and name not in repository.entries]:
+            raise ModelError(f"--load-model names '{unknown[0]}', which is not in the repository")
+
+    async def start(self) -> None:
+        every = self.settings.mode in ("none", "poll") or "*" in self.settings.at_start
+        for name, entry in list(self.repository.entries.items()):
+            # An ensemble before it may have loaded it already.
+            if (every or name in self.settings.at_start) and entry.tried is None:
+                await self.repository.load(entry)
+        if self.settings.mode == "poll":
+            self._polling = asyncio.ensure_future(self._poll())
+
+    def stop(self) -> None:
+        if self._polling:
+            self._polling.cancel()
+
+    async def index(self, ready_only: bool) -> list[dict[str, str]]:
+        if self.settings.mode in ("explicit", "lazy"):
+            await self._rescan()
+        rows = [row for entry in self.repository.entries.values() for row in entry.index_rows()]
+        return [row for row in rows if row.get("state") == "READY"] if ready_only else rows
+
+    # By request
+
+    async def load(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
+        """Load or reload a model. It returns once that serves, and goes on even if the caller leaves."""
+        self._check_mode()
+        upload.check_name(name)
+        if files and config is None:
+            raise BadRequest("a load request with files also needs the parameter 'config'")
+        await asyncio.shield(self.repository.spawn(self._load(name, config, files)))
+
+    async def _load(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
+        on_disk = await self._rescan()
+        found = await asyncio.to_thread(upload.store, name, files, self._scratch) if files else on_disk.get(name)
+        if found is None:
+            raise BadRequest(f"failed to load {shown(name)}: it is not in the repository")
+        entry = self.repository.entries.setdefault(name, Entry(found))
+        before = entry.found
+        await self.repository.load(entry, found, config)
+        for unused in [each for each in (before, found) if each is not entry.found]:
+            upload.discard(unused)
+        if entry.failure:
+            raise BadRequest(f"failed to load '{name}': {entry.failure}")
+
+    async def unload(self, name: str, with_dependents: bool) -> None:
+        """Triton calls an ensemble's steps its dependents."""
+        self._check_mode()
+        if entry := self.repository.entries.get(name):
+            entry.on_demand = self.settings.mode == "lazy"
+            steps, entry.depends_on = entry.depends_on, set()
+            await self.repository.unload(entry)
+            for step in steps if with_dependents else ():
+                if not any(step in other.depends_on for other in self.repository.entries.values()):
+                    await self.unload(step, with_dependents)
+
+    def _check_mode(self) -> None:
+        if self.settings.mode not in ("explicit", "lazy"):
+            raise BadRequest(f"explicit model load / unload is not allowed in the control mode '{self.settings.mode}'")
+
+    # As files change
+
+    async def _rescan(self) -> dict[str, Found]:
+        try:
+            found = await asyncio.to_thread(self._sources.scan)
+        except Error as error:
+            raise BadRequest(str(error)) from error
+        self._take_in(found)
+        return found
+
+    def _take_in(self, found: Mapping[str, Found]) -> None:
+        """List the new models, and forget those that are gone and not in use."""
+        entries = self.repository.entries
+        for name in found.keys() - entries.keys():
+            entries[name] = Entry(found[name], on_demand=self.settings.mode == "lazy")
+        for name in entries.keys() - found.keys():
+            if not entries[name].serving and entries[name].is_idle and not entries[name].found.uploaded:
+                del entries[name]
+        ordered = sorted(entries.items())
+        entries.clear()
+        entries.update(ordered)
+
+    async def _poll(self) -> None:
+        while True:
+            await asyncio.sleep(self.settings.poll_seconds)
+            try:
+                await self._follow_changes()
+            except Error as error:
+                # A store that cannot be reached is no reason to unload what came from it.
+                log.warning("%s", error)
+
+    async def _follow_changes(self) -> None:
+        entries = self.repository.entries
+        found, first = await asyncio.to_thread(self._look)
+        changed = [
+            name
+            for name in first.keys() | entries.keys()
+            if name not in entries or first.get(name) != entries[name].tried
+        ]
+        if not changed:
+            return
+        await asyncio.sleep(_SETTLE_SECONDS)
+        found, second = await asyncio.to_thread(self._look)
+        settled = sorted(name for name in changed if first.get(name) == second.get(name))
+        for name in settled:
+            if name in found:
+                entries.setdefault(name, Entry(found[name])).found = found[name]
+        for name in settled:
+            if name in found:
+                await self._reload(entries[name])
+            else:
+                await self.repository.unload(entries[name])
+                del entries[name]
+                log.info("model %s is gone, and was unloaded", name)
+        for entry in list(entries.values()):
+            if entry.failure and entry.found.name not in settled and not entry.depends_on.isdisjoint(settled):
+                await self._reload(entry)
+
+    def _look(self) -> tuple[dict[str, Found], dict[str, Fingerprint]]:
+        found = self._sources.scan()
+        return found, {name: fingerprint(each) for name, each in found.items()}
+
+    async def _reload(self, entry: Entry) -> None:
+        await self.repository.load(entry)
+        if entry.failure:
+            log.error("model %s: %s", entry.found.name, entry.failure)
+        else:
+            log.info("model %s serves version %s", entry.found.name, ", ".join(map(str, entry.serving)))

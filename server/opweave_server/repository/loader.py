@@ -1,0 +1,76 @@
+"""Makes one version ready for traffic: finds what kind of model it is, loads it, warms it, and checks it."""
+
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from opweave import ModelError
+from opweave.formats import model_files
+from opweave_server.observe.logs import log
+from opweave_server.repository import warmup
+from opweave_server.repository.audit import audit
+from opweave_server.repository.discovery import Found
+from opweave_server.repository.ensemble_model import load_ensemble
+from opweave_server.repository.graph_model import load_graph_model
+from opweave_server.repository.python_model import load_python_model
+from opweave_server.repository.samples import SAMPLES_FILE
+from opweave_server.repository.version import Order, Version
+
+_PYTHON_FILE = "model.py"
+_SAVED_MODEL = (
+    "is a TensorFlow SavedModel. Export it with `python -m tf2onnx.convert --saved-model FOLDER --output model.onnx`"
+)
+_EXPORT_FIRST = {
+    "model.plan": "is a TensorRT engine, which only runs on the GPU that it was built for. Serve the ONNX file that it"
+    " was built from, or export one with `torch.onnx.export(model, example_inputs, 'model.onnx')`",
+    "model.pt": "is a PyTorch model. Export it with `torch.onnx.export(model, example_inputs, 'model.onnx')`",
+    "model.savedmodel": _SAVED_MODEL,
+    "saved_model.pb": _SAVED_MODEL,
+}
+# Apart from the default pool, so that slow loads do not hold up what requests need from that one.
+_threads = ThreadPoolExecutor(4, "opweave-load")
+
+
+async def load_version(order: Order, found: Found, acquire: Callable[[str, str], Awaitable[Version]]) -> Version:
+    config, place = order.config, found.versions.get(order.number)
+    path = None if config.is_ensemble or place is None else _model_path(order, place)
+    is_python = path is not None and path.suffix.lower() == ".py"
+    if is_python and found.uploaded:
+        raise ModelError("a Python model never comes from an uploaded file")
+    if is_python and not order.resources.allow_python:
+        raise ModelError(f"{path} is code, and only runs with --allow-python")
+    for warning in audit(config, order.name, is_python, order.resources.providers):
+        log.warning("%s", warning)
+    if path is None:
+        version = await load_ensemble(order, acquire)
+    else:
+        version = await order.loop.run_in_executor(
+            _threads, load_python_model if is_python else load_graph_model, order, path
+        )
+    try:
+        await warmup.warm_up(version.pipeline, config)
+        # A bare file's folder is not its own, so an io.npz there may be about another model.
+        if place and place != found.folder and (place / SAMPLES_FILE).is_file():
+            await warmup.verify(version.pipeline, config, place / SAMPLES_FILE)
+    except Exception:
+        await version.pipeline.close()
+        raise
+    return version
+
+
+def _model_path(order: Order, place: Path) -> Path:
+    """A version's model file, or the folder in which the engine will find it."""
+    config, path = order.config, place
+    if place.is_dir() and (name := config.message.default_model_filename):
+        if Path(name).name != name or name == ".." or not (place / name).exists():
+            raise config.error("default_model_filename", f"there is no '{name}' in {place}")
+        path = place / name
+    elif place.is_dir() and (config.message.backend == "python" or not model_files(place)):
+        names = [_PYTHON_FILE] if config.message.backend == "python" else [_PYTHON_FILE, *_EXPORT_FIRST]
+        path = next((place / name for name in names if (place / name).exists()), place)
+        if path == place and config.message.backend == "python":
+            raise config.error("backend", f"it is python, and there is no {_PYTHON_FILE} in {place}")
+    for name, verdict in _EXPORT_FIRST.items():
+        if path.name == name or (path.suffix == Path(name).suffix and path.suffix != ".pb"):
+            raise ModelError(f"{path} {verdict}")
+    return path

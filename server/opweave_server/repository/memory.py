@@ -1,0 +1,23 @@
+"""How much memory the process holds, and handing freed memory back to the system."""
+
+import ctypes
+import gc
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_libc = ctypes.CDLL(None)
+
+
+def resident_bytes(process: int | str = "self") -> int:
+    """0 where there is no /proc."""
+    with suppress(OSError):
+        return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
+
+
+def release_freed() -> None:
+    """glibc keeps what a dropped model freed, in the heap of whichever thread loaded it."""
+    gc.collect()
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)

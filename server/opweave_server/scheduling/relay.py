@@ -1,0 +1,58 @@
+"""A request that the server makes itself: a step of an ensemble, a Python model's call, a warm-up."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from opweave.graph.types import Array
+from opweave_server.protocol.datatypes import datatype_of
+from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.request import Request
+from opweave_server.protocol.signature import Port, Signature
+from opweave_server.scheduling.pipeline import Answers
+
+Route: TypeAlias = Callable[[str, str, Request], None]
+"""Sends a request to a model, by name and version."""
+Listener: TypeAlias = Callable[["Relay", Answers | Refusal | None, bool], None]
+"""Gets each outcome of a request, and whether it is the last."""
+
+
+class Relay(Request):
+    streams = True
+
+    def __init__(
+        self, inputs: Answers, outputs: Sequence[str], parameters: Mapping[str, Any], listener: Listener
+    ) -> None:
+        """No `outputs` means all of them."""
+        super().__init__(sum(array.nbytes for array in inputs.values()))
+        self._given, self._outputs, self._listener = inputs, outputs, listener
+        self.parameters = parameters
+
+    def decode(self, signature: Signature) -> None:
+        self.inputs = {}
+        for name, given in self._given.items():
+            array = fitted(given, signature.input(name))
+            incoming = signature.incoming(name, datatype_of(array.dtype) or array.dtype.name, list(array.shape))
+            signature.add_input(self.inputs, incoming, array)
+        signature.check_complete(self.inputs)
+        self.wanted = [signature.wanted(name, {}) for name in self._outputs] or signature.all_outputs()
+
+    def encode(self, signature: Signature, answers: Answers) -> Answers:
+        return {wanted.name: answers[wanted.port.name] for wanted in self.wanted if wanted.port.name in answers}
+
+    def send_more(self, reply: Answers) -> None:
+        self._listener(self, reply, False)
+
+    def send(self, reply: Answers | None) -> None:
+        self._listener(self, reply, True)
+
+    def refuse(self, refusal: Refusal) -> None:
+        self._listener(self, refusal, True)
+
+
+def fitted(array: Array, port: Port) -> Array:
+    """Between a model that has a batch axis and one that has none, Triton adds or drops a first axis of 1."""
+    if port.shape is not None and array.ndim == len(port.shape) - 1:
+        return array[None]
+    if port.shape is not None and array.ndim == len(port.shape) + 1 and len(array) == 1:
+        return array[0, ...]
+    return array

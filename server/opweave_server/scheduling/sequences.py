@@ -1,0 +1,205 @@
+"""Sequences: requests with one id run in order, with control inputs, and with state that the server holds."""
+
+import asyncio
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opweave.graph.types import Array, DType
+from opweave.model import Variable
+from opweave_server.protocol.errors import BadRequest, Unavailable, shown
+from opweave_server.protocol.request import Request
+from opweave_server.protocol.signature import Port, Wanted
+from opweave_server.scheduling.pipeline import Answers, Layer, Stage
+from opweave_server.scheduling.policy import DEFAULT_QUEUE_SIZE
+
+MOST_SEQUENCES = 65536
+SequenceId = int | str
+
+
+@dataclass(frozen=True)
+class Control:
+    name: str
+    kind: str
+    """START, END, READY or CORRID."""
+    dtype: DType
+    rank: int
+    false_true: Sequence[float] = (0, 1)
+
+
+@dataclass(frozen=True)
+class SequencePolicy:
+    idle_seconds: float
+    controls: Sequence[Control] = ()
+    states: Sequence[Variable] = ()
+    slots: int = MOST_SEQUENCES
+    """How many sequences run at once. The others wait, which matters for a model that keeps state of its own."""
+    required: bool = True
+    """If not, a request with no sequence id is a whole sequence by itself."""
+
+
+@dataclass(eq=False)
+class _Sequence:
+    id: SequenceId | None
+    waiting: deque[Request] = field(default_factory=deque)
+    state: Mapping[str, Array] = field(default_factory=dict)
+    slot: int | None = None
+    ended: bool = False
+    running: bool = False
+    timer: asyncio.TimerHandle | None = None
+
+
+class Sequences(Layer):
+    def __init__(self, inner: Stage, policy: SequencePolicy) -> None:
+        super().__init__(inner)
+        self.predecessors: list[Sequences] = []
+        """Those of replaced versions. A sequence ends on the version that it began on."""
+        self._policy = policy
+        self._state_outputs = [Wanted(Port(state.output, "", None), state.output) for state in policy.states]
+        self._open: dict[SequenceId, _Sequence] = {}
+        self._running: dict[Request, tuple[_Sequence, Sequence[Wanted]]] = {}
+        self._backlog: deque[_Sequence] = deque()
+        self._free_slots: list[int] = []
+        self._used_slots = 0
+        self._ending = False
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._open)
+
+    def admit(self, request: Request) -> None:
+        if self.depth >= DEFAULT_QUEUE_SIZE:
+            raise Unavailable(f"Exceeds maximum queue size: {self.depth} requests are waiting")
+        super().admit(request)
+
+    def start(self, request: Request) -> None:
+        key = self._id_of(request)
+        starts, ends = _flags(request)
+        sequence = None if key is None else self._open.get(key)
+        if not starts and (sequence is None or sequence.ended):
+            self.predecessors = [each for each in self.predecessors if each.is_in_use]
+            if holder := next((each for each in self.predecessors if key in each._open), None):
+                return self.pipeline.hand_over(request, holder.pipeline)
+            raise BadRequest(
+                f"inference request for sequence {shown(key)} to model '{self.pipeline.signature.name}' must specify "
+                "the START flag on the first request of the sequence; it may have been idle for too long"
+            )
+        sequence = sequence or self._begin(key)
+        sequence.ended = ends or self._ending
+        sequence.waiting.append(request)
+        self.depth += 1
+        return self._continue(sequence)
+
+    def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
+        sequence, request.wanted = self._running.pop(request)
+        if answers:
+            # Copied, because a view would keep its whole batch alive.
+            new = {
+                state.input: answers[state.output].copy() for state in self._policy.states if state.output in answers
+            }
+            sequence.state = {**sequence.state, **new}
+        super().succeed(request, answers, started, computed)
+        sequence.running = False
+        self._continue(sequence)
+
+    def fail(self, request: Request, error: Exception) -> None:
+        sequence, _ = self._running.pop(request)
+        super().fail(request, error)
+        sequence.running = False
+        self._continue(sequence)
+
+    def _id_of(self, request: Request) -> SequenceId | None:
+        key, name = request.parameters.get("sequence_id", 0), self.pipeline.signature.name
+        if type(key) not in (int, str):
+            raise BadRequest(f"the parameter sequence_id is {shown(key)}, not an integer or a string")
+        if not key and self._policy.required:
+            raise BadRequest(f"inference request to model '{name}' must specify a non-zero or non-empty correlation ID")
+        if self._policy.required and self.pipeline.signature.batched and request.first_size() != 1:
+            raise BadRequest(f"inference request to model '{name}' must have a batch size of 1, as part of a sequence")
+        for control in self._policy.controls:
+            if control.kind == "CORRID" and not _holds(control.dtype, key):
+                raise BadRequest(f"the sequence_id {shown(key)} does not fit the type of input '{control.name}'")
+        return key or None
+
+    def _begin(self, key: SequenceId | None) -> _Sequence:
+        if len(self._open) >= MOST_SEQUENCES:
+            raise Unavailable(f"{MOST_SEQUENCES} sequences are open, which is the limit")
+        sequence = _Sequence(key)
+        if key is not None:
+            self._open[key] = sequence
+        # An open sequence counts as work in flight, so that its version is neither evicted nor dropped under it.
+        self.pipeline.in_flight += 1
+        if self._free_slots:
+            sequence.slot = self._free_slots.pop()
+        elif self._used_slots < self._policy.slots:
+            sequence.slot, self._used_slots = self._used_slots, self._used_slots + 1
+        else:
+            self._backlog.append(sequence)
+        return sequence
+
+    def _continue(self, sequence: _Sequence) -> None:
+        if sequence.running or sequence.slot is None:
+            return
+        if sequence.timer:
+            sequence.timer.cancel()
+        if sequence.waiting:
+            self._run(sequence, sequence.waiting.popleft())
+        elif sequence.ended:
+            self._close(sequence)
+        else:
+            sequence.timer = asyncio.get_running_loop().call_later(self._policy.idle_seconds, self._close, sequence)
+
+    def _run(self, sequence: _Sequence, request: Request) -> None:
+        starts, ends = _flags(request)
+        if starts:
+            sequence.state = {state.input: state.initial for state in self._policy.states}
+        signals = {"START": starts, "END": ends, "READY": True}
+        for control in self._policy.controls:
+            value = sequence.id if control.kind == "CORRID" else control.false_true[signals[control.kind]]
+            request.inputs[control.name] = np.full((1,) * control.rank, value, control.dtype)
+        request.inputs.update(sequence.state)
+        sequence.running, request.slot = True, sequence.slot
+        self.depth -= 1
+        self._running[request] = sequence, request.wanted
+        request.wanted = [*request.wanted, *self._state_outputs]
+        super().start(request)
+        # Dropping one request would leave those after it with the wrong state.
+        request.on_abandon = None
+
+    def _close(self, sequence: _Sequence) -> None:
+        assert sequence.slot is not None
+        if sequence.id is not None:
+            del self._open[sequence.id]
+        if self._backlog:
+            successor = self._backlog.popleft()
+            successor.slot = sequence.slot
+            self._continue(successor)
+        else:
+            self._free_slots.append(sequence.slot)
+        self.pipeline.release()
+
+    def end_all(self) -> None:
+        """Close each sequence after the requests that it has, because no more will be let in."""
+        self._ending = True
+        for sequence in list(self._open.values()):
+            sequence.ended = True
+            self._continue(sequence)
+
+
+def _flags(request: Request) -> tuple[bool, bool]:
+    if not request.parameters.get("sequence_id"):
+        return True, True
+    starts, ends = (request.parameters.get(key, False) for key in ("sequence_start", "sequence_end"))
+    if not (isinstance(starts, bool) and isinstance(ends, bool)):
+        raise BadRequest("the parameters sequence_start and sequence_end must be true or false")
+    return starts, ends
+
+
+def _holds(dtype: DType, key: SequenceId) -> bool:
+    return (
+        dtype.kind == "O"
+        if isinstance(key, str)
+        else dtype.kind in "iu" and np.iinfo(dtype).min <= key <= np.iinfo(dtype).max
+    )
