@@ -47,6 +47,38 @@ def resize_nearest(x: Value, size: Sequence[Size], align_corners: bool, half_pix
     return x
 
 
+def interpolate_along(x: Value, axis: int, positions: Value, cubic: float | None = None) -> Value:
+    """Sample one axis at a vector of fractional positions, repeating the edge cells beyond the ends.
+
+    It is linear, unless `cubic` gives the coefficient of Keys' kernel, such as -0.5 or -0.75.
+    """
+    axis, below = x.axis(axis), op.Floor(positions)
+    last, total = sizes.scalar(x, sizes.extent(x, axis) - 1), None
+    for step in (0, 1) if cubic is None else (-1, 0, 1, 2):
+        gap = op.Abs(positions - below - step)
+        if cubic is None:
+            weight = 1 - gap
+        elif step in (0, 1):
+            weight = ((cubic + 2) * gap - (cubic + 3)) * gap * gap + 1
+        else:
+            weight = (((gap - 5) * gap + 8) * gap - 4) * cubic
+        cells = op.Gather(x, op.Min(op.Max(cast(below, np.int64) + step, 0), last), axis=axis)
+        term = cells * op.Reshape(cast(weight, x.dtype), [-1, *[1] * (x.rank - 1 - axis)])
+        total = term if total is None else total + term
+    assert total
+    return total
+
+
+def grid_sample(x: Value, grid: Value, mode: str, padding: str, align_corners: bool, filler: float = 0) -> Value:
+    """Sample a channels-first image at `grid` [N, H, W, 2]: x and y, from -1 to 1.
+
+    `mode` is linear, nearest or cubic. `padding` is border, reflection, or zeros, which reads `filler` outside.
+    """
+    inside = x - filler if filler and padding == "zeros" else x
+    y = op.GridSample(inside, cast(grid, x.dtype), mode=mode, padding_mode=padding, align_corners=align_corners)
+    return y if inside is x else y + filler
+
+
 def _only_repeats(cells: Value, old: Size) -> bool:
     """Whether each cell is repeated equally often, which onnxruntime has a fast kernel for."""
     if cells.const is None or not isinstance(old, int) or not old:

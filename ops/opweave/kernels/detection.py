@@ -90,3 +90,49 @@ def suppress_each_class(
     rows, classes = np.concatenate(picks), np.repeat(np.arange(len(picks)), list(map(len, picks)))
     best = np.argsort(-scores[rows, classes], kind="stable")[:limit]
     return rows[best], classes[best]
+
+
+def _exclusive(boxes: Array, inclusive: bool) -> Array:
+    """Boxes as low corner and high corner. One that is inside out has no area."""
+    high = np.where(boxes[:, 2:] < boxes[:, :2], boxes[:, :2], boxes[:, 2:] + int(inclusive))
+    return np.concatenate([boxes[:, :2], high], axis=1)
+
+
+def suppress_pixel_boxes(
+    boxes: Array,
+    scores: Array,
+    limit: int,
+    iou_threshold: float,
+    score_threshold: float,
+    inclusive: bool,
+    eta: float = 1,
+) -> Array:
+    """`non_max_suppression` as Caffe has it, where an `inclusive` box holds the pixel at its high corner.
+
+    While the threshold is above one half, each pick multiplies it by `eta`.
+    """
+    boxes, iou_threshold = _exclusive(boxes, inclusive), min(iou_threshold, 1)
+    if eta >= 1 or iou_threshold <= 0.5:
+        return non_max_suppression(boxes, scores, limit, iou_threshold, score_threshold)
+    overlaps, waiting = _Overlaps(boxes), np.flatnonzero(scores > score_threshold)
+    waiting = waiting[np.argsort(-scores[waiting], kind="stable")]
+    worst, threshold = np.zeros(len(waiting)), np.float32(iou_threshold)
+    picked: list[int] = []
+    while waiting.size and len(picked) < limit:
+        picked.append(best := waiting[0])
+        threshold *= np.float32(eta if threshold > 0.5 else 1)
+        worst = np.fmax(worst[1:], overlaps.of(best, waiting[1:]))
+        waiting, worst = waiting[1:][worst <= threshold], worst[worst <= threshold]
+    return np.array(picked, np.int64)
+
+
+def matrix_decay(boxes: Array, inclusive: bool, sigma: float | None) -> Array:
+    """Matrix NMS: the factor on the score of each box, given best first. It is linear if there is no `sigma`."""
+    overlaps, rows = _Overlaps(_exclusive(boxes, inclusive)), np.arange(len(boxes))
+    decay, worst = np.ones(len(boxes), boxes.dtype), np.zeros(len(boxes), boxes.dtype)
+    for box in rows[:-1]:
+        iou, own = np.nan_to_num(overlaps.of(box, rows[box + 1 :])), worst[box]
+        factor = (1 - iou) / (1 - own) if sigma is None else np.exp((own * own - iou * iou) * sigma)
+        decay[box + 1 :] = np.fmin(decay[box + 1 :], factor)
+        worst[box + 1 :] = np.maximum(worst[box + 1 :], iou)
+    return decay
