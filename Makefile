@@ -3,7 +3,7 @@ BIN := .venv/bin
 C_SOURCES := setup.py $(wildcard ops/opweave/kernels/c/*)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test lint dev lock proto docs samples
+.PHONY: serve test lint dev tools lock proto docs samples
 
 serve: .venv/.installed  ## Serve models/. Pass flags as ARGS="--http-port 9000".
 	exec $(BIN)/opweave serve models $(ARGS)
@@ -18,6 +18,16 @@ lint: dev
 	$(BIN)/lint-imports
 
 dev: .venv/.dev-installed
+
+# Outside programs for a few tests, which skip without them. MinIO comes from conda-forge, through micromamba.
+tools: dev .tools/kserve/bin/python .tools/minio/bin/minio
+
+.tools/kserve/bin/python:
+	$(BIN)/uv venv -q --python $(BIN)/python .tools/kserve
+	$(BIN)/uv pip install -q --python $@ kserve==0.21.0
+
+.tools/minio/bin/minio:
+	micromamba create -y -q -p $(CURDIR)/.tools/minio -c conda-forge minio-server
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -18,7 +18,7 @@ def clone(tmp_path_factory):
     """A git repository of the working tree's files."""
     folder = tmp_path_factory.mktemp("clone")
     shutil.copytree(
-        ROOT, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".venv", ".git", "tests", ".*_cache")
+        ROOT, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".venv", ".tools", ".git", "tests", ".*_cache")
     )
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
     for command in ["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "test"]:

@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.models import save_text
-from tests.support.server import PLUGIN, Gate, Server, read_reply, send, tensor, wait_for
+from tests.support.server import PLUGIN, Gate, Server, data, read_reply, row, send, tensor, wait_for
 
 ROWS = "g (float[n, k] x) => (float[n, k] y, float[n, k] z) { held = %s(x)  y = Neg(held)  z = Abs(held) }"
 MASKED = """g (float[n, s] x, int64[n, s] mask) => (float[n, s] y, float[n, 3] fixed)
@@ -62,30 +62,29 @@ def behind_a_batch(setup):
     gate.open()
 
 
-def row(*values):
-    return [tensor(list(values), [1, len(values)])]
-
-
-def data(reply, index=0):
-    return reply.json["outputs"][index]["data"]
-
-
 def test_waiting_requests_run_together_up_to_32_rows(behind_a_batch):
-    replies, batches = behind_a_batch("rows", [row(n, 2 * n) for n in range(1, 41)])
+    replies, batches = behind_a_batch("rows", [[row(n, 2 * n)] for n in range(1, 41)])
     assert [data(reply) for reply in replies] == [[-n, -2 * n] for n in range(1, 41)]
     assert batches == [list(range(1, 33)), list(range(33, 41))]
 
 
 def test_unlike_shapes_and_large_batches_run_apart(behind_a_batch):
     many = [tensor(list(range(100, 140)), [40, 1])]
-    requests = [row(1), row(2, 2), (row(3), {"outputs": [{"name": "z"}]}), [tensor([4, 5], [2, 1])], many, row(6, 6)]
+    requests = [
+        [row(1)],
+        [row(2, 2)],
+        ([row(3)], {"outputs": [{"name": "z"}]}),
+        [tensor([4, 5], [2, 1])],
+        many,
+        [row(6, 6)],
+    ]
     replies, batches = behind_a_batch("rows", requests)
     assert batches == [[1, 3, 4, 5], [2, 6], list(range(100, 140))]
     assert [data(reply) for reply in replies[:4]] == [[-1], [-2, -2], [3], [-4, -5]]
 
 
 def test_a_faulty_request_fails_alone(behind_a_batch):
-    replies, batches = behind_a_batch("rows", [row(1), row(666), row(3)])
+    replies, batches = behind_a_batch("rows", [[row(1)], [row(666)], [row(3)]])
     assert [reply.status for reply in replies] == [200, 400, 200]
     assert "666 is not allowed" in replies[1].json["error"] and data(replies[2]) == [-3]
     assert batches == [[1, 666, 3], [1], [666], [3]]
@@ -119,7 +118,7 @@ def test_an_abandoned_request_is_dropped(setup, behind_a_batch):
         wait_for(lambda: server.metric("opweave_requests_total", model="rows", outcome="cancelled") == before + 2)
         return waiting
 
-    assert behind_a_batch("rows", [row(1), row(2), row(3)], abandon_two)[1] == [[1, 3]]
+    assert behind_a_batch("rows", [[row(1)], [row(2)], [row(3)]], abandon_two)[1] == [[1, 3]]
 
 
 def grpc_row(value):
@@ -155,9 +154,9 @@ def test_each_thread_of_the_budget_takes_a_batch(setup):
     with Server(root / "rows.onnxtxt", *PLUGIN, env={"OPWEAVE_THREADS": "2"}) as server:
         waiting = [hold(server, gate)]
         (gate.folder / "entered").unlink()
-        waiting.append(send(server, "rows", *row(1)))
+        waiting.append(send(server, "rows", row(1)))
         gate.wait_until_entered()
-        waiting.append(send(server, "rows", *row(2)))
+        waiting.append(send(server, "rows", row(2)))
         wait_for(lambda: server.metric("opweave_queue_depth", model="rows") == 1)
         gate.open()
         assert [data(read_reply(connection)) for connection in waiting] == [[0], [-1], [-2]]
@@ -166,7 +165,7 @@ def test_each_thread_of_the_budget_takes_a_batch(setup):
 def test_sigterm_turns_not_ready_and_finishes_the_work_in_flight(setup):
     _, gate, root = setup
     with Server(root, *PLUGIN, "--threads", "1") as server, grpc.insecure_channel(server.addresses["grpc"]) as channel:
-        running, queued = hold(server, gate), send(server, "rows", *row(1))
+        running, queued = hold(server, gate), send(server, "rows", row(1))
         call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer.future(grpc_row(2))
         wait_for(lambda: server.metric("opweave_queue_depth", model="rows") == 2)
         body, half_sent = (

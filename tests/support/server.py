@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +18,8 @@ import tritonclient.grpc
 import tritonclient.http
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import np_to_triton_dtype
+
+from tests.support.models import save_text
 
 ROOT = Path(__file__).parents[2]
 OPWEAVE = [sys.executable, "-m", "opweave_server"]
@@ -168,3 +171,49 @@ def send(server, model, *inputs, **more):
     connection = server.connection()
     connection.request("POST", f"/v2/models/{model}/infer", json.dumps({"inputs": inputs, **more}))
     return connection
+
+
+def write_files(root, files):
+    """Each value is a file's text or bytes. For a model file, it is the graph's text."""
+    for name, content in files.items():
+        file = root / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, str) and file.suffix in (".onnx", ".onnxtxt"):
+            save_text(file, content)
+        else:
+            file.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
+    return root
+
+
+def adder(addend):
+    return f"g (float[n, 1] x) => (float[n, 1] y) <float k = {{{addend}}}> {{ y = Add(x, k) }}"
+
+
+def row(*values, name="x"):
+    return tensor(list(values), [1, len(values)], name=name)
+
+
+def data(reply, index=0):
+    assert reply.status == 200, reply.body
+    return reply.json["outputs"][index]["data"]
+
+
+def ask(server, model, *inputs, **parameters):
+    return server.post(f"/v2/models/{model}/infer", {"inputs": inputs, "parameters": parameters})
+
+
+def index(server):
+    """The state and reason of each model and version."""
+    rows = server.post("/v2/repository/index").json
+    return {(row["name"], row.get("version")): (row.get("state"), row.get("reason")) for row in rows}
+
+
+def streamed(server, requests):
+    """Sends (model, inputs, options) on one gRPC stream. Gives each reply's result, or its error."""
+    replies = []
+    with server.client("grpc") as client:
+        client.start_stream(lambda result, error: replies.append(error or result))
+        for model, inputs, options in requests:
+            client.async_stream_infer(model, infer_inputs("grpc", inputs), **options)
+        client.stop_stream()
+    return replies

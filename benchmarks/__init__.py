@@ -1,0 +1,5 @@
+"""Benchmarks. docs/performance.md has their figures and method."""
+
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
