@@ -91,9 +91,8 @@ def swaps(root: Path) -> None:
             done.set()
         outcomes = sum((each.result() for each in clients), Counter[bool]())
     print(f"swaps: {SWAPS} under {outcomes.total()} requests, of which {outcomes[False]} failed")
-    print(
-        f"  RSS {levels[10]:.0f} MB after the tenth, {levels[SWAPS]:.0f} MB after the last: {levels[SWAPS] / levels[10]:.2f}x"
-    )
+    early, late = levels.values()
+    print(f"  RSS {early:.0f} MB after the tenth, {late:.0f} MB after the last: {late / early:.2f}x")
 
 
 def budget(root: Path) -> None:
@@ -112,10 +111,8 @@ def budget(root: Path) -> None:
     print(
         f"budget: {MODELS} models, {outcomes.total()} requests, of which {outcomes[False]} failed; {loaded} stay loaded"
     )
-    allowed = BUDGET / MEGABYTE + idle
-    print(
-        f"  peak RSS {max(samples):.0f} MB, {max(samples) / allowed:.2f}x the budget plus the idle server ({idle:.0f} MB)"
-    )
+    peak, allowed = max(samples), BUDGET / MEGABYTE + idle
+    print(f"  peak RSS {peak:.0f} MB, {peak / allowed:.2f}x the budget plus the idle server ({idle:.0f} MB)")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from opweave.formats import Selection
 from opweave.formats import onnx_outline as outline
 from opweave.model import Model, Placement, Report
 from opweave.passes.traits import analyse
+from opweave.runtime.outline import without_unknown_fields
 from opweave.runtime.session import DOMAINS, Session, Settings, Source
 
 
@@ -16,6 +17,9 @@ def load_plain(file: Path, selection: Selection, settings: Settings) -> Model | 
     model = outline.read(file)
     files = outline.find_external_files(model, file)
     changed, labels = outline.adapt(model, selection)
+    if not changed:
+        # onnxruntime reads the file itself, so our copy of the weights can go first.
+        model = without_unknown_fields(model)
     graph = outline.skeleton(model)
     ops = Counter(Placement(node.domain, node.op, "onnxruntime") for node in graph.walk() if node.label)
     edges = {info.name for info in (*model.graph.input, *model.graph.output)}

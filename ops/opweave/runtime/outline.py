@@ -15,6 +15,12 @@ OutlineModel: Any = GetMessageClass(
 )
 
 
+def without_unknown_fields(model: Outline) -> Outline:
+    """A new message, since protobuf only frees memory together with the message that it was parsed into."""
+    model.DiscardUnknownFields()
+    return OutlineModel.FromString(model.SerializeToString())
+
+
 def all_nodes(nodes: Outline) -> Iterator[Outline]:
     """These nodes and the nodes in their bodies."""
     for node in nodes:

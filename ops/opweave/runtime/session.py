@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,7 +12,7 @@ import onnxruntime as ort
 
 from opweave.errors import InputError, ModelError, one_line
 from opweave.graph.types import Array, DType, TensorSpec
-from opweave.runtime.outline import Outline
+from opweave.runtime.outline import Outline, OutlineModel
 from opweave.runtime.profile import Profiler
 from opweave.runtime.saturation import signed_weights_saturate
 
@@ -64,7 +64,7 @@ class Source:
 
     model: Outline
     file: Path | None = None
-    """The file that holds exactly this model, if there is one."""
+    """The file that holds exactly this model, if there is one. `model` then only needs its outline."""
     external_files: Mapping[str, Path] = field(default_factory=dict)
     constants: Mapping[str, Array] = field(default_factory=dict)
     lowered: bool = False
@@ -89,9 +89,10 @@ class Session:
             info.name: _dtype_named(_NARROW_CODES[c]) for info in graph.output if (c := _narrow_code(info))
         }
         self._narrow_outputs = narrow_outputs
+        if narrow_outputs and source.file:
+            source = replace(source, model=OutlineModel.FromString(source.file.read_bytes()), file=None)
         for name in narrow_outputs:
-            _add_float32_output(graph, name)
-            source.file = None
+            _add_float32_output(source.model.graph, name)
         self._session = _open(source, settings)
         self.inputs = [_spec(argument, ranked) for argument in self._session.get_inputs()]
         self.overridable = [_spec(argument, ranked) for argument in self._session.get_overridable_initializers()]
