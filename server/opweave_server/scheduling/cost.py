@@ -12,10 +12,12 @@ from opweave_server.scheduling.trial import Subject, Verdict
 
 _BUDGET_SECONDS = 0.18
 # What it costs to hand a batch to a thread and get it back.
-_HOP_SECONDS = 30e-6
+_HOP_SECONDS = 60e-6
 # A run this short stays on the event loop, where it delays other requests less than the hop would.
 _INLINE_SECONDS = 150e-6
-_CLEAR_LOSS = 1.04
+_NOISE = 1.03
+# How far past the largest size that there was time to measure a gain is taken to go on.
+_UNMEASURED_GROWTH = 4
 _TYPICAL_LENGTH = 32
 
 
@@ -41,11 +43,12 @@ def measure(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
     seconds: dict[int, float] = {}
     with suppress(Error, ValueError):
         _time_batches(subject, verdict, row, most_rows if verdict.merger else 1, seconds)
-    if not seconds:
+    if not seconds or (verdict.merger and len(seconds) == 1 < most_rows):
         return Cost()
     per_row = {rows: (taken + _HOP_SECONDS) / rows for rows, taken in seconds.items()}
-    best, largest = min(per_row, key=per_row.__getitem__), max(per_row)
-    best_load = best * length if per_row[largest] > _CLEAR_LOSS * per_row[best] else math.inf
+    # A larger batch delays its first request and takes more memory, so it has to gain something.
+    best = min(rows for rows, taken in per_row.items() if taken <= _NOISE * min(per_row.values()))
+    best_load = length * best * (_UNMEASURED_GROWTH if best == max(per_row) else 1)
     if not padded:
         return Cost(
             best_load, inline_rows=max((n for n, taken in seconds.items() if taken < _INLINE_SECONDS), default=0)
@@ -59,18 +62,20 @@ def _time_batches(subject: Subject, verdict: Verdict, row: Tensors, most_rows: i
     while rows <= most_rows:
         times: list[float] = []
         # The first run of a shape also plans its memory, so a size needs two runs to count.
-        while len(times) < 5 and (began := time.perf_counter()) + expected * (1 if times else 2) < deadline:
+        while len(times) < 5 and time.perf_counter() + expected * (1 if times else 2) < deadline:
+            # The thread's own clock, which does not count the time that other work takes from it.
+            began = time.thread_time()
             if verdict.merger:
                 verdict.merger.run(subject.run, [row] * rows, subject.output_names)
             else:
                 subject.run(row, subject.output_names)
-            times.append(time.perf_counter() - began)
+            times.append(time.thread_time() - began)
             expected = min(times)
             if len(times) >= 3 and expected > _BUDGET_SECONDS / 40:
                 break
         if len(times) < 2:
             return
         seconds[rows] = expected
-        if (expected + _HOP_SECONDS) / rows > _CLEAR_LOSS * min((t + _HOP_SECONDS) / n for n, t in seconds.items()):
+        if (expected + _HOP_SECONDS) / rows > _NOISE * min((t + _HOP_SECONDS) / n for n, t in seconds.items()):
             return
         rows, expected = rows * 2, expected * 2
