@@ -66,6 +66,14 @@ def test_the_models_own_data_is_used(verdict, tmp_path):
     assert verdict("float[n, 1] x", "y = Greater(x, big)").merger
 
 
+def test_so_is_its_warm_up_data(verdict, tmp_path):
+    (tmp_path / "warmup").mkdir()
+    (tmp_path / "warmup/large").write_bytes(np.float32(2000).tobytes())
+    sample = 'model_warmup { inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 %s } } }'
+    config = "max_batch_size: 4" + sample % "zero_data: true" + sample % 'input_data_file: "large"'
+    assert verdict("float[n, 1] x", "y = Greater(x, big)", config).merger
+
+
 def test_padding_needs_a_mask_that_works(verdict):
     inputs = "float[n, s] x, float[n, s] attention_mask"
     assert verdict(inputs, "k = Mul(x, attention_mask)  y = ReduceSum(k, one)").merger.padding

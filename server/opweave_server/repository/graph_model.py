@@ -1,8 +1,11 @@
 """Loads a model file with the engine, and puts a batcher in front of it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from opweave import Array, Model, TensorSpec
 from opweave.errors import UnknownTensorError
@@ -15,6 +18,7 @@ from opweave_server.repository import policies, ports
 from opweave_server.repository.config import Config
 from opweave_server.repository.samples import SAMPLES_FILE, read_samples
 from opweave_server.repository.version import Order, Version, assemble
+from opweave_server.repository.warmup import warmup_inputs
 from opweave_server.scheduling import cost, trial
 from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.ragged import BatchInput, RaggedMerger
@@ -51,7 +55,7 @@ def examine(config: Config, path: Path, providers: Sequence[str] | None = None) 
         ports.narrowed(config, "input", inputs, flattened),
         ports.narrowed(config, "output", model.outputs, flattened),
         model.report.traits.mixes_rows,
-        _sample_inputs(model, file.with_name(SAMPLES_FILE)),
+        _sample_inputs(config, model, file.with_name(SAMPLES_FILE)),
     )
     return Examined(model, subject, _verdict(config, subject))
 
@@ -100,17 +104,18 @@ def _ragged_merger(config: Config, subject: trial.Subject) -> RaggedMerger:
     return RaggedMerger(list(types), [e.name for e in message.input if e.allow_ragged_batch], added, scattered)
 
 
-def _sample_inputs(model: Model, file: Path) -> Mapping[str, Array] | None:
-    """The inputs in the io.npz beside a model, if it is about this model."""
-    inputs = read_samples(file).inputs if file.exists() else {}
-    specs = {spec.name: spec for spec in model.inputs if spec.name in inputs or not spec.optional}
-    if inputs.keys() != specs.keys():
-        return None
-    return (
-        inputs
-        if all(a.dtype == specs[name].dtype and specs[name].fits(a.shape) for name, a in inputs.items())
-        else None
-    )
+def _sample_inputs(config: Config, model: Model, file: Path) -> Mapping[str, Array] | None:
+    """The inputs in the io.npz beside a model, or else the rows of its warm-up, if they suit the model."""
+    candidates = [read_samples(file).inputs] if file.exists() else []
+    warm = [warmup_inputs(config, sample) for sample in config.message.model_warmup]
+    with suppress(KeyError, ValueError):
+        candidates += [{name: np.concatenate([each[name] for each in warm]) for name in warm[0]}] if warm else []
+    for inputs in candidates:
+        specs = {spec.name: spec for spec in model.inputs if spec.name in inputs or not spec.optional}
+        suits = (a.dtype == specs[name].dtype and specs[name].fits(a.shape) for name, a in inputs.items())
+        if inputs.keys() == specs.keys() and all(suits):
+            return inputs
+    return None
 
 
 def load_graph_model(order: Order, path: Path) -> Version:

@@ -26,12 +26,16 @@ _LEAST_STEPS = 2
 async def warm_up(pipeline: Pipeline, config: Config) -> None:
     fed = policies.server_fed_inputs(config)
     for sample in config.message.model_warmup:
-        inputs = {name: _warmup_input(config, sample, name) for name in sample.inputs if name not in fed}
+        inputs = {name: array for name, array in warmup_inputs(config, sample).items() if name not in fed}
         try:
             for _ in range(sample.count or 1):
                 await _ask(pipeline, inputs, config)
         except Refusal as refusal:
             raise config.error("model_warmup.name", f"'{sample.name}' fails: {refusal}", sample.name) from None
+
+
+def warmup_inputs(config: Config, sample: Message) -> dict[str, Array]:
+    return {name: _warmup_input(config, sample, name) for name in sample.inputs}
 
 
 def _warmup_input(config: Config, sample: Message, name: str) -> Array:
