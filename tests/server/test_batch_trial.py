@@ -70,7 +70,7 @@ def test_so_is_its_warm_up_data(verdict, tmp_path):
     (tmp_path / "warmup").mkdir()
     (tmp_path / "warmup/large").write_bytes(np.float32(2000).tobytes())
     sample = 'model_warmup { inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 %s } } }'
-    config = "max_batch_size: 4" + sample % "zero_data: true" + sample % 'input_data_file: "large"'
+    config = "max_batch_size: 4 " + sample % "zero_data: true" + sample % 'input_data_file: "large"'
     assert verdict("float[n, 1] x", "y = Greater(x, big)", config).merger
 
 
