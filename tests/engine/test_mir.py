@@ -140,6 +140,16 @@ def test_binary_ops_in_every_type(run, dtype):
     check(run("fullyConnected", a, b.reshape(4, 1)), a @ b.reshape(4, 1), dtype)
 
 
+def test_integer_division_survives_its_two_traps(run):
+    assert run("div", np.int32([-(2**31), -7]), np.int32([-1, 2])).tolist() == [-(2**31), -3]
+    with pytest.raises(opweave.Error, match="divided by zero"):
+        run("div", np.int32([1]), np.int32([0]))
+
+
+def test_an_activation_on_integers_keeps_its_fractional_attribute(run):
+    assert run("leakyReLU", np.int32([-5, 16]), alpha=0.5).tolist() == [-2, 16]
+
+
 def test_int64_is_exact_beyond_float64(run):
     big = np.int64([[[[2**62 + 1], [2**62 + 2]], [[-(2**62) - 1], [2**31]]]])
     assert_same(run("ReLU", big), np.maximum(big, 0))

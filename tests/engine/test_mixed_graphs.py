@@ -202,6 +202,14 @@ def test_types_that_onnxruntime_lacks(load_text, onnx_type, dtype, node, referen
     assert_same(model.run({"x": x})["y"], reference(x), 1e-13, 0)
 
 
+def test_a_float64_lstm_runs_although_onnxruntimes_kernel_only_pretends_to(load_text):
+    text = "g (%s[3, 1, 2] x, %s[1, 8, 2] w) => (y) { y = LSTM <hidden_size = 2> (x, w, w) }"
+    feeds = {"x": floats(3, 1, 2), "w": floats(1, 8, 2)}
+    want = onnxruntime_answers(parse(text % ("float", "float")), feeds)["y"]
+    model = load_text(text % ("double", "double"), binary=True)
+    assert_same(model.run({name: array.astype(float) for name, array in feeds.items()})["y"], want.astype(float))
+
+
 def test_unknown_ops_are_all_listed_unless_pruned(load_text):
     text = "g (float x) => (y) { a = Abs(x)  b = mir.swirl(a)  c = Frobnicate(b)  y = nd4j.twirl(c) }"
     with pytest.raises(opweave.ModelError, match=r"unknown ops: Frobnicate, mir\.swirl, nd4j\.twirl"):

@@ -9,7 +9,7 @@ from opweave.formats import onnx_outline as outline
 from opweave.model import Model, Placement, Report
 from opweave.passes.traits import analyse
 from opweave.runtime.outline import without_unknown_fields
-from opweave.runtime.session import DOMAINS, Session, Settings, Source
+from opweave.runtime.session import DOMAINS, FALSE_KERNELS, Session, Settings, Source
 
 
 def load_plain(file: Path, selection: Selection, settings: Settings) -> Model | None:
@@ -30,6 +30,9 @@ def load_plain(file: Path, selection: Selection, settings: Settings) -> Model | 
         session = Session(Source(model, None if changed else file, files), settings)
     except ModelError:
         # Lowering finds kernels for missing types and converts opsets. If it fails too, it names the node.
+        return None
+    types = {str(spec.dtype) for spec in (*session.inputs, *session.outputs)}
+    if any((placement.op, dtype) in FALSE_KERNELS for placement in ops for dtype in types):
         return None
     outputs = [spec.labelled(labels.get(spec.name, ())) for spec in session.outputs]
     return Model(session.run, Report("onnx", session.inputs, outputs, ops, 1, analyse(graph)), session.overridable)

@@ -17,13 +17,11 @@ from opweave.graph.protos import dtype_code, find_schema, lone_node_graph, model
 from opweave.graph.registry import Kernel
 from opweave.graph.types import DType
 from opweave.kernels.windows import window_kernel
-from opweave.runtime.session import MissingKernelError, Session, Settings, Source
+from opweave.runtime.session import FALSE_KERNELS, MissingKernelError, Session, Settings, Source
 
 _WIDER_TYPES = tuple(map(np.dtype, (np.uint8, np.int32, np.int64, np.float32, np.float64)))
 # Their meaning depends on the width of the type.
 _NEVER_WIDENED = {"BitCast", "BitShift", "QuantizeLinear", "DequantizeLinear"}
-# onnxruntime registers these kernels, and they fail when they run.
-_FALSE_KERNELS = {("GRU", "float64"), ("LSTM", "float64")}
 _COMPLEX = {"complex64", "complex128"}
 _has_kernel: dict[Any, bool] = {}
 
@@ -44,6 +42,12 @@ def _legal(node: Node, opsets: Mapping[str, int]) -> list[Node]:
     function = len(node.outputs) == 1 and window_kernel(node.op, node.attributes)
     if function:
         return [replace(node, kernel=Kernel(function))]
+    for variable, dtype in refused_types(schema, node).items():
+        # An op on real numbers is worked out in them, even for integers: its attributes would be truncated otherwise.
+        allowed = next(each.allowed_type_strs for each in schema.type_constraints if each.type_param_str == variable)
+        if dtype.kind in "iu" and "tensor(double)" in allowed and not any("int" in name for name in allowed):
+            nodes, widened = _widened(schema, node, variable, np.dtype(np.float64))
+            return [legal for each in nodes for legal in _legal(each, opsets)]
     # Imported only now, because it is slow to import and seldom needed.
     from opweave.kernels.reference import reference_kernel
 
@@ -52,7 +56,7 @@ def _legal(node: Node, opsets: Mapping[str, int]) -> list[Node]:
 
 def _runs(schema: Schema, node: Node, opsets: Mapping[str, int]) -> bool:
     types = tuple(value and str(value.container or value.dtype) for value in (*node.inputs, *node.outputs))
-    if refused_types(schema, node) or (node.op, types[0]) in _FALSE_KERNELS or _COMPLEX.intersection(types):
+    if refused_types(schema, node) or (node.op, types[0]) in FALSE_KERNELS or _COMPLEX.intersection(types):
         return False
     key = (node.domain, node.op, schema.since_version, len(node.inputs), types)
     if key not in _has_kernel:

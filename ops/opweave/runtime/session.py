@@ -21,6 +21,8 @@ Run: TypeAlias = Callable[[Sequence[str], Mapping[str, Any]], Sequence[Any]]
 
 CPU = "CPUExecutionProvider"
 DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc"})
+# onnxruntime registers these kernels, and they fail when they run.
+FALSE_KERNELS = {("GRU", "float64"), ("LSTM", "float64")}
 _LOG_ONLY_FATAL = 4
 _FLOAT32_CODE, _INT_ATTRIBUTE = 1, 2
 # Types that onnxruntime's Python binding cannot exchange as arrays, with ONNX's code and ml_dtypes' name for each.

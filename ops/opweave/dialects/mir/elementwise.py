@@ -3,6 +3,7 @@
 import numpy as np
 
 from opweave.families.activations import capped_relu
+from opweave.families.arithmetic import divide
 from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
@@ -30,7 +31,7 @@ def mul(a: Value, b: Value) -> Value:
 
 @mir.lowering
 def div(a: Value, b: Value) -> Value:
-    return a / b
+    return divide(a, b)
 
 
 @mir.lowering(name="max")
