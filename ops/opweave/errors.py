@@ -1,5 +1,10 @@
 """The errors that opweave raises."""
 
+COMPILED_FOR_AN_NPU = (
+    "is a binary that was compiled for one NPU (NBG). Export the network from Acuity as an ovxlib application, without "
+    "--pack-nbg-unify, and load its vnn_NAME.c, with vnn_NAME.h and NAME.export.data beside it"
+)
+
 
 class Error(Exception):
     """Any failure of opweave."""

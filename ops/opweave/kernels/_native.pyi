@@ -3,3 +3,15 @@ from opweave.graph.types import Array
 def non_max_suppression(
     boxes: Array, scores: Array, iou_threshold: float, score_threshold: float, picked: Array, /
 ) -> int: ...
+def resample_frame(
+    channels: tuple[Array, ...],
+    rows: Array,
+    columns: Array,
+    blend: bool,
+    chroma_shifts: tuple[int, int],
+    matrix: Array | None,
+    table: Array,
+    affine: Array | None,
+    out: tuple[Array, ...],
+    /,
+) -> None: ...

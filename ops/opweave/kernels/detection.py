@@ -1,5 +1,7 @@
 """Kernels for object detection."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from opweave.graph.types import Array
@@ -76,6 +78,20 @@ def soft_non_max_suppression(
         overlap = np.nan_to_num(overlaps.of(best, waiting))
         scores[waiting] *= np.exp(-0.5 / sigma * overlap * overlap)
         waiting = waiting[(overlap <= iou_threshold) & (scores[waiting] > score_threshold)]
+    return np.array(picked, np.int64), scores[picked]
+
+
+def suppress_by_decay(
+    boxes: Array, scores: Array, limit: int, decay: Callable[[Array], Array], least_score: float
+) -> tuple[Array, Array]:
+    """The indices and final scores, where a pick scales the others by `decay(overlap)`, and low ones drop out."""
+    overlaps, scores, waiting = _Overlaps(boxes), scores.copy(), np.arange(len(scores))
+    picked: list[int] = []
+    while waiting.size and len(picked) < limit:
+        picked.append(best := waiting[scores[waiting].argmax()])
+        waiting = waiting[waiting != best]
+        scores[waiting] *= decay(np.nan_to_num(overlaps.of(best, waiting)))
+        waiting = waiting[scores[waiting] >= least_score]
     return np.array(picked, np.int64), scores[picked]
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from opweave.dialects.tflite.options import tflite
-from opweave.families import indexing, sizes
+from opweave.families import indexing, lookup, sizes
 from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
@@ -39,34 +39,20 @@ def EMBEDDING_LOOKUP_SPARSE(
     return sizes.reshape(totals, [*bags, *sizes.extents(table)[1:]])
 
 
-def _positions(keys: Value, queries: Value) -> Value:
-    """Where each query is among the keys, or -1. Constant keys are indexed once."""
-    result = [Value(np.dtype(np.int64), queries.shape)]
-    if keys.const is not None:
-        return keys.builder.call(Kernel(Index(keys.const).find), [queries], {}, result)[0]
-    return keys.builder.call(Kernel(_find), [keys, queries], {}, result)[0]
-
-
-def _find(keys: Array, queries: Array) -> Array:
-    return Index(keys).find(queries)
-
-
 def _count_keys(keys: Array) -> Array:
     return np.array([len(Index(keys))], np.int64)
 
 
 @tflite.lowering(quantized="kept", runs="numpy")
 def HASHTABLE_LOOKUP(queries: Value, keys: Value, values: Value) -> list[Value]:
-    found = _positions(keys, queries)
-    blank = np.full((1, *map(values.size, range(1, values.rank))), "" if values.dtype == object else 0, values.dtype)
-    return [op.Gather(op.Concat(values, blank, axis=0), found), cast(op.GreaterOrEqual(found, 0), np.uint8)]
+    return lookup.rows_by_key(queries, keys, values)
 
 
 @tflite.lowering(runs="numpy")
 def HASHTABLE_FIND(keys: Value, values: Value, queries: Value, default: Value) -> Value:
     # The position -1 of a miss picks the last value.
     listed = op.Concat(op.Reshape(values, [-1]), op.Slice(op.Reshape(default, [-1]), [0], [1]), axis=0)
-    return op.Gather(listed, _positions(keys, queries))
+    return op.Gather(listed, lookup.positions(keys, queries))
 
 
 @tflite.lowering

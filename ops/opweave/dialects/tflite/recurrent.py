@@ -9,7 +9,7 @@ import numpy as np
 from opweave.dialects.tflite.options import Fused, tflite, weights_for
 from opweave.families import recurrent
 from opweave.families.convolution import dense_rows
-from opweave.families.recurrent import Activation, Gate, Lstm
+from opweave.families.recurrent import Activation, Gate, Lstm, joined, steps_first
 from opweave.graph.binding import Group
 from opweave.graph.ir import Value
 from opweave.graph.op import multi_op, op
@@ -31,32 +31,10 @@ def _floats(x: Value, operands: Operands, count: int) -> list[Any]:
     return [value and folded(weights_for(x, value)) for value in given] + [None] * (count - len(given))
 
 
-def _swapped(x: Value, time_major: bool) -> Value:
-    """A sequence from the op's layout to steps first, or back."""
-    return x if time_major else op.Transpose(x, perm=[1, 0, 2])
-
-
-def _joined(first: Value, second: Value | None) -> Value:
-    return op.Concat(first, second, axis=-1) if second else first
-
-
 def _layer(operands: Operands, settings: dict[str, Any], norms: Operands = (), auxiliary: Operands = ()) -> Lstm:
     """A layer from its 17 weights: 4 for the input, 4 recurrent, 3 peepholes, 4 biases and the projection's 2."""
-    peepholes = [*operands[8:10], None, operands[10]]
-    parts = zip(
-        operands[:4],
-        auxiliary or [None] * 4,
-        operands[4:8],
-        operands[11:15],
-        peepholes,
-        norms or [None] * 4,
-        strict=True,
-    )
-    into, forget, cell, output = (
-        Gate(_joined(weights, more), back, *rest) if weights and back else None for weights, more, back, *rest in parts
-    )
-    if not (forget and cell and output):
-        raise ValueError("it lacks the weights of its forget, cell or output gate")
+    weights = [w and joined(w, more) for w, more in zip(operands[:4], auxiliary or [None] * 4, strict=True)]
+    into, forget, cell, output = recurrent.lstm_gates([*weights, *operands[4:]], norms)
     return Lstm(into, forget, cell, output, projection=operands[15], projection_bias=operands[16], **settings)
 
 
@@ -76,8 +54,8 @@ def _one_way(sequence: Value, x: Value, operands: Operands, settings: dict[str, 
 def UNIDIRECTIONAL_SEQUENCE_LSTM(
     x: Value, *operands: Value | None, settings: Settings, time_major: bool
 ) -> list[Value]:
-    y, *state = _one_way(_swapped(x, time_major), x, operands, settings)
-    return [_swapped(y, time_major), *state]
+    y, *state = _one_way(steps_first(x, time_major), x, operands, settings)
+    return [steps_first(y, time_major), *state]
 
 
 @tflite.lowering
@@ -90,7 +68,7 @@ def LSTM(x: Value, *operands: Value | None, settings: Settings, kernel_type: str
 
 def _basic_lstm(x: Value, hidden: Value, weights: Value, bias: Value, cell: Value) -> list[Value]:
     """One matrix for all gates, and state that is plain inputs and outputs. The last two outputs are workspaces."""
-    both = _joined(x, hidden)
+    both = joined(x, hidden)
     sums = dense_rows(both, folded(weights), folded(bias))
     into, new, forget, output = multi_op(4).Split(sums, axis=1, num_outputs=4)
     cell = op.Sigmoid(into) * op.Tanh(new) + op.Sigmoid(forget) * cell
@@ -99,13 +77,13 @@ def _basic_lstm(x: Value, hidden: Value, weights: Value, bias: Value, cell: Valu
 
 def _two_inputs(x: Value, auxiliary: Value | None, weighted: bool, time_major: bool) -> list[Value]:
     """What each direction reads. An auxiliary input without weights is the layer below's backward output."""
-    pair = [_joined(x, auxiliary)] * 2 if weighted else [x, auxiliary or x]
-    return [_swapped(value, time_major) for value in pair]
+    pair = [joined(x, auxiliary)] * 2 if weighted else [x, auxiliary or x]
+    return [steps_first(value, time_major) for value in pair]
 
 
 def _two_outputs(forward: list[Value], backward: list[Value], merge: bool, time_major: bool) -> list[Value]:
-    outputs = [_joined(forward[0], backward[0])] if merge else [forward[0], backward[0]]
-    return [*(_swapped(y, time_major) for y in outputs), *forward[1:], *backward[1:]]
+    outputs = [joined(forward[0], backward[0])] if merge else [forward[0], backward[0]]
+    return [*(steps_first(y, time_major) for y in outputs), *forward[1:], *backward[1:]]
 
 
 @tflite.lowering
@@ -123,7 +101,7 @@ def _rnn(
     x: Value, operands: Sequence[Value], activation: Activation, reverse: bool = False, auxiliary: Value | None = None
 ) -> list[Value]:
     weights, back, bias, hidden = operands
-    return recurrent.rnn(x, Gate(_joined(weights, auxiliary), back, bias), hidden, activation, reverse)
+    return recurrent.rnn(x, Gate(joined(weights, auxiliary), back, bias), hidden, activation, reverse)
 
 
 @tflite.lowering
@@ -134,8 +112,8 @@ def RNN(x: Value, *operands: Value, activation: Fused) -> list[Value]:
 
 @tflite.lowering
 def UNIDIRECTIONAL_SEQUENCE_RNN(x: Value, *operands: Value, activation: Fused, time_major: bool) -> list[Value]:
-    y, hidden = _rnn(_swapped(x, time_major), _floats(x, operands, 4), activation)
-    return [_swapped(y, time_major), hidden]
+    y, hidden = _rnn(steps_first(x, time_major), _floats(x, operands, 4), activation)
+    return [steps_first(y, time_major), hidden]
 
 
 @tflite.lowering

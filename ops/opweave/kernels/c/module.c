@@ -12,9 +12,11 @@ int borrow(PyObject *object, Py_buffer *view, const char *name, int rank, const 
 }
 
 extern PyMethodDef detection_methods[];
+extern PyMethodDef frames_methods[];
 
 static PyMethodDef *const tables[] = {
     detection_methods,
+    frames_methods,
 };
 
 static struct PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1};
