@@ -17,6 +17,7 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 import opweave
 
@@ -50,16 +51,25 @@ def measure(what: str, file: str) -> float:
         began = time.process_time()
         opweave.load(file, threads=1)
         return time.process_time() - began
+    if what == "alone":
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        before = memory("VmRSS")
+        onnxruntime.InferenceSession(file, options)
+        return memory("VmHWM") - before
+    unimported = memory("VmRSS")
     for module in "loading.lowered", "formats.tflite", "dialects.tflite":
         import_module(f"opweave.{module}")
     import_module("onnx.defs").get_all_schemas()
     before = memory("VmRSS")
+    if what == "imports":
+        return before - unimported
     opweave.load(file, threads=1)
     return memory("VmHWM") - before
 
 
 def in_fresh_process(what: str, file: Path) -> float:
-    return float(subprocess.check_output([sys.executable, __file__, "--measure", what, file]))
+    return float(subprocess.check_output([sys.executable, "-m", "benchmarks.loading", "--measure", what, file]))
 
 
 def main(models: list[Path], scratch: Path) -> None:
@@ -73,10 +83,11 @@ def main(models: list[Path], scratch: Path) -> None:
         seconds = min(in_fresh_process("seconds", file) for _ in range(3))
         try:
             convert(file, scratch / "plain.onnx", Selection())
-            alone = in_fresh_process("peak", scratch / "plain.onnx")
+            alone = in_fresh_process("alone", scratch / "plain.onnx")
         except opweave.ModelError:
             alone = float("nan")
         print(f"{file.name:40}" + "".join(f"{n:9.2f}" for n in (size, seconds, peak, alone, (peak - alone) / size)))
+    print(f"The imports, once for each process, take {in_fresh_process('imports', file):.0f} MB more.")
 
 
 if __name__ == "__main__":
