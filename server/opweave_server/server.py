@@ -97,15 +97,11 @@ class Server:
         # What exists by now lives as long as the process, so the collector need not walk it again.
         gc.freeze()
         self._service.started = True
-        if self._grpc:
-            await self._grpc.report(self._service.ready)
         on_loaded()
 
     async def _drain(self) -> None:
         self._service.close()
         self._service.control.stop()
-        if self._grpc:
-            await self._grpc.report(ready=False)
         await self._service.repository.drain()
         stops = [listener.stop() for listener in self._http]
         await asyncio.gather(*stops, *([self._grpc.stop(_LAST_REPLIES_SECONDS)] if self._grpc else []))

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from opweave_server.observe.logs import LogSettings
-from opweave_server.protocol.errors import BadRequest, NotFound, Unavailable, shown
+from opweave_server.protocol.errors import BadRequest, Unavailable, shown
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.request import Request
 from opweave_server.repository.control import Control
@@ -57,10 +57,8 @@ class Service:
         return {"name": "opweave", "version": installed_version("opweave"), "extensions": _EXTENSIONS}
 
     def why_not_ready(self, name: str, version: str) -> str | None:
-        try:
-            self.repository.find(name, version)
-        except NotFound as error:
-            return str(error)
+        if reason := self.repository.why_not_ready(name, version):
+            return reason
         return None if self._closed_at is None else "the server is shutting down"
 
     async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
@@ -74,7 +72,7 @@ class Service:
         """With no name, every model's; with no version, every version's."""
         chosen = [s for s in self.repository.all_stats() if name in ("", s.name) and version in ("", s.version)]
         if name and not chosen:
-            raise BadRequest(self.why_not_ready(name, version))
+            raise BadRequest(self.why_not_ready(name, version) or f"model '{name}' has not been loaded yet")
         return {"model_stats": [stats.statistics() for stats in chosen]}
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:

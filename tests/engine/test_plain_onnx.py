@@ -172,6 +172,15 @@ def test_a_node_that_rejects_its_values_is_named(load_text):
         model.run({"x": floats(3), "s": [2, 2]})
 
 
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+@pytest.mark.parametrize("divisor", ["d = Identity(b)", "f = Cast <to = 1> (b)  d = CastLike(f, b)", "d = Add(z, b)"])
+def test_the_lowest_integer_over_minus_one_does_not_end_the_process(load_text, dtype, divisor):
+    text = f"g ({dtype}[n] a, {dtype}[n] b) => (q, r) <{dtype} z = {{0}}> {{ {divisor}  q = Div(a, d)  r = Mod(a, d) }}"
+    lowest = np.iinfo(dtype).min
+    answers = load_text(text, binary=True).run({"a": [lowest, 7, -7], "b": [-1, -1, 2]})
+    assert (answers["q"].tolist(), answers["r"].tolist()) == ([lowest, -7, -3], [0, 0, 1])
+
+
 def test_options_are_checked(tmp_path):
     file = save_text(tmp_path / "m.onnx", DENSE, w=floats(300, 4))
     assert opweave.load(file, providers=["cpu"], threads=2).outputs[0].name == "y"

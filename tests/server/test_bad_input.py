@@ -48,7 +48,9 @@ def refused(server, model, body, cause, status=400, headers=()):
         (GOOD | {"outputs": [{"name": "sum", "parameters": {"classification": -1}}]}, "'sum' has classification -1"),
         (GOOD | {"outputs": [{"name": "sum", "parameters": {"binary_data": "no"}}]}, "'sum' has binary_data 'no'"),
         (GOOD | {"id": 5}, "id is 5, not a string"),
-        ({"inputs": [A | {"shape": [2, 3], "data": [0] * 6}, B | {"shape": [3, 3], "data": [0] * 9}]}, "Add|Sub"),
+        (GOOD | {"id": "\ud800"}, "not a string of Unicode text"),
+        ({"inputs": [A], "a\0b": " " * 5000}, "missing input 'b'"),
+        ({"inputs": [A, B | {"shape": [3, 3], "data": [0] * 9}]}, r"batch size: 'a' has \[1\], 'b' has \[3\]"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

@@ -28,6 +28,7 @@ def verdict(request, tmp_path):
     [
         ("float[n, 4] x", "y = Softmax(x)"),
         ("float[n, 4] x", "y = Log(x)"),
+        ("float[n, 4] x", "t = Transpose(x)  s = ReduceSum(t, zero)  y = Transpose(s)"),
         ("int64[n] x", "y = Neg(x)"),
         ("string[n, 1] x", "y = StringConcat(x, x)"),
         ("float[n, 1, h, w] x", "y = MaxPool <kernel_shape = [20, 20]> (x)"),
@@ -45,7 +46,17 @@ def test_models_that_batch(verdict, inputs, nodes):
         ("float[n, 4] x, float k", "y = Mul(x, k)", "input 'k' has no free first axis"),
         ("float[n, 4] x", "y = Transpose(x)", "output 'y' has no free first axis"),
         ("float[n, 4] x", "y = Softmax <axis = 0> (x)", "'y' differs"),
-        ("float[n, 4] x", "m = ReduceMean(x, zero)  y = Sub(x, m)", "'y' differs"),
+        ("float[n, 4] x", "m = ReduceMax(x, zero)  d = Max(m, big)  y = Div(x, d)", "ReduceMax.* mixes rows"),
+        (
+            "int64[n, 16] x",
+            "t = Transpose(x)  a = Concat <axis = 0> (zero, one)  m = ReduceMax(t, a)  y = Sub(m, x)",
+            "differs|mixes",
+        ),
+        (
+            "int64[n, 16] x",
+            "t = Transpose(x)  k = ReduceMax(t, one)  m = ReduceMax(k, zero)  y = Sub(m, x)",
+            "'y' differs",
+        ),
         ("float[n, 4] x", "y = CumSum(x, first)", "'y' differs"),
         ("float[n, 4] x", "y = Gemm <transB = 1> (x, x)", "'y' differs"),
         ("float[n, 4] x", "y = Concat <axis = 0> (x, x)", "8 rows for 4 rows"),

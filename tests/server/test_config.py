@@ -98,6 +98,9 @@ def server(tmp_path_factory, gate):
         "windows/config.pbtxt": f"\ufeff# für\nmax_batch_size: 2{X_AND_Y}\n\n".replace("\n", "\r\n").encode(),
         "unbatched/config.pbtxt": "max_batch_size: 0",
         "whole/config.pbtxt": 'input { name: "x" dims: [-1, 1] }',
+        "subset/config.pbtxt": 'input [{ name: "x" }, { name: "b" }] output { name: "y" }',
+        "subset/1/model.onnx/model.onnx": """g (float[1] x, float[1] b) => (y, z) {
+            y = Abs(t)  t = Neg(x)  z = Add(x, b) }""",
         "renamed/config.pbtxt": 'default_model_filename: "net.onnx"',
         "renamed/1/net.onnx": adder(5),
         "renamed/1/model.onnx": adder(1),
@@ -167,6 +170,11 @@ def test_max_batch_size(server):
 
 def test_default_model_filename(server):
     assert data(ask(server, "renamed", row(0))) == [5]
+
+
+def test_some_of_the_outputs_of_a_model_in_a_folder_of_its_own(server):
+    reply = ask(server, "subset", tensor([3]), tensor([1], name="b"))
+    assert [(output["name"], output["data"]) for output in reply.json["outputs"]] == [("y", [3])]
 
 
 def test_reshape(server, transport):

@@ -163,6 +163,59 @@ def test_an_ensemble_brings_its_steps_and_takes_them_away(explicit):
         assert (serves(server, "both"), serves(server, "a")) == (None, None)
 
 
+def chain(*models):
+    names = ["x", *(f"t{n}" for n in range(len(models) - 1)), "y"]
+    step = 'step { model_name: "%s" input_map { key: "x" value: "%s" } output_map { key: "y" value: "%s" } }'
+    steps = " ".join(step % each for each in zip(models, names, names[1:], strict=False))
+    edges = 'input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }'
+    return f"max_batch_size: 2 {edges} ensemble_scheduling {{ {steps} }}"
+
+
+def test_an_ensemble_follows_its_steps(explicit):
+    server, root, gate = explicit
+    steps = {"held/1/model.onnxtxt": (root / "gated/1/model.onnxtxt").read_bytes(), "step/1/model.onnx": adder(1)}
+    write_files(root, steps | {"e/config.pbtxt": chain("held", "step", "first")})
+    with server.client("http") as client:
+        client.load_model("e")
+        client.unload_model("step")
+        assert not client.is_model_ready("e")
+        write_files(root, {"step/2/model.onnx": adder(10)})
+        client.load_model("e")
+        assert client.is_model_ready("e") and serves(server, "e") == 11
+        gate.close()
+        running = send(server, "e", row(0))
+        gate.wait_until_entered()
+        client.unload_model("e", unload_dependents=True)
+        gate.open()
+        assert data(read_reply(running)) == [11]
+        wait_for(lambda: not client.is_model_ready("step"))
+        assert client.is_model_ready("first")
+
+
+def test_ensembles_that_contain_each_other_fail_even_when_loaded_at_once(explicit):
+    server, root, _ = explicit
+    write_files(root, {"ping/config.pbtxt": chain("pong"), "pong/config.pbtxt": chain("ping")})
+    with ThreadPoolExecutor(2) as pool:
+        replies = list(pool.map(lambda name: server.post(f"/v2/repository/models/{name}/load"), ["ping", "pong"]))
+    assert [reply.status for reply in replies] == [400, 400]
+
+
+def test_a_warm_up_may_call_a_model_that_has_yet_to_load(tmp_path):
+    caller = """
+        import triton_python_backend_utils as pb
+        class TritonPythonModel:
+            def execute(self, requests):
+                call = pb.InferenceRequest(model_name="b", inputs=requests[0].inputs(), requested_output_names=["y"])
+                return [call.exec()]
+    """
+    config = """input { name: "x" data_type: TYPE_FP32 dims: [1, 1] }
+        output { name: "y" data_type: TYPE_FP32 dims: [1, 1] }
+        model_warmup { inputs { key: "x" value { data_type: TYPE_FP32 dims: [1, 1] zero_data: true } } }"""
+    write_files(tmp_path, {"a/1/model.py": caller, "a/config.pbtxt": config, "b.onnx": adder(4)})
+    with Server(tmp_path, "--model-control", "lazy", "--memory-budget", "1GB", "--allow-python") as server:
+        assert serves(server, "a") == 4
+
+
 def test_unloading_lets_the_work_in_flight_finish(explicit):
     server, _, gate = explicit
     server.post("/v2/repository/models/gated/load")
@@ -218,12 +271,15 @@ def test_lazy_loading_happens_once_and_is_retried_when_the_files_change(tmp_path
     write_files(tmp_path, {"m/1/model.py": counter, "m/config.pbtxt": config, "bad.onnx": b"", "other.onnx": adder(1)})
     with Server(tmp_path, "--model-control", "lazy", "--allow-python") as server, ThreadPoolExecutor(16) as pool:
         assert server.get("/v2/health/ready").status == 200 and "imported" not in server.output
+        assert server.get("/v2/models/m/ready").status == 200
         assert list(pool.map(lambda _: serves(server, "m"), range(16))) == [0] * 16
         assert server.output.count("imported") == 1 and ("other", None) in index(server)
         assert server.get("/v2/models/other").json["versions"] == ["1"]
         assert "is empty" in ask(server, "bad", row(0)).json["error"]
         write_files(tmp_path, {"bad.onnx": adder(5)})
         assert serves(server, "bad") == 5
+        write_files(tmp_path, {"late.onnx": adder(6)})
+        assert (serves(server, "late"), serves(server, "never")) == (6, None)
 
 
 def test_the_budget_evicts_the_least_recently_used(tmp_path):

@@ -160,7 +160,29 @@ FILES = {
         """
         class TritonPythonModel:
             def execute(self, requests):
-                return [pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float64([1]))])]
+                name = json.loads(requests[0].parameters())["name"]
+                return [pb_utils.InferenceResponse([pb_utils.Tensor(name, np.float64([0.1]))])]
+        """,
+    ),
+    **python_model(
+        "joiner",
+        "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 60000000 }\n" + X_TO_Y,
+        """
+        class TritonPythonModel:
+            def execute(self, requests):
+                sizes = np.float32([[request.inputs()[0].shape()[1] for request in requests]])
+                return [pb_utils.InferenceResponse([pb_utils.Tensor("y", sizes)]) for _ in requests]
+        """,
+    ),
+    **python_model(
+        "careless",
+        "model_transaction_policy { decoupled: true }\n" + X_TO_Y,
+        """
+        class TritonPythonModel:
+            def execute(self, requests):
+                sender = requests[0].get_response_sender()
+                sender.send(pb_utils.InferenceResponse(error=pb_utils.TritonError("a hiccup")))
+                sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([1]))]))
         """,
     ),
     **python_model("stillborn", X_TO_Y, "import a_missing_package"),
@@ -299,8 +321,20 @@ def test_a_config_from_the_model_itself(server):
     assert data(ask(server, "described", row(4))) == [8]
 
 
-def test_an_output_of_the_wrong_type_is_not_sent(server):
-    assert "output 'y' as float64, and its config says FP32" in ask(server, "mistyped", tensor([1])).json["error"]
+def test_an_output_keeps_its_own_type_but_must_have_a_known_name(server):
+    (output,) = ask(server, "mistyped", tensor([1]), name="y").json["outputs"]
+    assert (output["datatype"], output["data"]) == ("FP64", [0.1])
+    assert "output 'why', which its config lacks" in ask(server, "mistyped", tensor([1]), name="why").json["error"]
+
+
+def test_only_equal_shapes_share_a_batch(server):
+    waiting = [send(server, "joiner", row(*[0] * size)) for size in (2, 3, 3, 2)]
+    assert [data(read_reply(connection)) for connection in waiting] == [[2, 2], [3, 3], [3, 3], [2, 2]]
+
+
+def test_a_decoupled_model_may_go_on_after_an_error_and_forget_to_end(server):
+    error, reply = streamed(server, [("careless", {"x": np.float32([1])}, {})])
+    assert "a hiccup" in str(error) and reply.as_numpy("y") == 1
 
 
 def described(reply):

@@ -40,7 +40,9 @@ OWN_STATE = {
         class TritonPythonModel:
             def execute(self, requests):
                 start, x = (pb.get_input_tensor_by_name(requests[0], name).as_numpy() for name in ("START", "x"))
-                self.total = x if start[0] else self.total + x
+                if x[0] < 0:
+                    raise SystemExit(3)
+                self.total = x if start[0] else getattr(self, "total", 0) + x
                 return [pb.InferenceResponse([pb.Tensor("total", self.total)])]
     """,
 }
@@ -119,6 +121,14 @@ def test_a_model_with_state_of_its_own_gets_one_sequence_at_a_time(server):
     wait_for(lambda: server.metric("opweave_queue_depth", model="own") == 1)
     assert data(ask(server, "own", tensor([2]), sequence_id="a", sequence_end=True)) == [3]
     assert data(read_reply(second)) == [50]
+
+
+def test_a_sequence_does_not_go_on_without_the_process_that_held_its_state(server):
+    assert data(ask(server, "own", tensor([5]), sequence_id="c", sequence_start=True)) == [5]
+    assert ask(server, "own", tensor([-1]), sequence_id="c").status == 500
+    assert "lost its state" in ask(server, "own", tensor([5]), sequence_id="c").json["error"]
+    assert data(ask(server, "own", tensor([1]), sequence_id="c", sequence_start=True)) == [1]
+    assert data(ask(server, "own", tensor([1]), sequence_id="c", sequence_end=True)) == [2]
 
 
 def test_a_sequence_ends_on_the_version_that_it_began_on(server, root):

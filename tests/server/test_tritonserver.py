@@ -63,12 +63,19 @@ def test_a_broken_model_ends_the_server_or_keeps_it_unready(tmp_path):
     write_files(tmp_path, {"good/1/model.onnx": adder(1), "bad/1/model.onnx": b""})
     assert "is empty" in opweave("tritonserver", "--model-repository", tmp_path, *LOOPBACK, status=1).stderr
     for strict, status in ("true", 400), ("false", 200):
-        with triton("--model-repository", tmp_path, "--exit-on-error=false", "--strict-readiness", strict) as server:
+        with triton("--model-repo", tmp_path, "--exit-on-error=false", "--strict-readiness", strict) as server:
             assert server.get("/v2/health/ready").status == status and data(ask(server, "good", row(1))) == [2]
     assert (
         "not supported"
         in opweave("tritonserver", "--model-repository=.", "--http-restricted-api=a:b=c", status=2).stderr
     )
+
+
+def test_a_failed_upload_leaves_the_server_ready(root):
+    with triton("--model-repository", root, "--model-control-mode=explicit") as server, server.client("grpc") as client:
+        with pytest.raises(InferenceServerException, match="is empty"):
+            client.load_model("new", config="{}", files={"file:1/model.onnx": b""})
+        assert client.is_server_ready()
 
 
 def test_grpc_over_mutual_tls(root, tmp_path):

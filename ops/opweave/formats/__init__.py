@@ -16,6 +16,8 @@ class Selection:
 
     outputs: Sequence[str] | None = None
     signature: str | None = None
+    inputs: Sequence[str] = ()
+    """Inputs to keep even if the selected outputs do not need them."""
     state: bool = False
     """Whether the variables become further inputs and outputs, for a caller that keeps them between runs."""
 

@@ -2,15 +2,20 @@
 
 import mmap
 from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from opweave.errors import ModelError, UnknownTensorError
 from opweave.formats import Selection
 from opweave.graph.ir import Graph, Node, Value, node_label
-from opweave.runtime.outline import Outline, OutlineModel, all_nodes, external_files
+from opweave.graph.types import Array, DType
+from opweave.runtime.outline import Outline, OutlineIntegers, OutlineModel, all_nodes, external_files
 from opweave.runtime.session import DOMAINS
+
+_WIDE_INTEGERS: dict[int, DType] = {6: np.dtype(np.int32), 7: np.dtype(np.int64)}
 
 
 def read(file: Path, message: Outline = OutlineModel) -> Outline:
@@ -50,6 +55,7 @@ def adapt(model: Outline, selection: Selection) -> tuple[bool, dict[str, tuple[s
     picked = selection.outputs is not None and list(selection.outputs) != [info.name for info in graph.output]
     if picked:
         _select_outputs(graph, list(selection.outputs or ()))
+        _keep_needed(graph, selection.inputs)
     if not graph.output:
         raise ModelError("the model has no outputs")
     labels = _bypass_zip_maps(graph)
@@ -67,19 +73,26 @@ def _select_outputs(graph: Outline, names: list[str]) -> None:
     del graph.output[:]
     for name in names:
         graph.output.add(name=name).MergeFromString(declarations.get(name, b""))
-    _keep_needed(graph, set(names))
 
 
-def _keep_needed(graph: Outline, needed: set[str]) -> None:
+def _keep_needed(graph: Outline, kept_inputs: Collection[str]) -> None:
     """Drop the standard nodes and the inputs that only other outputs needed: onnxruntime would still run them."""
-    for index in reversed(range(len(graph.node))):
-        node = graph.node[index]
-        if needed.isdisjoint(node.output) and node.domain in DOMAINS:
-            del graph.node[index]
-        else:
-            needed.update(name for inner in all_nodes([node]) for name in inner.input if name)
+    makers = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
+    needed = {info.name for info in graph.output}
+    waiting = [index for index, node in enumerate(graph.node) if node.domain not in DOMAINS]
+    waiting += [makers[name] for name in needed if name in makers]
+    kept: set[int] = set()
+    while waiting:
+        if (index := waiting.pop()) not in kept:
+            kept.add(index)
+            for inner in all_nodes([graph.node[index]]):
+                read = [*inner.input, *(info.name for attribute in inner.attribute for info in attribute.g.output)]
+                needed.update(read)
+                waiting += [makers[name] for name in read if name in makers]
+    for index in sorted(set(range(len(graph.node))) - kept, reverse=True):
+        del graph.node[index]
     for index in reversed(range(len(graph.input))):
-        if graph.input[index].name not in needed:
+        if graph.input[index].name not in needed and graph.input[index].name not in kept_inputs:
             del graph.input[index]
 
 
@@ -101,7 +114,10 @@ def _bypass_zip_maps(graph: Outline) -> dict[str, tuple[str, ...]]:
 
 
 def skeleton(model: Outline) -> Graph:
-    """The model's nodes and how they connect, with no types or weights. Local functions are inlined."""
+    """The model's nodes and how they connect, with local functions inlined.
+
+    The only types are those of int32 and int64 inputs, and the only constants are the axes of reductions.
+    """
     functions = {(function.domain, function.name): function for function in model.functions}
     values: defaultdict[str, Value] = defaultdict(Value)
 
@@ -117,12 +133,31 @@ def skeleton(model: Outline) -> Graph:
                 graph.nodes.append(Node("", "Identity", operands, results))
                 continue
             attributes = {
-                a.name: graph_of(a.g.node, [values[i.name] for i in a.g.input], calling) if a.HasField("g") else a.i
+                a.name: graph_of(a.g.node, [values[i.name] for i in a.g.input], calling)
+                if a.HasField("g")
+                else a.ints[:] or a.i
                 for a in proto.attribute
             }
+            if proto.op_type.startswith("Reduce") and len(operands) > 1 and (axes := operands[1]):
+                axes.const = _integers(constants.get(proto.input[1]))
             label = node_label(*key, proto.name or next(iter(proto.output), ""))
             graph.nodes.append(Node(*key, operands, results, attributes, label))
         return graph
 
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return graph_of(model.graph.node, [values[i.name] for i in model.graph.input if i.name not in weights], frozenset())
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    inputs = [info for info in model.graph.input if info.name not in constants]
+    for info in inputs:
+        values[info.name].dtype = _WIDE_INTEGERS.get(info.type.tensor_type.elem_type)
+    constants |= {n.output[0]: n.attribute[0] for n in model.graph.node if n.op_type == "Constant" and n.attribute}
+    return graph_of(model.graph.node, [values[info.name] for info in inputs], frozenset())
+
+
+def _integers(constant: Outline) -> Array | None:
+    """The int64 values of an initializer, or of a Constant's attribute."""
+    if constant is None:
+        return None
+    if getattr(constant, "ints", None):
+        return np.array(constant.ints)
+    tensor: Outline = getattr(constant, "t", constant)
+    content = OutlineIntegers.FromString(tensor.SerializeToString())
+    return np.append(content.int64_data, np.frombuffer(content.raw_data, np.int64, len(content.raw_data) // 8))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 from onnx import numpy_helper, version_converter
 
@@ -41,6 +42,8 @@ class StandardOps:
         if source.bodies:
             return self._with_bodies(source, inputs, attributes)
         node = Node(source.domain, source.op, inputs, [value and Value() for value in source.outputs], attributes)
+        if node.qualified_op in ("Div", "Mod") and (safe := _division_that_cannot_trap(node)):
+            return [safe]
         written, current = find_schema(node, self._opsets), find_schema(node, self._builder.opsets)
         if written and (current is None or written.since_version != current.since_version):
             return self._converted(node)
@@ -110,6 +113,15 @@ class StandardOps:
         stacked = map(control.stacked, scanned, attributes.get("scan_output_axes", [0] * len(scanned)))
         outputs = [self._builder.value(value) for value in (*state, *stacked)]
         return self._builder.append(Node("", "Scan", [*inputs], [*outputs], attributes | {"body": body})).results
+
+
+def _division_that_cannot_trap(node: Node) -> Value | None:
+    """The processor traps on the lowest integer over -1, and that would end the whole process."""
+    a, b = node.inputs
+    if b is None or b.dtype not in (np.int32, np.int64) or (b.const is not None and (b.const != -1).all()):
+        return None
+    sign = 1 - 2 * cast(op.Equal(b, -1), b.dtype)
+    return a / (b * sign) * sign if node.op == "Div" else op.Mod(a, b * sign, **node.attributes)
 
 
 def _sliced(value: Value, axis: int) -> Value:

@@ -26,6 +26,19 @@ _SIZED_BY_VALUES = {
 }
 
 
+# After these, the first axis may be another than it was.
+_MOVE_AXES = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Einsum", "LSTM", "GRU", "RNN"}
+_MOVE_AXES |= {"Gather", "GatherND", "ScatterND", "ScatterElements", "NonZero", "Where", "MatMul", "Gemm", "OneHot"}
+# The inputs whose type the result has, where that is not the first alone.
+_TYPED_BY = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Concat", "MatMul"), slice(None)),
+    **dict.fromkeys(("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Shape", "Size"), slice(0)),
+    **dict.fromkeys(("ConstantOfShape", "DequantizeLinear", "OneHot", "EmbedLayerNormalization"), slice(0)),
+    **dict.fromkeys(("Where", "CastLike"), slice(1, None)),
+}
+_INT32_AND_INT64_CODES = (6, 7)
+
+
 @dataclass(frozen=True)
 class Traits:
     mixes_rows: str | None = None
@@ -35,28 +48,51 @@ class Traits:
 
 
 def analyse(graph: Graph) -> Traits:
-    from_data = set(graph.inputs)
+    from_data, batch_first = set(graph.inputs), set(graph.inputs)
     mixer, steady = None, True
     for node in graph.walk():
         carries_data = [value in from_data for value in node.inputs]
         if node.bodies or (any(carries_data) and node.op not in ("Shape", "Size")):
             from_data.update(node.results, *(body.inputs for body in node.bodies.values()))
-        if mixer is None and _mixes_rows(node, carries_data):
+            keeps_axes = not (node.kernel or node.bodies or node.op in _MOVE_AXES)
+            if keeps_axes and all(value in batch_first for value in node.inputs if value in from_data):
+                batch_first.update(node.results)
+        if mixer is None and _mixes_rows(node, from_data, batch_first):
             mixer = node.label
         if node.kernel or node.bodies or any(carries_data[_SIZED_BY_VALUES.get(node.op, len(carries_data)) :]):
             steady = False
     return Traits(mixer, steady)
 
 
-def _mixes_rows(node: Node, carries_data: list[bool]) -> bool:
-    if node.kernel and node.kernel.mixes_rows:
+def _mixes_rows(node: Node, from_data: set[Value], batch_first: set[Value]) -> bool:
+    if (node.kernel and node.kernel.mixes_rows) or node.op in _MIX_ROWS or node.attributes.get("training_mode"):
         return True
-    if node.op in _MIX_ROWS or node.attributes.get("training_mode"):
-        return True
-    # Trial data can miss a reduction over everything, as when it only feeds a threshold.
-    return node.op.startswith("Reduce") and carries_data[0] and _has_no_axes(node)
+    if not node.op.startswith("Reduce") or node.inputs[0] not in from_data:
+        return False
+    # Trial data can miss a reduction over the batch, as when it only feeds a threshold.
+    operand = node.inputs[1] if len(node.inputs) > 1 else None
+    axes = operand.const if operand else node.attributes.get("axes", ())
+    if axes is None:
+        return False
+    return (
+        (0 in axes and node.inputs[0] in batch_first) if len(axes) else not node.attributes.get("noop_with_empty_axes")
+    )
 
 
-def _has_no_axes(node: Node) -> bool:
-    axes: Value | None = node.inputs[1] if len(node.inputs) > 1 else None
-    return axes is None and "axes" not in node.attributes and not node.attributes.get("noop_with_empty_axes")
+def may_divide_by_given_integers(graph: Graph, integer_inputs: set[Value]) -> bool:
+    """Whether a request might choose the divisor of an int32 or int64 division. This needs no types but the inputs'."""
+    from_data, integers = set(graph.inputs), set(integer_inputs)
+    for node in graph.walk():
+        if node.op in ("Div", "Mod") and node.inputs[-1] in integers:
+            return True
+        if node.bodies or (not from_data.isdisjoint(node.inputs) and node.op not in ("Shape", "Size")):
+            from_data.update(node.results)
+            if node.op == "Cast":
+                is_integer = node.attributes.get("to") in _INT32_AND_INT64_CODES
+            else:
+                is_integer = not integers.isdisjoint(node.inputs[_TYPED_BY.get(node.op, slice(1))])
+            integers.update(node.results if is_integer else ())
+        for body in node.bodies.values():
+            from_data.update(body.inputs)
+            integers.update(inner for inner, outer in zip(body.inputs, node.inputs, strict=False) if outer in integers)
+    return False

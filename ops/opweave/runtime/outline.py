@@ -10,9 +10,9 @@ from opweave.descriptors import private_pool
 Outline: TypeAlias = Any
 """A message of proto/onnx_outline.proto. ONNX's own messages have the same fields, so they will do as well."""
 
-OutlineModel: Any = GetMessageClass(
-    private_pool("opweave.runtime", "onnx_outline.desc").FindMessageTypeByName("opweave.outline.Model")
-)
+_POOL = private_pool("opweave.runtime", "onnx_outline.desc")
+OutlineModel: Any = GetMessageClass(_POOL.FindMessageTypeByName("opweave.outline.Model"))
+OutlineIntegers: Any = GetMessageClass(_POOL.FindMessageTypeByName("opweave.outline.Integers"))
 
 
 def without_unknown_fields(model: Outline) -> Outline:

@@ -128,7 +128,7 @@ def explain(error: Exception) -> str:
     """One of onnxruntime's messages, without its status codes and C++ locations."""
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", one_line(error))
     message = re.sub(
-        r"\S+\.(?:cc|cpp|h):\d+ (?:[^()]*?onnxruntime::.*?\)(?: const)?(?: \[with .*?\])?|\w+) ", "", message
+        r"\S+\.(?:cc|cpp|h):\d+ (?:[^()]*?onnxruntime::.*?\)(?: const)?(?: \[with .*?\])?|\w+(?:\(\))?) ", "", message
     )
     *_, (op, name, cause) = [("", "", message), *_FAILED_NODE.findall(message)]
     if not op:

@@ -31,9 +31,20 @@ _NO_MEANING = (
     *("--min-supported-compute-capability", "--backend-config", "--backend-directory", "--repoagent-directory"),
     *("--model-load-thread-count", "--http-thread-count", "--grpc-infer-allocation-pool-size", "--metrics-interval-ms"),
     *("--buffer-manager-thread-count", "--id", "--allow-sagemaker", "--allow-vertex-ai", "--cache-directory"),
+    *("--rate-limit", "--rate-limit-resource", "--reuse-http-port", "--reuse-grpc-port", "--model-load-retry-count"),
+    *("--grpc-infer-response-compression-level", "--grpc-infer-thread-count", "--trace-log-frequency"),
 )
-# Passing over these would leave open what the user meant to close.
-_REFUSED = ("--http-restricted-api", "--grpc-restricted-protocol")
+# Passing over these would leave open what the user meant to close, or change what a model is given.
+_REFUSED: tuple[str, ...] = ("--http-restricted-api", "--grpc-restricted-protocol", "--model-config-name")
+_REFUSED += ("--http-header-forward-pattern", "--grpc-header-forward-pattern")
+# Older spellings of the settings in --trace-config and --cache-config.
+_OLD_TRACE_FLAGS = {
+    "--trace-level": "level",
+    "--trace-rate": "rate",
+    "--trace-count": "count",
+    "--trace-file": "triton,file",
+}
+_OLD_CACHE_FLAG = "--response-cache-byte-size"
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -47,10 +58,14 @@ def _repeated_options(function: Any) -> Any:
     for name, port in _PORTS.items():
         decorators += [
             _switch(f"--allow-{name.lower()}", True),
-            click.option(f"--{name.lower()}-address", default="0.0.0.0", metavar="ADDRESS", show_default=True),
+            click.option(
+                f"--{name.lower()}-address",
+                metavar="ADDRESS",
+                show_default="the HTTP address" if name == "metrics" else "0.0.0.0",
+            ),
             click.option(f"--{name.lower()}-port", default=port, type=click.IntRange(0, 65535), show_default=True),
         ]
-    decorators += [click.option(flag, hidden=True) for flag in _GRPC_OPTIONS]
+    decorators += [click.option(flag, hidden=True) for flag in (*_GRPC_OPTIONS, *_OLD_TRACE_FLAGS, _OLD_CACHE_FLAG)]
     decorators += [
         click.option(f, hidden=True, multiple=True, is_flag=False, flag_value="") for f in _NO_MEANING + _REFUSED
     ]
@@ -59,7 +74,20 @@ def _repeated_options(function: Any) -> Any:
     return function
 
 
-@click.command("tritonserver", epilog="docs/migrating.md lists the other flags that are accepted.")
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Like Triton, take any beginning of a flag that fits only one, such as --model-repo."""
+        known = [name for parameter in self.get_params(ctx) for name in parameter.opts]
+
+        def completed(argument: str) -> str:
+            given, equals, value = argument.partition("=")
+            fitting = [name for name in known if name.startswith(given)] if given.startswith("--") else []
+            return fitting[0] + equals + value if len(fitting) == 1 else argument
+
+        return super().parse_args(ctx, list(map(completed, args)))
+
+
+@click.command("tritonserver", cls=_Command, epilog="docs/migrating.md lists the other flags that are accepted.")
 @click.option(
     "--model-repository",
     "--model-store",
@@ -109,8 +137,11 @@ def command(**flags: Any) -> None:
     for flag in (*_NO_MEANING, "--strict-model-config", "--disable-auto-complete-config"):
         if flags[_key(flag)]:
             log.warning("%s is ignored: it has no meaning here", flag)
+    flags["metrics_address"] = flags["metrics_address"] or flags["http_address"]
+    old_trace = {key: flags[_key(flag)] for flag, key in _OLD_TRACE_FLAGS.items() if flags[_key(flag)]}
+    old_cache = {"local,size": flags[_key(_OLD_CACHE_FLAG)] or "0"}
     addresses = {
-        name: Address(flags[f"{name.lower()}_address"], flags[f"{name.lower()}_port"])
+        name: Address(flags[f"{name.lower()}_address"] or "0.0.0.0", flags[f"{name.lower()}_port"])
         for name in _PORTS
         if flags[f"allow_{name.lower()}"]
     }
@@ -125,11 +156,11 @@ def command(**flags: Any) -> None:
             allow_shared_memory=flags["allow_client_shm"],
             threads=flags["threads"],
             providers=flags["providers"],
-            cache_bytes=_cache_bytes(_pairs(flags["cache_config"])),
+            cache_bytes=_cache_bytes(old_cache | _pairs(flags["cache_config"])),
             strict_readiness=flags["strict_readiness"],
             exit_on_error=flags["exit_on_error"],
             logs=logs,
-            tracer=_tracer(_pairs(flags["trace_config"])),
+            tracer=_tracer(old_trace | _pairs(flags["trace_config"])),
         )
     )
 

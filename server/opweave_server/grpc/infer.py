@@ -73,22 +73,23 @@ class _StreamedRequest(_GrpcRequest):
             self.stream.stop_waiting_for(self)
         super().decode(signature)
 
-    def send_more(self, reply: Message) -> None:
-        reply.parameters[_FINAL].bool_param = False
-        self.stream.outbox.put_nowait(_StreamResponse(infer_response=reply))
+    def send_more(self, reply: Message | Refusal) -> None:
+        self.stream.outbox.put_nowait(self._response(reply, final=False))
 
     def send(self, reply: Message | None) -> None:
         if reply is None and self.parameters.get("triton_enable_empty_final_response") is not True:
             return self.stream.finish(self, None)
-        return self.stream.finish(self, self._last(reply, ""))
+        return self.stream.finish(self, self._response(reply, final=True))
 
     def refuse(self, refusal: Refusal) -> None:
-        self.stream.finish(self, self._last(None, encodable(str(refusal))))
+        self.stream.finish(self, self._response(refusal, final=True))
 
-    def _last(self, reply: Message | None, error: str) -> Message:
-        identity = {key: getattr(self.message, key) for key in ("id", "model_name", "model_version")}
-        response = _StreamResponse(error_message=error, infer_response=identity if reply is None else reply)
-        response.infer_response.parameters[_FINAL].bool_param = True
+    def _response(self, reply: Message | Refusal | None, final: bool) -> Message:
+        error = encodable(str(reply)) or reply.grpc_code if isinstance(reply, Refusal) else ""
+        if error or reply is None:
+            reply = {key: getattr(self.message, key) for key in ("id", "model_name", "model_version")}
+        response = _StreamResponse(error_message=error, infer_response=reply)
+        response.infer_response.parameters[_FINAL].bool_param = final
         return response
 
 

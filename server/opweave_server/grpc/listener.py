@@ -1,9 +1,10 @@
 """The gRPC port: inference, health and reflection."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -17,6 +18,7 @@ from opweave_server.protocol.messages import POOL, Message, message_class
 from opweave_server.service import Service
 
 SERVICE_NAME = "inference.GRPCInferenceService"
+_WATCH_SECONDS = 0.2
 _MOST_MESSAGE_BYTES = 2**31 - 1
 # Error texts travel in a header, of which clients take about 8 kB, with each byte past ASCII written as three.
 _MOST_ERROR_BYTES = 2000
@@ -33,6 +35,29 @@ class Tls:
 class GrpcSettings:
     options: Mapping[str, int] = field(default_factory=dict)
     tls: Tls | None = None
+
+
+class _Health:
+    """The standard health service. Readiness is worked out for each call, so it cannot go stale."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def _status(self, name: str) -> health_pb2.HealthCheckResponse:
+        status = "SERVING" if self._service.ready else "NOT_SERVING"
+        return health_pb2.HealthCheckResponse(status=status if name in ("", SERVICE_NAME) else "SERVICE_UNKNOWN")
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> health_pb2.HealthCheckResponse:
+        if request.service not in ("", SERVICE_NAME):
+            await context.abort(grpc.StatusCode.NOT_FOUND)
+        return self._status(request.service)
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest, _: Any) -> AsyncIterator[Message]:
+        last = None
+        while True:
+            if (status := self._status(request.service)) != last:
+                yield (last := status)
+            await asyncio.sleep(_WATCH_SECONDS)
 
 
 class GrpcListener:
@@ -52,8 +77,7 @@ class GrpcListener:
         handlers["ModelInfer"] = _unary(partial(infer, service))
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(stream_infer, service))
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
-        self._health: Any = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(cast(Any, _Health(service)), self._server)
         for file in health_pb2.DESCRIPTOR, reflection_pb2.DESCRIPTOR:
             POOL.AddSerializedFile(file.serialized_pb)
         reflection.enable_server_reflection(
@@ -67,14 +91,7 @@ class GrpcListener:
             self._server.add_insecure_port(address)
 
     async def start(self) -> None:
-        await self.report(ready=False)
         await self._server.start()
-
-    async def report(self, ready: bool) -> None:
-        """Set what the standard health service answers."""
-        status = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
-        for name in "", SERVICE_NAME:
-            await self._health.set(name, status)
 
     async def stop(self, grace: float) -> None:
         await self._server.stop(grace)

@@ -71,7 +71,7 @@ def _model_routes(service: Service) -> APIRouter:
     @model_route(router, "POST", "/infer", openapi_extra=schemas.INFER)
     async def infer(request: Request, name: str, version: str = "") -> Response:
         """Run a model. Tensors may also follow the JSON as bytes; see Inference-Header-Content-Length."""
-        waiter = Waiter()
+        waiter = Waiter(request)
         body = await body_of(request, service)
         return await waiter.infer(service, name, version, HttpRequest(body, Options.of(request.headers), waiter))
 

@@ -10,7 +10,9 @@ from opweave_server.http.infer import Reply, error_reply
 from opweave_server.observe.logs import log
 
 
-async def call_app(app: ASGIApp, method: str, url: bytes, headers: Mapping[str, str], body: bytes) -> Reply:
+async def call_app(
+    app: ASGIApp, method: str, url: bytes, headers: Mapping[str, str], body: bytes, began: float
+) -> Reply:
     path, _, query = url.partition(b"?")
     scope = {
         "type": "http",
@@ -18,6 +20,7 @@ async def call_app(app: ASGIApp, method: str, url: bytes, headers: Mapping[str, 
         "http_version": "1.1",
         "method": method,
         "scheme": "http",
+        "state": {"began": began},
         "path": unquote(path),
         "raw_path": path,
         "root_path": "",

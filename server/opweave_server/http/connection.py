@@ -38,6 +38,7 @@ class _Head(NamedTuple):
     route: tuple[str, str, Options] | None
     """The model, version and options of a request that takes the short path."""
     needs_attention: bool
+    is_last: bool
 
 
 class _Stop(Exception):
@@ -138,7 +139,7 @@ class HttpConnection(asyncio.Protocol):
         if len(body) > self._limit:
             self._refuse_size()
             raise _Stop
-        if not self._parser.should_keep_alive():
+        if head.is_last:
             self._closing = self._deaf = True
         if head.route and self._service:
             name, version, options = head.route
@@ -159,7 +160,9 @@ class HttpConnection(asyncio.Protocol):
         match = _INFER_URL.fullmatch(self._url) if method == b"POST" and "content-encoding" not in headers else None
         route = (unquote(match[1]), unquote(match[2] or b""), Options.of(headers)) if match else None
         unusual = "expect" in headers or "upgrade" in headers or int(headers.get("content-length", 0)) > self._limit
-        return _Head(method, self._url, dict(self._raw_headers), headers, route, unusual)
+        # An HTTP/1.0 client only keeps a connection if the reply says so, and ours do not.
+        is_last = not self._parser.should_keep_alive() or self._parser.get_http_version() == "1.0"
+        return _Head(method, self._url, dict(self._raw_headers), headers, route, unusual, is_last)
 
     def _attend_to(self, head: _Head) -> None:
         self._upgrading = self._parser.should_upgrade()
@@ -180,7 +183,9 @@ class HttpConnection(asyncio.Protocol):
         return self.data_received(b"%s %s HTTP/1.1\r\n%s\r\n%s" % (head.method, head.url, b"".join(lines), rest))
 
     def _call_app(self, head: _Head, body: bytes) -> None:
-        task = asyncio.ensure_future(call_app(self._app, head.method.decode(), head.url, head.headers, body))
+        task = asyncio.ensure_future(
+            call_app(self._app, head.method.decode(), head.url, head.headers, body, self._began)
+        )
         self._replies[task] = None
         if head.method == b"HEAD":
             self._headless.add(task)

@@ -45,7 +45,8 @@ async def json_object(request: Request, service: Service) -> dict[str, Any]:
 class Waiter:
     """The client of an inference request that a route awaits."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: Request) -> None:
+        self._began: float = request.state.began
         self._reply = asyncio.Future[Reply]()
 
     def answer(self, request: InferRequest, reply: Reply) -> None:
@@ -53,7 +54,7 @@ class Waiter:
             self._reply.set_result(reply)
 
     async def infer(self, service: Service, name: str, version: str, request: InferRequest) -> Response:
-        service.infer(name, version, request)
+        service.infer(name, version, request, self._began)
         try:
             return as_response(await self._reply)
         except asyncio.CancelledError:

@@ -45,7 +45,7 @@ def v1_routes(service: Service) -> APIRouter:
     @route("POST", ":predict", openapi_extra=request_body({"instances": [[1, 2, 3]]}))
     async def predict(request: Request, name: str, version: str = "", label: str = "") -> Response:
         """Run a model on `instances`, a row at a time, or on `inputs`, a tensor at a time."""
-        waiter = Waiter()
+        waiter = Waiter(request)
         prediction = _Prediction(await body_of(request, service), Options.of(request.headers), waiter)
         return await waiter.infer(service, name, await version_of(name, version, label), prediction)
 

@@ -43,7 +43,7 @@ def decode(request: Request, signature: Signature, message: Message) -> None:
         signature.add_input(inputs, incoming, array)
     if used < len(raw):
         raise BadRequest(f"the request has {len(raw)} raw_input_contents for {used} inputs")
-    signature.check_complete(inputs)
+    signature.check_together(inputs)
     wanted = [signature.wanted(output.name, parameter_values(output.parameters)) for output in message.outputs]
     request.wanted = wanted or signature.all_outputs()
 

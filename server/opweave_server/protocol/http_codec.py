@@ -8,7 +8,7 @@ from opweave.graph.types import Array
 from opweave_server.protocol import json_tensors
 from opweave_server.protocol.binary import read_binary, write_binary
 from opweave_server.protocol.datatypes import dtype_of
-from opweave_server.protocol.errors import BadRequest, shown
+from opweave_server.protocol.errors import BadRequest, encodable, shown
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Incoming, Signature
@@ -41,7 +41,7 @@ def decode(request: Request, signature: Signature, body: bytes, json_length: int
         signature.add_input(inputs, incoming, array)
     if at != len(body):
         raise BadRequest(f"the body has {len(body) - at} bytes that no input's binary_data_size accounts for")
-    signature.check_complete(inputs)
+    signature.check_together(inputs)
     if len(document) == 1:
         request.wanted = signature.all_outputs()
     else:
@@ -71,8 +71,8 @@ def _read_input(
 
 def _decode_options(request: Request, signature: Signature, document: dict[str, Any]) -> None:
     request.id, request.parameters = document.get("id"), _parameters(document)
-    if request.id is not None and not isinstance(request.id, str):
-        raise BadRequest(f"the request's id is {shown(request.id)}, not a string")
+    if request.id is not None and not (isinstance(request.id, str) and request.id == encodable(request.id)):
+        raise BadRequest(f"the request's id is {shown(request.id)}, not a string of Unicode text")
     binary = request.parameters.get("binary_data_output", False)
     if not isinstance(binary, bool):
         raise BadRequest(f"the parameter binary_data_output is {shown(binary)}, not true or false")

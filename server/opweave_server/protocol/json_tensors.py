@@ -56,11 +56,12 @@ def parse_request(body: bytes) -> Any:
         except RuntimeError:
             # A failed request's traceback may still hold the shared parser's last document.
             document = simdjson.Parser().parse(body)
-    except (ValueError, RuntimeError):
+        request = _opened(document, keep="inputs")
+        if isinstance(request, dict) and isinstance(request.get("inputs"), simdjson.Array):
+            request["inputs"] = [_opened(tensor, keep="data") for tensor in request["inputs"]]
+    except (ValueError, RuntimeError, KeyError, RecursionError):
+        # simdjson refuses bare NaN, and cannot look up a key that holds a NUL.
         return parse(body)
-    request = _opened(document, keep="inputs")
-    if isinstance(request, dict) and isinstance(request.get("inputs"), simdjson.Array):
-        request["inputs"] = [_opened(tensor, keep="data") for tensor in request["inputs"]]
     return request
 
 

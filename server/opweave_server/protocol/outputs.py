@@ -3,12 +3,14 @@
 import numpy as np
 
 from opweave.graph.types import Array
+from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.signature import Signature, Wanted
 
 
 def presented(signature: Signature, wanted: Wanted, array: Array) -> tuple[str, Array]:
     """The datatype and the tensor to send."""
-    datatype, quantization = wanted.port.datatype, wanted.port.quantization
+    # A Python model may answer with another type than its config says.
+    datatype, quantization = datatype_of(array.dtype) or wanted.port.datatype, wanted.port.quantization
     if wanted.dequantize and quantization:
         steps = array.astype(np.int64) - quantization.zero_point
         datatype, array = "FP32", np.asarray(steps * quantization.scale, np.float32)

@@ -135,11 +135,16 @@ class Signature:
             array = _quantized(array, port.quantization)
         inputs[port.name] = array
 
-    def check_complete(self, inputs: Collection[str]) -> None:
+    def check_together(self, inputs: Mapping[str, Array]) -> None:
         if len(inputs) < len(self.inputs):
-            missing = [port for port in self.inputs if not port.optional and port.name not in inputs]
-            if missing:
-                raise BadRequest(f"missing input {_names(missing)} of model '{self.name}'")
+            self.check_complete(inputs)
+        if self.most_rows and len({array.shape[:1] for array in inputs.values()}) > 1:
+            sizes = ", ".join(f"'{name}' has {list(array.shape[:1])}" for name, array in inputs.items())
+            raise BadRequest(f"the inputs differ in their batch size: {sizes}")
+
+    def check_complete(self, inputs: Collection[str]) -> None:
+        if missing := [port for port in self.inputs if not port.optional and port.name not in inputs]:
+            raise BadRequest(f"missing input {_names(missing)} of model '{self.name}'")
 
     def all_outputs(self, binary: bool = False) -> list[Wanted]:
         return self._all_outputs[binary]

@@ -46,7 +46,7 @@ def decode(request: Request, signature: Signature, body: bytes) -> bool:
         else:
             array = json_tensors.read_json(incoming, values)
         signature.add_input(request.inputs, incoming, array)
-    signature.check_complete(request.inputs)
+    signature.check_together(request.inputs)
     return in_rows
 
 

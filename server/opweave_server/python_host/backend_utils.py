@@ -112,6 +112,11 @@ class InferenceResponseSender:
     def __init__(self, key: int) -> None:
         self._key = key
 
+    def __del__(self) -> None:
+        # As in Triton, a request ends once the model has let go of it.
+        if not self.closed:
+            link.dropped.put(self._key)
+
     @property
     def closed(self) -> bool:
         return self._key not in link.cancelled

@@ -15,6 +15,8 @@ class Link:
         self.batches = queue.SimpleQueue[Any]()
         """What to execute, and None when it is time to stop."""
         self.cancelled: dict[int, bool] = {}
+        self.dropped = queue.SimpleQueue[int]()
+        """The requests that the model let go of without ending them. A finaliser cannot safely send by itself."""
         self._reading = False
         self._sending = threading.Lock()
         self._call_numbers = itertools.count()
@@ -27,6 +29,7 @@ class Link:
     def read(self) -> None:
         """Sort the server's messages, until it says to stop or is gone."""
         self._reading = True
+        threading.Thread(target=self._end_dropped, daemon=True).start()
         with suppress(EOFError, OSError):
             while (message := self.connection.recv())[0] != "stop":
                 kind, first, *rest = message
@@ -38,6 +41,12 @@ class Link:
                 elif kind == "answer":
                     (self._calls.pop(first) if rest[-1] else self._calls[first]).put(rest)
         self.batches.put(None)
+
+    def _end_dropped(self) -> None:
+        while True:
+            key = self.dropped.get()
+            del self.cancelled[key]
+            self.send("reply", key, None, None, True)
 
     def call(self, *request: Any) -> Iterator[tuple[Any, Any]]:
         """Send a request to another model now. The result yields its answers or error, once for each reply."""

@@ -1,13 +1,13 @@
 """--memory-budget: idle models make room for others, the least recently used first."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from opweave import ModelError
 from opweave_server.repository import memory
 from opweave_server.repository.discovery import Fingerprint
 from opweave_server.repository.entry import Entry
-from opweave_server.repository.version import Version
+from opweave_server.repository.version import Load, Version
 
 # How long a load waits for busy models to fall idle. After that it goes over the budget rather than fail.
 _PATIENCE_SECONDS = 2
@@ -22,7 +22,7 @@ class Budget:
         # Loads take turns, so that the memory that the process gains belongs to one model.
         self._turn = asyncio.Lock()
 
-    async def admit(self, load: Callable[[], Awaitable[Version]], files: Fingerprint) -> Version:
+    async def admit(self, load: Load, files: Fingerprint) -> Version:
         """Load a version, once there is room for it."""
         on_disk = sum(max(size, 0) for _, size, _, _ in files)
         if on_disk > self._limit:

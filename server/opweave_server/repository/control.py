@@ -1,7 +1,7 @@
 """When models load: at start, as their files change, by request, or on first use."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from opweave_server.repository.discovery import Fingerprint, Found, fingerprint
 from opweave_server.repository.entry import Entry
 from opweave_server.repository.repository import Repository
 from opweave_server.repository.sources import Sources
+from opweave_server.repository.version import Version
 
 MODES = ("none", "poll", "explicit", "lazy")
 # Files that look the same twice, this far apart, are taken to be whole.
@@ -31,16 +32,20 @@ class Control:
     def __init__(self, repository: Repository, sources: Sources, settings: ControlSettings, scratch: Path) -> None:
         self.repository, self.settings = repository, settings
         self._sources, self._scratch = sources, scratch
+        self._scanning: asyncio.Task[dict[str, Found]] | None = None
         self._polling: asyncio.Task[None] | None = None
         self._take_in(sources.scan())
         if unknown := [name for name in settings.at_start if name != "*" and name not in repository.entries]:
             raise ModelError(f"--load-model names '{unknown[0]}', which is not in the repository")
+        if settings.mode == "lazy":
+            repository.look_for_new_models = self._shared_rescan
 
     async def start(self) -> None:
         every = self.settings.mode in ("none", "poll") or "*" in self.settings.at_start
         for name, entry in list(self.repository.entries.items()):
             # An ensemble before it may have loaded it already.
-            if (every or name in self.settings.at_start) and entry.tried is None:
+            entry.asked_for = every or name in self.settings.at_start
+            if entry.asked_for and entry.tried is None:
                 await self.repository.load(entry)
         if self.settings.mode == "poll":
             self._polling = asyncio.ensure_future(self._poll())
@@ -71,8 +76,18 @@ class Control:
         if found is None:
             raise BadRequest(f"failed to load {shown(name)}: it is not in the repository")
         entry = self.repository.entries.setdefault(name, Entry(found))
-        before = entry.found
+        before, entry.asked_for = entry.found, True
         await self.repository.load(entry, found, config)
+        if steps := [self.repository.entries[step] for step in self.repository.steps_of(name) & on_disk.keys()]:
+            # As in Triton, an ensemble's steps follow their files with it. It is then checked against them again.
+            for step in steps:
+                if step is not entry and not step.found.uploaded and step.config_override is None:
+                    await self.repository.load(step, on_disk[step.found.name])
+            await self.repository.load(entry, found, config)
+        if found.uploaded and not entry.serving:
+            # Nothing of it is left that could make the server unready.
+            del self.repository.entries[name]
+            upload.discard(found)
         for unused in [each for each in (before, found) if each is not entry.found]:
             upload.discard(unused)
         if entry.failure:
@@ -82,12 +97,21 @@ class Control:
         """Triton calls an ensemble's steps its dependents."""
         self._check_mode()
         if entry := self.repository.entries.get(name):
-            entry.on_demand = self.settings.mode == "lazy"
+            entry.on_demand, entry.asked_for = self.settings.mode == "lazy", False
             steps, entry.depends_on = entry.depends_on, set()
-            await self.repository.unload(entry)
-            for step in steps if with_dependents else ():
-                if not any(step in other.depends_on for other in self.repository.entries.values()):
-                    await self.unload(step, with_dependents)
+            busy = await self.repository.unload(entry)
+            if with_dependents:
+                unloading = self.repository.spawn(self._unload_steps(steps, after=busy))
+                if not busy:
+                    await asyncio.shield(unloading)
+
+    async def _unload_steps(self, steps: set[str], after: Sequence[Version]) -> None:
+        for version in after:
+            await version.pipeline.drain()
+        entries = self.repository.entries
+        for step in steps & entries.keys():
+            if not (entries[step].asked_for or any(step in other.depends_on for other in entries.values())):
+                await self.unload(step, with_dependents=True)
 
     def _check_mode(self) -> None:
         if self.settings.mode not in ("explicit", "lazy"):
@@ -102,6 +126,12 @@ class Control:
             raise BadRequest(str(error)) from error
         self._take_in(found)
         return found
+
+    def _shared_rescan(self) -> Awaitable[object]:
+        """However many requests name unknown models, one scan runs at a time."""
+        if self._scanning is None or self._scanning.done():
+            self._scanning = asyncio.ensure_future(self._rescan())
+        return asyncio.shield(self._scanning)
 
     def _take_in(self, found: Mapping[str, Found]) -> None:
         """List the new models, and forget those that are gone and not in use."""

@@ -90,6 +90,10 @@ def fingerprint(found: Found, version: int | None = None) -> Fingerprint:
     return tuple(_file_states(found.folder or found.versions[1], others, depth=8))
 
 
+def program_files(files: Fingerprint) -> Fingerprint:
+    return tuple(file for file in files if file[0].endswith((".py", CONFIG_FILE)))
+
+
 def _file_states(path: Path, skipped: Sequence[Path], depth: int) -> Iterator[tuple[str, int, int, int]]:
     try:
         if not path.is_dir():

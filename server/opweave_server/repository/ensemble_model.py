@@ -1,10 +1,12 @@
 """Checks an ensemble's steps against their models, and puts them in order."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from opweave.graph.types import shapes_agree
-from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.errors import NotFound, Refusal
 from opweave_server.protocol.signature import Port, Signature
 from opweave_server.repository import ports
 from opweave_server.repository.config import Config
@@ -23,6 +25,11 @@ async def load_ensemble(order: Order, acquire: Callable[[str, str], Awaitable[Ve
         version = str(entry.model_version) if entry.model_version > 0 else ""
         step = Step(entry.model_name, version, dict(entry.input_map), dict(entry.output_map))
         try:
+            # A step that leaves the version out has 0, and then means the latest unless there is a version 0.
+            with suppress(NotFound):
+                if entry.model_version == 0:
+                    await acquire(step.model, "0")
+                    step = replace(step, version="0")
             steps[step] = (await acquire(step.model, step.version)).pipeline.signature
         except Refusal as refusal:
             raise config.error(f"{_FIELD}.model_name", f"step '{step.model}': {refusal}", step.model) from None

@@ -22,6 +22,8 @@ class Entry:
     found: Found
     on_demand: bool = False
     """Whether a request loads it: in lazy mode, and after it was evicted."""
+    asked_for: bool = False
+    """Whether it was loaded for its own sake, and not only as a step."""
     serving: dict[int, Version] = field(default_factory=dict)
     notes: dict[int | None, Note] = field(default_factory=dict)
     """By version. What concerns the whole model, such as its config, is under None."""
@@ -46,6 +48,10 @@ class Entry:
         if self.failure:
             return self.failure
         return "it is loading" if self.changing.locked() else "it is not loaded"
+
+    @property
+    def can_answer(self) -> bool:
+        return bool(self.serving) or (self.on_demand and not self.failure)
 
     @property
     def is_idle(self) -> bool:

@@ -42,12 +42,14 @@ def examine(config: Config, path: Path, providers: Sequence[str] | None = None) 
     file, message = find_model_file(path), config.message
     listed = [entry.name for entry in message.output]
     outputs = [*listed, *(state.output_name for state in message.sequence_batching.state)] if listed else None
-    selection = Selection(outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, state=True)
+    named = {entry.name for entry in message.input}
+    selection = Selection(
+        outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, list(named), state=True
+    )
     try:
         model = load_with(file, selection, Settings(_threads(config), resolve_providers(providers)))
     except UnknownTensorError as error:
         raise config.error("output.name", str(error), error.name) from error
-    named = {entry.name for entry in message.input}
     inputs = [*model.inputs, *(replace(spec, optional=True) for spec in model.overridable if spec.name in named)]
     flattened = ports.flattened_tensors(config)
     subject = trial.Subject(

@@ -14,9 +14,11 @@ from opweave_server.repository.ensemble_model import load_ensemble
 from opweave_server.repository.graph_model import load_graph_model
 from opweave_server.repository.python_model import load_python_model
 from opweave_server.repository.samples import SAMPLES_FILE
-from opweave_server.repository.version import Order, Version
+from opweave_server.repository.version import Load, Order, Version
 
 _PYTHON_FILE = "model.py"
+# Triton keeps a model that has external data in a folder of this name.
+_ONNX_FOLDER = "model.onnx"
 _SAVED_MODEL = (
     "is a TensorFlow SavedModel. Export it with `python -m tf2onnx.convert --saved-model FOLDER --output model.onnx`"
 )
@@ -31,7 +33,12 @@ _EXPORT_FIRST = {
 _threads = ThreadPoolExecutor(4, "opweave-load")
 
 
-async def load_version(order: Order, found: Found, acquire: Callable[[str, str], Awaitable[Version]]) -> Version:
+async def load_version(
+    order: Order,
+    found: Found,
+    acquire: Callable[[str, str], Awaitable[Version]],
+    admit: Callable[[Load], Awaitable[Version]],
+) -> Version:
     config, place = order.config, found.versions.get(order.number)
     path = None if config.is_ensemble or place is None else _model_path(order, place)
     is_python = path is not None and path.suffix.lower() == ".py"
@@ -44,9 +51,9 @@ async def load_version(order: Order, found: Found, acquire: Callable[[str, str],
     if path is None:
         version = await load_ensemble(order, acquire)
     else:
-        version = await order.loop.run_in_executor(
-            _threads, load_python_model if is_python else load_graph_model, order, path
-        )
+        load = load_python_model if is_python else load_graph_model
+        # Only this step waits for memory. An ensemble's steps, and models that a warm-up calls, make their own room.
+        version = await admit(lambda: order.loop.run_in_executor(_threads, load, order, path))
     try:
         await warmup.warm_up(version.pipeline, config)
         # A bare file's folder is not its own, so an io.npz there may be about another model.
@@ -66,7 +73,7 @@ def _model_path(order: Order, place: Path) -> Path:
             raise config.error("default_model_filename", f"there is no '{name}' in {place}")
         path = place / name
     elif place.is_dir() and (config.message.backend == "python" or not model_files(place)):
-        names = [_PYTHON_FILE] if config.message.backend == "python" else [_PYTHON_FILE, *_EXPORT_FIRST]
+        names = [_PYTHON_FILE] if config.message.backend == "python" else [_PYTHON_FILE, _ONNX_FOLDER, *_EXPORT_FIRST]
         path = next((place / name for name in names if (place / name).exists()), place)
         if path == place and config.message.backend == "python":
             raise config.error("backend", f"it is python, and there is no {_PYTHON_FILE} in {place}")

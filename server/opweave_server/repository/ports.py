@@ -79,7 +79,7 @@ def port_of(config: Config, side: str, spec: TensorSpec, batch_axis: bool) -> Po
         port = replace(port, shape=_sizes(entry.dims, batch_axis))
     if entry and side == "output" and entry.label_filename:
         labels = read_text(config.file("output.label_filename", entry.label_filename, entry.name))
-        port = replace(port, labels=labels.split("\n"))
+        port = replace(port, labels=[line.strip() for line in labels.split("\n")])
     return port
 
 

@@ -64,9 +64,9 @@ def _served(order: Order, children: dict[Child, Callable[[], Child]]) -> Version
     signature = order.signature(inputs, outputs, batched, message.model_transaction_policy.decoupled)
     batches = batched and (stateful or message.HasField("dynamic_batching"))
     policy = policies.scheduling_policy(config)
-    runner = PythonRunner(
-        children, outputs, policy if batches else replace(policy, most_rows=1), order.route, order.loop
-    )
+    policy = policy if batches else replace(policy, most_rows=1)
+    names = {port.name for port in outputs} | {state.output_name for state in message.sequence_batching.state}
+    runner = PythonRunner(children, names, ports.flattened_tensors(config), policy, order.route, order.loop)
     sequences = policies.with_slots(config, policies.sequence_policy(config, {})) if stateful else None
     batching = "yes: its config says so" if batches else "no: a Python model needs dynamic_batching and max_batch_size"
     version = assemble(order, signature, runner, batching, message.max_batch_size, sequences)

@@ -1,8 +1,9 @@
 """The one state machine: load, warm, swap, drain, unload. Only the event loop calls it."""
 
 import asyncio
+import operator
 from collections import Counter
-from collections.abc import Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -17,7 +18,7 @@ from opweave_server.protocol.request import Request
 from opweave_server.repository import memory, policies
 from opweave_server.repository.budget import Budget
 from opweave_server.repository.config import Config, parse_config, read_config
-from opweave_server.repository.discovery import Fingerprint, Found, fingerprint, model_folder
+from opweave_server.repository.discovery import Fingerprint, Found, fingerprint, model_folder, program_files
 from opweave_server.repository.entry import LOADING, UNLOADED, UNLOADING, Entry, Note
 from opweave_server.repository.loader import load_version
 from opweave_server.repository.version import Order, Resources, Version
@@ -29,6 +30,7 @@ class Repository:
         self.entries: dict[str, Entry] = {}
         self.resources, self.tracer = resources, tracer
         self.unrouted = Counter[str]()
+        self.look_for_new_models: Callable[[], Awaitable[object]] | None = None
         self._routes: dict[tuple[str, str], Version] = {}
         self._retiring: set[Version] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -43,9 +45,9 @@ class Repository:
         if found := self._routes.get((name, version)):
             return found.pipeline.submit(request)
         entry = self.entries.get(name)
-        if entry is None or entry.serving or not entry.on_demand:
+        if (entry.serving or not entry.on_demand) if entry else not self.look_for_new_models:
             return self.refuse(request, self._absence(name, version))
-        if entry.waiting >= DEFAULT_QUEUE_SIZE:
+        if entry and entry.waiting >= DEFAULT_QUEUE_SIZE:
             return self.refuse(request, Unavailable(f"Exceeds maximum queue size: model '{name}' is still loading"))
         self.spawn(self._route_once_loaded(name, version, request))
         return None
@@ -69,8 +71,10 @@ class Repository:
 
     async def acquire(self, name: str, version: str, dependents: tuple[str, ...] = ()) -> Version:
         """`find`, after loading the model if it loads on demand, or if the ensembles in `dependents` need it."""
+        if name not in self.entries and self.look_for_new_models:
+            await self.look_for_new_models()
         entry = self.entries.get(name)
-        if name in dependents:
+        if not self.steps_of(name).isdisjoint(dependents) or name in dependents:
             raise Refusal(f"the ensembles {' and '.join(dependents)} contain each other or themselves")
         if entry and not entry.serving and (entry.on_demand or dependents):
             entry.waiting += 1
@@ -87,6 +91,25 @@ class Repository:
             what = f"version {shown(version)} is not found" if entry else "is not found"
             return NotFound(f"Request for unknown model: {shown(name)} {what}")
         return NotFound(f"Request for unknown model: '{name}' is not ready: {entry.why_not_ready}")
+
+    def steps_of(self, name: str) -> set[str]:
+        """The models that an ensemble needs, directly or not."""
+        steps, waiting = set[str](), [name]
+        while waiting:
+            new = entry.depends_on - steps if (entry := self.entries.get(waiting.pop())) else set()
+            steps |= new
+            waiting += new
+        return steps
+
+    def why_not_ready(self, name: str, version: str) -> str | None:
+        """A model that a request would load counts as ready, since clients wait for that before they send one."""
+        entry = self.entries.get(name)
+        if entry is None or not entry.can_answer or (entry.serving and (name, version) not in self._routes):
+            return str(self._absence(name, version))
+        absent = [
+            step for step in sorted(self.steps_of(name)) if not (step in self.entries and self.entries[step].can_answer)
+        ]
+        return f"its step '{absent[0]}' is not ready" if absent else None
 
     def versions(self) -> list[Version]:
         return [version for entry in self.entries.values() for version in entry.serving.values()]
@@ -131,7 +154,7 @@ class Repository:
         loaded = {}
         for number in numbers:
             files = await asyncio.to_thread(fingerprint, found, number)
-            if (old := entry.serving.get(number)) and old.files == files and not reconfigured:
+            if (old := entry.serving.get(number)) and old.files == files and not (reconfigured or config.is_ensemble):
                 loaded[number] = old
                 continue
             entry.notes[number] = LOADING
@@ -148,9 +171,13 @@ class Repository:
     ) -> Version:
         name, began = entry.found.name, perf_counter()
         order = Order(name, number, config, self.resources, self.route, asyncio.get_running_loop())
-        load = partial(load_version, order, entry.found, partial(self.acquire, dependents=chain))
-        # An ensemble holds no weights, and its steps make room for themselves.
-        version = await (self._budget.admit(load, files) if self._budget and not config.is_ensemble else load())
+        admit = partial(self._budget.admit, files=files) if self._budget else operator.call
+        version = await load_version(order, entry.found, partial(self.acquire, dependents=chain), admit)
+        if version.processes:
+            # A Python model may write beside itself as it starts. That is no reason to load it again.
+            now = await asyncio.to_thread(fingerprint, entry.found, number)
+            if program_files(now) == program_files(files):
+                files, entry.tried = now, await asyncio.to_thread(fingerprint, entry.found)
         version.files = files
         # Fresh counters, so that the warm-up is not in them.
         stats = version.pipeline.stats = entry.stats.setdefault(number, ModelStats(name, str(number)))
@@ -190,11 +217,13 @@ class Repository:
                 entry.stats.pop(number, None)
         memory.release_freed()
 
-    async def unload(self, entry: Entry) -> None:
-        """Take a model out of service now. Its requests in flight finish meanwhile."""
+    async def unload(self, entry: Entry) -> list[Version]:
+        """Take a model out of service now. Returns the versions whose requests in flight still have to finish."""
         async with entry.changing:
+            busy = [version for version in entry.serving.values() if version.pipeline.in_flight]
             entry.notes = {number: note for number, note in entry.notes.items() if note in (UNLOADED, UNLOADING)}
             self._swap(entry, {})
+            return busy
 
     def _evict(self, entry: Entry) -> None:
         log.debug("evicting %s", entry.found.name)

@@ -1,7 +1,7 @@
 """One loaded version of a model, and how its parts are put together."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,6 +78,9 @@ class Version:
             "inputs": [port.metadata() for port in signature.inputs],
             "outputs": [port.metadata() for port in signature.outputs],
         }
+
+
+Load = Callable[[], Awaitable[Version]]
 
 
 def assemble(

@@ -7,7 +7,6 @@ from functools import partial
 from time import perf_counter
 
 from opweave.graph.types import Array
-from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.errors import Refusal
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.pipeline import Answers, Stage
@@ -130,11 +129,6 @@ class _Run:
         for wanted in self._request.wanted:
             port, array = wanted.port, branch.tensors.get(wanted.port.name)
             if array is not None:
-                # A step's model may have been replaced since the ensemble was checked.
-                if datatype_of(array.dtype) != port.datatype:
-                    raise Refusal(
-                        f"output '{port.name}' came out as {array.dtype}, and the config says {port.datatype}"
-                    )
                 answers[port.name] = fitted(array, port)
         return answers
 

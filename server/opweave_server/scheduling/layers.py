@@ -25,8 +25,8 @@ class Reshaping(Layer):
         request.inputs = _reshaped(request.inputs, self._inputs)
         super().start(request)
 
-    def emit(self, request: Request, answers: Answers) -> None:
-        super().emit(request, _reshaped(answers, self._outputs))
+    def emit(self, request: Request, answers: Answers | Refusal) -> None:
+        super().emit(request, answers if isinstance(answers, Refusal) else _reshaped(answers, self._outputs))
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         try:

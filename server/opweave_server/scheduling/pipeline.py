@@ -7,7 +7,7 @@ from typing import Protocol
 
 from opweave.graph.types import Array
 from opweave_server.observe.stats import ModelStats, Moments
-from opweave_server.protocol.errors import Cancelled, Unsupported, as_refusal
+from opweave_server.protocol.errors import Cancelled, Refusal, Unsupported, as_refusal
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
 
@@ -17,7 +17,7 @@ Answers = Mapping[str, Array]
 class Sink(Protocol):
     """Where a stage's results go. Each request ends with `succeed` or `fail`, exactly once."""
 
-    def emit(self, request: Request, answers: Answers) -> None:
+    def emit(self, request: Request, answers: Answers | Refusal) -> None:
         """One of the replies of a decoupled model, which then succeeds with no answers."""
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None: ...
@@ -43,6 +43,9 @@ class Stage:
         """Take a request on. Raising refuses it."""
         raise NotImplementedError
 
+    def lose_state(self, is_lost: Callable[[int], bool]) -> None:
+        """The process that served the sequences in some slots has died."""
+
     async def close(self) -> None:
         """Give back what the stage holds, once the pipeline has drained."""
 
@@ -66,7 +69,7 @@ class Layer(Stage):
         except Exception as error:
             self.fail(request, error)
 
-    def emit(self, request: Request, answers: Answers) -> None:
+    def emit(self, request: Request, answers: Answers | Refusal) -> None:
         self.outer.emit(request, answers)
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
@@ -114,11 +117,11 @@ class Pipeline:
         except Exception as error:
             other.fail(request, error)
 
-    def emit(self, request: Request, answers: Answers) -> None:
+    def emit(self, request: Request, answers: Answers | Refusal) -> None:
         if not request.emitted:
             request.emitted = True
             self.stats.record_first_reply(perf_counter() - request.arrived)
-        request.send_more(request.encode(self.signature, answers))
+        request.send_more(answers if isinstance(answers, Refusal) else request.encode(self.signature, answers))
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         try:

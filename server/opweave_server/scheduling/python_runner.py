@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -13,7 +13,6 @@ from opweave_server.observe.logs import log
 from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.errors import Refusal, Unavailable, refusal_class
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Port
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.pipeline import Answers, Pipeline, Sink
 from opweave_server.scheduling.policy import Policy
@@ -21,7 +20,6 @@ from opweave_server.scheduling.python_child import Child
 from opweave_server.scheduling.relay import Relay, Route
 from opweave_server.scheduling.scheduler import Scheduler, total_rows
 
-_ANY_INSTANCE = -1
 _RETRY_SECONDS = 1
 
 
@@ -42,18 +40,20 @@ class PythonRunner(Scheduler):
     def __init__(
         self,
         children: Mapping[Child, Callable[[], Child]],
-        outputs: Sequence[Port],
+        outputs: Container[str],
+        ragged: Container[str],
         policy: Policy,
         route: Route,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         """`children` maps each running child to the function that starts it again."""
         super().__init__(policy, Cost())
-        self._outputs, self._route = {port.name: port for port in outputs}, route
+        self._outputs, self._route = outputs, route
         self._instances = [_Instance(spawn, child) for child, spawn in children.items()]
         self._keys = itertools.count()
         self._closed = False
-        self._loop = loop
+        self._loop, self._ragged = loop, ragged
+        self.is_blocked = lambda request: self._instance_number(request.slot) in self._busy()
 
     def attach(self, pipeline: Pipeline, outer: Sink) -> None:
         super().attach(pipeline, outer)
@@ -65,14 +65,16 @@ class PythonRunner(Scheduler):
             raise Unavailable(self._instances[0].problem)
         if self.pipeline.signature.batched:
             request.rows = request.first_size()
-        # A sequence stays with one process, which may hold its state.
-        request.group = _ANY_INSTANCE if request.slot is None else request.slot % len(self._instances)
+        # Ragged inputs may differ in shape. Other requests share a batch only if they could be joined.
+        shapes = sorted((name, a.shape[1:]) for name, a in request.inputs.items() if name not in self._ragged)
+        request.group = self._instance_number(request.slot), *shapes
+
+    def _instance_number(self, slot: int | None) -> int | None:
+        """A sequence stays with one process, which may hold its state."""
+        return None if slot is None else slot % len(self._instances)
 
     def room(self) -> int:
         return len(self._instances) - len(self._busy())
-
-    def busy_groups(self) -> Container[Hashable]:
-        return self._busy()
 
     def _busy(self) -> list[int]:
         # An instance that cannot be restarted is free: it refuses its requests at once.
@@ -80,12 +82,8 @@ class PythonRunner(Scheduler):
 
     def launch(self, batch: list[Request]) -> None:
         free = [instance for number, instance in enumerate(self._instances) if number not in self._busy()]
-        slot = batch[0].slot
-        instance = (
-            max(free, key=lambda each: not each.problem)
-            if slot is None
-            else self._instances[slot % len(self._instances)]
-        )
+        number = self._instance_number(batch[0].slot)
+        instance = max(free, key=lambda each: not each.problem) if number is None else self._instances[number]
         if instance.child is None:
             for request in batch:
                 self.outer.fail(request, Unavailable(instance.problem))
@@ -129,9 +127,11 @@ class PythonRunner(Scheduler):
             return None
         request, started = instance.owed[key]
         try:
+            if error and not last:
+                return self.outer.emit(request, refusal_class(error[0])(error[1]))
             if error:
                 raise refusal_class(error[0])(error[1])
-            self._check(answers or {})
+            self._check(request, answers or {})
             if answers is not None and self.pipeline.signature.decoupled:
                 self.outer.emit(request, answers)
                 answers = None
@@ -146,11 +146,14 @@ class PythonRunner(Scheduler):
     def _settle(self, instance: _Instance, key: int) -> None:
         instance.owed.pop(key)[0].on_abandon = None
 
-    def _check(self, answers: Answers) -> None:
-        for name in answers.keys() & self._outputs.keys():
-            port, array = self._outputs[name], answers[name]
-            if datatype_of(array.dtype) != port.datatype:
-                raise Refusal(f"the model gave output '{name}' as {array.dtype}, and its config says {port.datatype}")
+    def _check(self, request: Request, answers: Answers) -> None:
+        """As in Triton, a model may leave an output out, or give it another type than its config says."""
+        missing = [wanted.name for wanted in request.wanted if wanted.port.name not in answers]
+        for name, array in answers.items():
+            if missing and name not in self._outputs:
+                raise Refusal(f"the model gave an output '{name}', which its config lacks, and not '{missing[0]}'")
+            if datatype_of(array.dtype) is None:
+                raise Refusal(f"the model gave output '{name}' as {array.dtype}, which the protocol cannot carry")
 
     def _died(self, instance: _Instance, status: int) -> None:
         instance.child, instance.batch = None, ()
@@ -161,6 +164,8 @@ class PythonRunner(Scheduler):
         for key, (request, _) in list(instance.owed.items()):
             self._settle(instance, key)
             self.outer.fail(request, Refusal(message))
+        for stage in self.pipeline.stages:
+            stage.lose_state(lambda slot: self._instances[slot % len(self._instances)] is instance)
         instance.restarting = asyncio.ensure_future(self._restart(instance))
 
     async def _restart(self, instance: _Instance) -> None:

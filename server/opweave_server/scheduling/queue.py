@@ -1,7 +1,7 @@
 """One model's waiting requests, and the choice of which of them form the next batch."""
 
 from collections import deque
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Hashable
 from itertools import islice
 
 from opweave_server.protocol.errors import Unavailable
@@ -42,9 +42,9 @@ class Queue:
         self._account_for([request])
         return True
 
-    def oldest_group(self, busy: Container[Hashable] = ()) -> deque[Request] | None:
+    def oldest_group(self, is_blocked: Callable[[Request], bool] | None) -> deque[Request] | None:
         """The group of the request that has waited longest, so that none starves."""
-        groups = [group for key, group in self._groups.items() if key not in busy]
+        groups = [group for group in self._groups.values() if not (is_blocked and is_blocked(group[0]))]
         return groups[0] if len(groups) == 1 else min(groups, key=lambda group: group[0].decoded, default=None)
 
     def take(self, group: deque[Request], most_rows: int, most_requests: int) -> list[Request]:

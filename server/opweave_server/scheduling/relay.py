@@ -33,13 +33,13 @@ class Relay(Request):
             array = fitted(given, signature.input(name))
             incoming = signature.incoming(name, datatype_of(array.dtype) or array.dtype.name, list(array.shape))
             signature.add_input(self.inputs, incoming, array)
-        signature.check_complete(self.inputs)
+        signature.check_together(self.inputs)
         self.wanted = [signature.wanted(name, {}) for name in self._outputs] or signature.all_outputs()
 
     def encode(self, signature: Signature, answers: Answers) -> Answers:
         return {wanted.name: answers[wanted.port.name] for wanted in self.wanted if wanted.port.name in answers}
 
-    def send_more(self, reply: Answers) -> None:
+    def send_more(self, reply: Answers | Refusal) -> None:
         self._listener(self, reply, False)
 
     def send(self, reply: Answers | None) -> None:

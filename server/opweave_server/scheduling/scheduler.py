@@ -6,7 +6,7 @@ By default nothing waits on a timer: a batch is whatever is there when there is 
 import asyncio
 import math
 from collections import deque
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 
@@ -25,6 +25,9 @@ _LONGEST_TIMEOUT_MICROSECONDS = 1 << 50
 class Scheduler(Stage):
     """A subclass says which requests may share a batch, how much room there is, and how a batch runs."""
 
+    is_blocked: Callable[[Request], bool] | None = None
+    """Whether a request has to wait although there is room."""
+
     def __init__(self, policy: Policy, cost: Cost) -> None:
         self._policy = policy
         self._cost = replace(cost, best_load=math.inf) if policy.shapes_batches else cost
@@ -40,9 +43,6 @@ class Scheduler(Stage):
     def room(self) -> int:
         """How many batches could start now. If none, call `dispatch` when that changes."""
         raise NotImplementedError
-
-    def busy_groups(self) -> Container[Hashable]:
-        return ()
 
     def launch(self, batch: list[Request]) -> None:
         raise NotImplementedError
@@ -78,7 +78,7 @@ class Scheduler(Stage):
 
     def _next_batch(self, room: int) -> list[Request]:
         for queue in self._queues.values():
-            if group := queue.oldest_group(self.busy_groups()):
+            if group := queue.oldest_group(self.is_blocked):
                 if not self._policy.shapes_batches:
                     # Each idle worker gets a share.
                     return queue.take(group, self._policy.most_rows, -(-queue.depth // room))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,6 +48,7 @@ class _Sequence:
     slot: int | None = None
     ended: bool = False
     running: bool = False
+    lost: bool = False
     timer: asyncio.TimerHandle | None = None
 
 
@@ -93,7 +94,12 @@ class Sequences(Layer):
         return self._continue(sequence)
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
+        if self._running[request][0].lost and not _flags(request)[0]:
+            return self.fail(
+                request, BadRequest("the sequence lost its state with the model's process; START it again")
+            )
         sequence, request.wanted = self._running.pop(request)
+        sequence.lost = False
         if answers:
             # Copied, because a view would keep its whole batch alive.
             new = {
@@ -102,7 +108,11 @@ class Sequences(Layer):
             sequence.state = {**sequence.state, **new}
         super().succeed(request, answers, started, computed)
         sequence.running = False
-        self._continue(sequence)
+        return self._continue(sequence)
+
+    def lose_state(self, is_lost: Callable[[int], bool]) -> None:
+        for sequence in self._open.values():
+            sequence.lost |= sequence.slot is not None and is_lost(sequence.slot)
 
     def fail(self, request: Request, error: Exception) -> None:
         sequence, _ = self._running.pop(request)

@@ -79,9 +79,11 @@ def judge(subject: Subject, trusted: bool = False) -> Verdict:
         requests, answers = _solo_runs(subject)
         began = perf_counter()
         _compare(subject, subject.merger(), requests, answers)
+        seconds = perf_counter() - began
+        _compare_larger_integers(subject, requests)
     except _Unequal as unequal:
         return Verdict(subject.merger(), "its config says so") if trusted else Verdict(None, str(unequal))
-    verdict = partial(Verdict, example=requests[0], row_seconds=(perf_counter() - began) / sum(_ROWS))
+    verdict = partial(Verdict, example=requests[0], row_seconds=seconds / sum(_ROWS))
     padding = _padding(subject)
     if padding is None:
         return verdict(subject.merger(), "batched and solo answers agree")
@@ -123,6 +125,22 @@ def _generated(specs: Sequence[TensorSpec], size: int) -> list[Tensors]:
         if any(not agree(requests[0][name], requests[-1][name]) for name in requests[0]):
             break
     return requests
+
+
+def _compare_larger_integers(subject: Subject, requests: Sequence[Tensors]) -> None:
+    """Rows of 0 and 1 all have the same largest value, which hides a maximum that is taken over the batch."""
+    names = [
+        s.name for s in subject.inputs if s.dtype is not None and s.dtype.kind in "iu" and not trial_data.is_mask(s)
+    ]
+    if not any(name in requests[-1] and requests[-1][name].max(initial=0) == 1 for name in names):
+        return
+    larger = [*requests[:-1], {name: array * 2 if name in names else array for name, array in requests[-1].items()}]
+    try:
+        alone = _each_alone(subject, larger)
+    except _Unequal:
+        # Such integers are indices that 2 is too large for.
+        return
+    _compare(subject, subject.merger(), larger, alone)
 
 
 def _each_alone(subject: Subject, requests: Sequence[Tensors]) -> list[Tensors]:
