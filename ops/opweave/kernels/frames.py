@@ -70,8 +70,13 @@ class Preprocessor:
         if quantization and quantization.axes not in ([], [3 if channels_last else 1]):
             raise ValueError("its result may only be quantised as a whole or by channel")
         self._crop, self._channels_last = crop, channels_last
-        self._affine = np.ascontiguousarray(np.array([mean, scale], np.float32).T)
-        self._table = _table(self._affine, dtype, quantization)
+        affine = np.array([mean, scale], np.float32).T
+        self._table = _table(affine, dtype, quantization)
+        # The kernel takes them in the order of the source's channels, which may be either.
+        self._levels = [
+            (self._table[::step, :, None].copy().view(np.uint8), affine[::step].copy() if dtype == np.float32 else None)
+            for step in (1, -1)
+        ]
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -97,15 +102,12 @@ class Preprocessor:
         rows = _taps(crop.top, crop.height, self._height, height, nearest, raised=is_yuv)
         columns = _taps(crop.left, crop.width, self._width, width, nearest)
         result = np.empty((images, *self.shape), self._table.dtype)
-        order = slice(None, None, -1 if reverse else 1)
-        planar = (result.transpose(0, 3, 1, 2) if self._channels_last else result)[:, order]
-        table = np.ascontiguousarray(self._table[order])[..., None].view(np.uint8)
-        affine = np.ascontiguousarray(self._affine[order]) if result.dtype == np.float32 else None
-        # As plain integers, because the buffer protocol does not know every float type.
-        bits = planar.view(f"u{result.itemsize}")
+        table, affine = self._levels[reverse]
         resample = _native.resample_frame if in_c else resample_in_numpy
         for image in range(images):
-            planes, out = tuple(channel[image] for channel in channels), tuple(bits[image])
+            planar = result[image].transpose(2, 0, 1) if self._channels_last else result[image]
+            planes = tuple([channel[image] for channel in channels])
+            out = tuple([planar[-1 - at if reverse else at] for at in range(len(planar))])
             resample(planes, rows, columns, not nearest, source.chroma_shifts, source.matrix, table, affine, out)
         return result
 

@@ -13,62 +13,65 @@ INLINE const uint8_t *row_of(const Resampling *job, int channel, int y) {
     return job->in[channel].data + (y >> (channel ? job->chroma_row_shift : 0)) * job->in[channel].row_stride;
 }
 
-/* How many leading columns may be read as whole words: the channels lie side by side, and a pixel follows. */
-static int word_columns(const Resampling *job) {
+typedef struct {
+    int start, end;
+} Span;
+
+/* The columns whose two taps one 8-byte read holds: the channels lie side by side, and a third pixel follows. */
+static Span paired_columns(const Resampling *job) {
+    Span span = {0, 0};
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
     const Plane *in = job->in;
-    if (job->channels != 3 || job->chroma_shift || job->chroma_row_shift || in[0].column_stride < 3) return 0;
+    const int32_t *first = job->columns.first, *second = job->columns.second;
+    if (job->channels != 3 || job->chroma_shift || job->chroma_row_shift) return span;
+    if (in[0].column_stride != 3 && in[0].column_stride != 4) return span;
     for (int c = 1; c < 3; c++)
         if (in[c].data != in[0].data + c || in[c].row_stride != in[0].row_stride ||
             in[c].column_stride != in[0].column_stride)
-            return 0;
-    int count = 0;
-    while (count < job->columns.count && job->columns.first[count] < job->width - 1 &&
-           job->columns.second[count] < job->width - 1)
-        count++;
-    return count;
-#else
-    (void)job;
-    return 0;
+            return span;
+    while (span.start < job->columns.count && second[span.start] != first[span.start] + 1) span.start++;
+    span.end = span.start;
+    for (int x = span.start; x < job->columns.count && second[x] == first[x] + 1 && second[x] < job->width - 1; x++)
+        span.end = x + 1;
 #endif
+    return span;
 }
 
-INLINE void gather_bytes(const Resampling *job, int y, const int32_t *at, int start, uint32_t *restrict words) {
-    const int count = job->columns.count, shift = job->chroma_shift;
+INLINE void gather_bytes(const Resampling *job, int y, const int32_t *at, Span span, uint32_t *restrict words) {
+    const int shift = job->chroma_shift;
     const uint8_t *a = row_of(job, 0, y);
     const ptrdiff_t a_step = job->in[0].column_stride;
     if (job->channels == 1) {
-        for (int x = start; x < count; x++) words[x] = a[at[x] * a_step];
+        for (int x = span.start; x < span.end; x++) words[x] = a[at[x] * a_step];
         return;
     }
     const uint8_t *b = row_of(job, 1, y), *c = row_of(job, 2, y);
     const ptrdiff_t b_step = job->in[1].column_stride, c_step = job->in[2].column_stride;
-    for (int x = start; x < count; x++) {
+    for (int x = span.start; x < span.end; x++) {
         const ptrdiff_t chroma = at[x] >> shift;
         words[x] = a[at[x] * a_step] | (uint32_t)b[chroma * b_step] << 8 | (uint32_t)c[chroma * c_step] << 16;
     }
 }
 
-/* The four corners around each cell of an output row. Reading both source rows together overlaps their cache misses. */
-INLINE void gather_words(const Resampling *job, int y, int count, uint32_t *restrict corners) {
+/* The four corners around each cell of an output row. `pairs` has room for two rows. */
+INLINE void gather_pairs(const Resampling *job, int y, Span span, ptrdiff_t step, uint64_t *restrict pairs,
+                         uint32_t *restrict corners) {
     const uint8_t *top = row_of(job, 0, job->rows.first[y]), *bottom = row_of(job, 0, job->rows.second[y]);
-    const int next = y + 1 < job->rows.count ? y + 1 : y;
-    const uint8_t *next_top = row_of(job, 0, job->rows.first[next]);
-    const uint8_t *next_bottom = row_of(job, 0, job->rows.second[next]);
-    const int32_t *first = job->columns.first, *second = job->columns.second;
-    const ptrdiff_t step = job->in[0].column_stride, length = job->columns.count;
+    const int32_t *first = job->columns.first;
+    const ptrdiff_t count = job->columns.count;
     if (!job->blend) {
-        for (int x = 0; x < count; x++) memcpy(corners + x, top + first[x] * step, 4);
+        for (ptrdiff_t x = span.start; x < span.end; x++) memcpy(corners + x, top + first[x] * step, 4);
         return;
     }
-    for (int x = 0; x < count; x++) {
-        const ptrdiff_t left = first[x] * step, right = second[x] * step;
-        __builtin_prefetch(next_top + left);
-        __builtin_prefetch(next_bottom + left);
-        memcpy(corners + x, top + left, 4);
-        memcpy(corners + length + x, top + right, 4);
-        memcpy(corners + 2 * length + x, bottom + left, 4);
-        memcpy(corners + 3 * length + x, bottom + right, 4);
+    for (ptrdiff_t row = 0; row < 2; row++) {
+        const uint8_t *source = row ? bottom : top;
+#pragma GCC unroll 4
+        for (ptrdiff_t x = span.start; x < span.end; x++) memcpy(pairs + row * count + x, source + first[x] * step, 8);
+        uint32_t *restrict left = corners + 2 * row * count, *restrict right = left + count;
+        for (ptrdiff_t x = span.start; x < span.end; x++) {
+            left[x] = (uint32_t)pairs[row * count + x];
+            right[x] = (uint32_t)(pairs[row * count + x] >> 8 * step);
+        }
     }
 }
 
@@ -120,16 +123,21 @@ INLINE void store(const Resampling *job, int channel, int y, const int32_t *leve
 
 VECTOR_CLONES int resample(const Resampling *job) {
     const ptrdiff_t count = job->columns.count;
-    const int corner_count = job->blend ? 4 : 1, as_words = word_columns(job);
-    uint32_t *corners = malloc(5 * (size_t)(count + 1) * sizeof *corners);
-    if (!corners) return 0;
+    const int corner_count = job->blend ? 4 : 1;
+    const Span paired = paired_columns(job), others[] = {{0, paired.start}, {paired.end, job->columns.count}};
+    uint64_t *pairs = malloc(5 * (size_t)(count + 1) * sizeof *pairs);
+    if (!pairs) return 0;
+    uint32_t *corners = (uint32_t *)(pairs + 2 * count);
     int32_t *levels = (int32_t *)corners + 4 * count;
 
     for (int y = 0; y < job->rows.count; y++) {
-        gather_words(job, y, as_words, corners);
-        for (int corner = 0; corner < corner_count; corner++)
-            gather_bytes(job, (corner & 2 ? job->rows.second : job->rows.first)[y],
-                         corner & 1 ? job->columns.second : job->columns.first, as_words, corners + corner * count);
+        if (job->in[0].column_stride == 3) gather_pairs(job, y, paired, 3, pairs, corners);
+        else gather_pairs(job, y, paired, 4, pairs, corners);
+        for (int side = 0; side < 2; side++)
+            for (int corner = 0; corner < corner_count && others[side].start < others[side].end; corner++)
+                gather_bytes(job, (corner & 2 ? job->rows.second : job->rows.first)[y],
+                             corner & 1 ? job->columns.second : job->columns.first, others[side],
+                             corners + corner * count);
         if (job->matrix) convert(job->matrix, corners, corner_count * count);
         for (int channel = 0; channel < job->channels; channel++) {
             if (job->blend) blend(corners, job->columns.weight, job->rows.weight[y], channel, count, levels);
@@ -138,6 +146,6 @@ VECTOR_CLONES int resample(const Resampling *job) {
             store(job, channel, y, levels);
         }
     }
-    free(corners);
+    free(pairs);
     return 1;
 }

@@ -48,7 +48,8 @@ static int describe(PyObject *args, Py_buffer *views, Resampling *job) {
     const Py_ssize_t channels = PyTuple_Size(in), *shape = views[TABLE].shape;
     if ((channels != 1 && channels != 3) || PyTuple_Size(out) != channels) return refuse("expected 1 or 3 channels");
     if ((job->chroma_row_shift | job->chroma_shift) & ~1) return refuse("a chroma shift must be 0 or 1");
-    if (shape[0] != channels || shape[1] != 256 || shape[2] > 8) return refuse("the table must be [channels, 256, size]");
+    if (shape[0] != channels || shape[1] != 256 || shape[2] > 8)
+        return refuse("the table must be [channels, 256, size]");
     if (matrix != Py_None && views[MATRIX].len != 12 * sizeof(int32_t)) return refuse("the matrix must be [3, 4]");
     if (affine != Py_None && (views[AFFINE].len != channels * 2 * (int)sizeof(float) || shape[2] != sizeof(float)))
         return refuse("affine must be [channels, 2], for a table of floats");
