@@ -146,6 +146,8 @@ class Expression:
                 if not isinstance(index, int) or index < 0:
                     raise ValueError(f"{index!r} is not an index")
                 item = Place(owner, index, item.path + "[]")
+            elif item.path.endswith("[]") and "." not in item.path and not len(owner):
+                raise ValueError(f"no NEW_VXNODE has made {item.path[:-2]}[{item.key}]")
             else:
                 item = Place(owner, name := cursor.next().text, f"{item.path}.{name}")
         return item
