@@ -59,4 +59,5 @@ docs: dev
 
 samples: dev
 	$(BIN)/python scripts/build_digits.py
+	$(BIN)/python scripts/build_digit_picture.py
 	$(BIN)/python scripts/build_spots.py

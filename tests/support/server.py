@@ -217,3 +217,10 @@ def streamed(server, requests):
             client.async_stream_infer(model, infer_inputs("grpc", inputs), **options)
         client.stop_stream()
     return replies
+
+
+def parameters(**given):
+    """Lines of a config.pbtxt."""
+    return "".join(
+        f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n' for key, value in given.items()
+    )

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from opweave_server.protocol.messages import Message, enum_name
 from opweave_server.repository.config import Config
+from opweave_server.repository.image_config import IMAGE_PARAMETERS
+from opweave_server.repository.text_config import TEXT_PARAMETERS
 
 _ONLY_FOR_GPUS = "it only concerns GPUs"
 _NO_MEANING = {
@@ -79,8 +81,9 @@ def audit(config: Config, name: str, is_python: bool, providers: Sequence[str]) 
         warnings += [f"{config.locate('instance_group')} is ignored: an ensemble computes nothing"] * (
             "instance_group" in given
         )
+    ours = {*OUR_PARAMETERS, *(() if config.is_ensemble else (*IMAGE_PARAMETERS, *TEXT_PARAMETERS))}
     # A Python model reads its own parameters.
-    for key in [] if is_python else sorted(message.parameters.keys() - set(OUR_PARAMETERS)):
+    for key in [] if is_python else sorted(message.parameters.keys() - ours):
         warnings.append(f"{config.locate('parameters.key', key)} '{key}' is ignored: it has no meaning here")
     return warnings
 

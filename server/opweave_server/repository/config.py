@@ -1,6 +1,7 @@
 """config.pbtxt: reading it, and pointing at a line of it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -27,6 +28,16 @@ class Config:
         parameters = self.message.parameters
         value: str = parameters[key].string_value if key in parameters else default
         return value
+
+    def choice(self, key: str, options: Sequence[str], default: str = "") -> str:
+        """A parameter that is one of a few words, in any letter case."""
+        value = self.parameter(key, default).strip().lower()
+        if value not in options:
+            raise self.parameter_error(key, f"is '{value}', not {', '.join(options[:-1])} or {options[-1]}")
+        return value
+
+    def parameter_error(self, key: str, problem: str) -> ModelError:
+        return self.error("parameters.string_value", f"{key} {problem}", key)
 
     @property
     def is_ensemble(self) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +15,19 @@ from opweave.loading import load_with
 from opweave.runtime.session import Settings, resolve_providers
 from opweave_server.protocol.datatypes import configured_datatype, dtype_of
 from opweave_server.protocol.messages import enum_name
-from opweave_server.repository import policies, ports
+from opweave_server.repository import hub, image_config, policies, ports, text_config
 from opweave_server.repository.config import Config
 from opweave_server.repository.samples import SAMPLES_FILE, read_samples
 from opweave_server.repository.version import Order, Version, assemble
 from opweave_server.repository.warmup import warmup_inputs
 from opweave_server.scheduling import cost, trial
 from opweave_server.scheduling.batcher import Batcher
+from opweave_server.scheduling.images import prepare_images
+from opweave_server.scheduling.pipeline import Stage
+from opweave_server.scheduling.preparing import Preparing
 from opweave_server.scheduling.ragged import BatchInput, RaggedMerger
 from opweave_server.scheduling.sequences import SequencePolicy
+from opweave_server.scheduling.text import Text, TextSignature
 
 _PLATFORMS = {"onnx": "onnxruntime_onnx"}
 _IDLE_SECONDS_WITHOUT_CONFIG = 60
@@ -39,6 +44,7 @@ class Examined:
 
 def examine(config: Config, path: Path, providers: Sequence[str] | None = None) -> Examined:
     """Load a model as its config says, and decide whether it batches."""
+    config = image_config.without_image_entries(config)
     file, message = find_model_file(path), config.message
     listed = [entry.name for entry in message.output]
     outputs = [*listed, *(state.output_name for state in message.sequence_batching.state)] if listed else None
@@ -71,9 +77,7 @@ def _threads(config: Config) -> int:
 
 
 def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
-    mode = config.parameter("batching", "auto").lower()
-    if mode not in ("auto", "on", "off"):
-        raise config.error("parameters.string_value", f"batching is '{mode}', not auto, on or off", "batching")
+    mode = config.choice("batching", ["auto", "on", "off"], "auto")
     if ports.flattened_tensors(config) or config.message.batch_input:
         return trial.Verdict(_ragged_merger(config, subject), "its config describes ragged batches")
     if (config.max_batch_size or mode == "on") and (obstacle := trial.obstacle(subject)):
@@ -121,7 +125,8 @@ def _sample_inputs(config: Config, model: Model, file: Path) -> Mapping[str, Arr
 
 
 def load_graph_model(order: Order, path: Path) -> Version:
-    config = order.config
+    config = image_config.without_image_entries(order.config)
+    order = replace(order, config=config)
     if config.message.model_transaction_policy.decoupled:
         raise config.error("model_transaction_policy.decoupled", "only a Python model can be decoupled")
     examined = examine(config, path, order.resources.providers)
@@ -132,8 +137,10 @@ def load_graph_model(order: Order, path: Path) -> Version:
     # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
     batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
     inputs, outputs = seen_by_clients(config, examined)
+    images = image_config.image_inputs(config, inputs)
+    replaced = {image.spec.name: image.port for image in images}
     signature = order.signature(
-        order.ports("input", inputs, bool(max_batch_size)),
+        [replaced.get(port.name, port) for port in order.ports("input", inputs, bool(max_batch_size))],
         order.ports("output", outputs, bool(max_batch_size)),
         batched,
     )
@@ -144,14 +151,26 @@ def load_graph_model(order: Order, path: Path) -> Version:
     if model.report.variables:
         sequences = sequences or SequencePolicy(_IDLE_SECONDS_WITHOUT_CONFIG, required=False)
         sequences = replace(sequences, states=[*sequences.states, *model.report.variables])
-    batcher = Batcher(subject.run, verdict.merger, policy, timed, order.resources.workers)
-    version = assemble(order, signature, batcher, str(verdict), max_batch_size, sequences)
+    workers, queue, text = order.resources.workers, policy.default_queue, None
+    stage: Stage = Batcher(subject.run, verdict.merger, policy, timed, workers)
+    if images:
+        stage = Preparing(stage, partial(prepare_images, images), queue, workers)
+    if tokenize := text_config.tokenizing(config, inputs, _tokenizer_places(config, path)):
+        pooling = text_config.pooling(config, signature.outputs)
+        signature = TextSignature(**{f.name: getattr(signature, f.name) for f in fields(signature)}, pooling=pooling)
+        text = partial(Text, tokenize=tokenize, pooling=pooling, policy=queue, workers=workers)
+    version = assemble(order, signature, stage, str(verdict), max_batch_size, sequences, text)
     version.config.platform = version.config.platform or _PLATFORMS.get(
         model.report.format, f"opweave_{model.report.format}"
     )
     if verdict.merger and max_batch_size and not stateful:
         version.config.dynamic_batching.SetInParent()
     return version
+
+
+def _tokenizer_places(config: Config, path: Path) -> list[Path]:
+    places = list(map(Path, hub.tokenizer_names(find_model_file(path).as_posix())))
+    return [*places, config.folder / hub.TOKENIZER_FILE] if config.folder else places
 
 
 def seen_by_clients(config: Config, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -11,6 +12,7 @@ from opweave.formats import ONNX, identify, is_model_file, onnx_outline
 from opweave_server.repository.discovery import Found
 
 PREFIX = "hf://"
+TOKENIZER_FILE = "tokenizer.json"
 _ADDRESS = re.compile(r"hf://([^/@]+/([^/@]+))(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
 
 
@@ -35,6 +37,11 @@ def download(address: str) -> Found:
             onnx_outline.external_locations(onnx_outline.read(file), file) if identify(file) is ONNX else ()
         ):
             hf_hub_download(repository, posixpath.normpath(posixpath.join(filename, "..", location)), revision=commit)
+        for location in tokenizer_names(filename):
+            # Most models have none, and any model is of use without.
+            with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
+                hf_hub_download(repository, location, revision=commit)
+                break
     except ModelError:
         raise
     except errors.GatedRepoError:
@@ -46,6 +53,13 @@ def download(address: str) -> Found:
     except Exception as error:
         raise ModelError(f"cannot download {address}: {one_line(error)}") from error
     return Found(name, {1: file})
+
+
+def tokenizer_names(model_file: str) -> list[str]:
+    """Where its tokenizer may be: beside it, or above the folder `onnx` in which the hub's repositories keep models."""
+    folder = posixpath.dirname(model_file)
+    above = [posixpath.dirname(folder)] if posixpath.basename(folder) == "onnx" else []
+    return [posixpath.join(each, TOKENIZER_FILE) for each in (folder, *above)]
 
 
 def _candidates(repository: str, revision: str | None) -> str:

@@ -90,8 +90,12 @@ def assemble(
     batching: str,
     max_batch_size: int,
     sequences: SequencePolicy | None = None,
+    translating: Callable[[Stage], Stage] | None = None,
 ) -> Version:
-    """Put the layers that the config asks for around the stage that computes."""
+    """Put the layers that the config asks for around the stage that computes.
+
+    `translating` adds one that changes which tensors a request has, and so must be outside the cache.
+    """
     config = order.config
     inward = ports.reshapes(config, "input", signature.inputs, bool(max_batch_size))
     outward = ports.reshapes(config, "output", signature.outputs, bool(max_batch_size))
@@ -106,6 +110,8 @@ def assemble(
             stage = Caching(stage, order.resources.cache)
         else:
             log.warning("%s is ignored: the server has no cache", config.locate("response_cache"))
+    if translating:
+        stage = translating(stage)
     if config.message.dynamic_batching.preserve_ordering and not sequences:
         stage = InOrder(stage)
 
