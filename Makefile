@@ -52,6 +52,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto --include_imports
 
 proto: dev
 	$(PROTOC) --descriptor_set_out=ops/opweave/runtime/onnx_outline.desc onnx_outline.proto
+	$(PROTOC) --descriptor_set_out=ops/opweave/formats/graphdef/graphdef.desc graphdef.proto
 	$(PROTOC) --descriptor_set_out=server/opweave_server/protocol/inference.desc inference.proto
 
 docs: dev

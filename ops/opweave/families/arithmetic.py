@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opweave.families import sizes
-from opweave.families.shapes import slice_axes
+from opweave.families.shapes import for_axis, slice_axes
 from opweave.families.sizes import require
 from opweave.families.window import channels_first, channels_last
 from opweave.graph.ir import Value
@@ -155,3 +155,46 @@ def reduce_windows(
         cells = [slice_axes(x, {axis: (at, at + room, stride)}) for at in range(0, size * dilation, dilation)]
         x = functools.reduce(combine, cells)
     return combine(x, initial)
+
+
+def as_real(x: Value) -> Value:
+    """Integers and booleans as float32."""
+    return cast(x, np.float32) if x.dtype is not None and x.dtype.kind in "iub" else x
+
+
+def fake_quantize_between(x: Value, low: Value, high: Value, bits: int, narrow: bool, by_inverse: bool) -> Value:
+    """`fake_quantize` for a range of tensors. Dividing by the step and multiplying `by_inverse` round ties apart."""
+    if not 2 <= bits <= 16:
+        raise ValueError(f"it has {bits} bits, and takes 2 to 16")
+    first, last, low, high = int(narrow), 2**bits - 1, cast(low, x.dtype), cast(high, x.dtype)
+    low = require(low, op.Greater(low, high), "its minimum is above its maximum")
+    span = high - low
+    scale = span / (last - first)
+    zero = op.Floor(op.Clip(first - low / scale, first, last) + 0.5)
+    low, high = (first - zero) * scale, (last - zero) * scale
+    shifted = op.Min(op.Max(x, low), high) - low
+    steps = op.Floor((shifted * ((last - first) / span) if by_inverse else shifted / scale) + 0.5)
+    return op.Where(op.Equal(span, 0), 0, steps * scale + low)
+
+
+def softplus(x: Value) -> Value:
+    """ONNX's own has no float64 kernel, and its reference overflows."""
+    return op.Softplus(x) if x.dtype == np.float32 else op.Max(x, 0) + op.Log(1 + op.Exp(-op.Abs(x)))
+
+
+def add_bias(x: Value, bias: Value, channels_first: bool) -> Value:
+    """One number for each channel. The channels are on axis 1, or else on the last."""
+    if channels_first or bias.shape is None or bias.rank != 1:
+        bias = op.Reshape(bias, [-1, *[1] * (x.rank - 2 if channels_first else 0)])
+    return x + cast(bias, x.dtype)
+
+
+def squared_difference(a: Value, b: Value) -> Value:
+    difference = a - b
+    return difference * difference
+
+
+def index_of(best: Callable[..., Value], x: Value, axis: sizes.Size) -> Value:
+    """ONNX's ArgMax or ArgMin along an axis, which is dropped."""
+    x = cast(x, np.uint8) if x.dtype == bool else x
+    return for_axis(x, axis, lambda x, axis: [best(x, axis=axis, keepdims=0)])[0]

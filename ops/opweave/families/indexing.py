@@ -7,10 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from opweave.families import sizes
+from opweave.families.calls import call, typed
 from opweave.families.shapes import pad
 from opweave.families.sizes import Size, count_to, expand, extent, extents, require, reshape, vector
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, multi_op, op
+from opweave.graph.types import Array
 
 Combiner = Literal["none", "add", "mul", "max", "min"]
 
@@ -96,8 +98,10 @@ def update_slice(x: Value, update: Value, starts: Sequence[Size]) -> Value:
 
 def one_hot(indices: Value, depth: Size, on: Value, off: Value, axis: int) -> Value:
     """An index outside [0, depth) leaves every class off."""
+    fixed = None if indices.shape is None else sizes.known(extents(indices))
+    count = sizes.allowed_count(depth, op.Size(indices) if fixed is None else math.prod(fixed))
     spread = op.Unsqueeze(cast(indices, np.int64), [axis])
-    classes = reshape(count_to(indices, depth), [depth, *[1] * (spread.rank - 1 - spread.axis(axis))])
+    classes = reshape(count_to(indices, count), [depth, *[1] * (spread.rank - 1 - spread.axis(axis))])
     return op.Where(op.Equal(spread, classes), on, off)
 
 
@@ -127,3 +131,51 @@ def bucketize(x: Value, boundaries: Sequence[float]) -> Value:
     x = x if x.dtype == np.float64 else cast(x, np.float32)
     above = op.Less(op.Unsqueeze(x, [-1]), np.array([*boundaries, -np.inf], x.dtype))
     return len(boundaries) - op.ReduceSum(cast(above, np.int32), [-1], keepdims=0)
+
+
+def diagonal_matrices(diagonal: Value) -> Value:
+    side = extent(diagonal, -1)
+    allowed = sizes.allowed_count(side, sizes.product(extents(diagonal)))
+    zeros = expand(diagonal.builder.constant(np.zeros((), diagonal.dtype)), [allowed, allowed])
+    return with_diagonal(sizes.sized(zeros, [side, side]), diagonal)
+
+
+def diagonal_of(matrices: Value) -> Value:
+    *batch, rows, columns = extents(matrices)
+    places = count_to(matrices, sizes.smaller(rows, columns)) * (columns + 1)
+    return op.Gather(reshape(matrices, [*batch, rows * columns]), places, axis=-1)
+
+
+def nth_element(x: Value, n: Size, from_largest: bool) -> Value:
+    """Along the last axis, which is dropped."""
+    n = sizes.checked(n, sizes.less(sizes.smaller(n, extent(x, -1) - 1 - n), 0), "its n is outside the last axis")
+    return call(_nth, [x, sizes.scalar(x, n)], typed(x.dtype, x.shape and x.shape[:-1]), from_largest=from_largest)[0]
+
+
+def _nth(x: Array, n: Array, *, from_largest: bool) -> Array:
+    place = -1 - n.item() if from_largest else n.item()
+    return np.partition(x, place)[..., place].copy()
+
+
+def in_top_k(scores: Value, targets: Value, k: Size) -> Value:
+    """Whether fewer than k of a row's scores beat its target's. Not for a score that is not finite, or no class."""
+    targets = op.Unsqueeze(cast(targets, np.int64), [1])
+    rows = sizes.scalar(scores, extent(scores, 0))
+    targets = require(targets, op.Not(op.Equal(op.Size(targets), rows)), "it needs one target for each row")
+    nearest = op.Clip(targets, 0, extent(scores, 1) - 1)
+    own = op.GatherElements(scores, nearest, axis=1)
+    better = op.ReduceSum(cast(op.Greater(scores, own), np.int32), [1])
+    valid = op.And(op.Equal(nearest, targets), op.Equal(own - own, 0))
+    return op.Squeeze(op.And(valid, op.Less(cast(better, np.int64), k)), [1])
+
+
+def select_rows(condition: Value, a: Value, b: Value) -> Value:
+    """ONNX's Where, but a vector of conditions picks whole rows."""
+    by_rows = condition.rank == 1 and a.rank > 1
+    return op.Where(op.Unsqueeze(condition, list(range(1, a.rank))) if by_rows else condition, a, b)
+
+
+def sparse_to_dense(indices: Value, shape: Value, values: Value, default: Value) -> Value:
+    dense_shape = sizes.entries(sizes.allowed_shape(sizes.longs(shape)))
+    indices = reshape(indices, [-1, len(dense_shape)])
+    return scatter_nd(indices, expand(values, [extent(indices, 0)]), dense_shape, reshape(default, []), "none")

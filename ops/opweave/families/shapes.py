@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opweave.families import sizes
+from opweave.families.calls import call, typed
 from opweave.families.sizes import Size, checked, choose, extent, extents, less, reshape, sized, vector
 from opweave.graph import control
 from opweave.graph.ir import Value
@@ -224,3 +225,70 @@ def reverse_sequences(x: Value, lengths: Value, sequence_axis: int, batch_axis: 
     perm = [*front, *(axis for axis in range(x.rank) if axis not in front)]
     y = op.ReverseSequence(op.Transpose(x, perm=perm), cast(lengths, np.int64), batch_axis=0, time_axis=1)
     return op.Transpose(y, perm=np.argsort(perm).tolist())
+
+
+def unstack(x: Value, count: int, axis: int) -> list[Value]:
+    return [op.Squeeze(part, [axis]) for part in multi_op(count).Split(x, [1] * count, axis=axis)]
+
+
+def split_evenly(x: Value, count: int, axis: Size) -> Sequence[Value]:
+    return for_axis(x, axis, lambda x, axis: split(x, [_exactly_divided(extent(x, axis), count)] * count, axis))
+
+
+def split_by_lengths(x: Value, lengths: Sequence[Size], axis: Size) -> Sequence[Value]:
+    """One length may be -1, for whatever the others leave."""
+
+    def along(x: Value, axis: int) -> list[Value]:
+        rest = extent(x, axis) - 1 - sum(lengths)
+        return split(x, [choose(less(n, 0), rest, n) for n in lengths], axis)
+
+    return for_axis(x, axis, along)
+
+
+def amounts(paddings: Value) -> tuple[list[Size], list[Size]]:
+    """A matrix with a row for each axis, as the amounts before and the amounts after."""
+    listed = [checked(n, less(n, 0), "a padding is negative") for n in sizes.entries(paddings)]
+    return listed[::2], listed[1::2]
+
+
+def transpose(x: Value, perm: Value) -> Value:
+    if perm.const is not None:
+        order = np.where(perm.const < 0, perm.const + perm.const.size, perm.const).tolist()
+        return op.Transpose(x, perm=order) if order else x
+    # ONNX has no transpose whose order arrives at run time.
+    return call(np.transpose, [x, perm], typed(x.dtype, [None] * x.rank))[0]
+
+
+def roll(x: Value, shifts: Sequence[Size], axes: Sequence[Size]) -> Value:
+    if len(shifts) != len(axes):
+        raise ValueError(f"it has {len(shifts)} shifts for {len(axes)} axes")
+
+    def along(shift: Size, x: Value, axis: int) -> list[Value]:
+        cut = op.Mod(-sizes.scalar(x, shift), sizes.larger(extent(x, axis), 1))
+        return [op.Concat(*(slice_axes(x, {axis: part}) for part in ((cut, TO_THE_END, 1), (0, cut, 1))), axis=axis)]
+
+    for shift, axis in zip(shifts, axes, strict=True):
+        x = sized(for_axis(x, axis, partial(along, shift))[0], extents(x))
+    return x
+
+
+def broadcast_shape(a: Value, b: Value) -> Value:
+    first, second = sizes.entries(a), sizes.entries(b)
+    rank, result = max(len(first), len(second)), []
+    for m, n in zip([1] * (rank - len(first)) + first, [1] * (rank - len(second)) + second, strict=True):
+        size = choose(less(0, (m - 1) * (m - 1)), m, n)
+        misfit = (n - 1) * (n - size)
+        result.append(checked(size, less(0, misfit * misfit), "its shapes do not broadcast"))
+    return cast(vector(a, result), a.dtype)
+
+
+def rank_of(x: Value) -> Value:
+    return cast(sizes.scalar(x, extent(op.Shape(x), 0) if x.shape is None else x.rank), np.int32)
+
+
+def reshape_to(x: Value, shape: Value) -> Value:
+    """A size of -1 is whatever the others leave, and 0 is 0."""
+    if shape.const is not None:
+        return reshape(x, sizes.entries(shape))
+    y, lengths = op.Reshape(x, sizes.longs(shape), allowzero=1), sizes.listed(shape)
+    return y if lengths is None else sized(y, lengths)

@@ -12,6 +12,7 @@ import numpy as np
 
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
+from opweave.kernels import limits
 
 Size: TypeAlias = int | Value
 Flag: TypeAlias = bool | Value
@@ -41,12 +42,31 @@ def entries(x: Value) -> list[Size]:
     return [op.Gather(flat, np.int64(index)) for index in range(flat.size(0))]
 
 
+def longs(x: Value) -> Value:
+    """The elements as an int64 vector."""
+    return cast(x, np.int64) if x.shape is not None and x.rank == 1 else op.Reshape(cast(x, np.int64), [-1])
+
+
+def listed(shape: Value) -> list[int | None] | None:
+    """What is known at load of the sizes in a shape tensor."""
+    if shape.const is not None:
+        return list(map(int, shape.const.flat))
+    count = extent(longs(shape), 0)
+    return [None] * count if isinstance(count, int) else None
+
+
 def single(x: Value) -> Size:
     """The one element of an integer tensor."""
     found = entries(x if x.const is not None else op.Reshape(x, [1]))
     if len(found) != 1:
         raise ValueError(f"it is given {x} where it needs one integer")
     return found[0]
+
+
+def fixed(size: Size, what: str) -> int:
+    if not isinstance(size, int):
+        raise ValueError(f"its {what} must be a constant")
+    return size
 
 
 def known(sizes: Iterable[Size]) -> list[int] | None:
@@ -134,3 +154,26 @@ def checked(size: Size, broken: Flag, message: str) -> Size:
     if broken is True:
         raise ValueError(message)
     return size if isinstance(broken, bool) else require(scalar(broken, size), broken, message)
+
+
+def within_limit(x: Value, shape: Value) -> Value:
+    """`x`, unless a tensor of this shape would be too large. The shape is float64, whose product cannot wrap around."""
+    x = require(x, op.Less(op.ReduceMin(op.Pad(op.Reshape(shape, [-1]), [0, 1]), keepdims=0), 0), limits.NEGATIVE_SIZE)
+    elements = op.ReduceProd(op.Where(op.Equal(shape, 0), 1, shape), keepdims=0)
+    return require(x, op.Not(op.LessOrEqual(elements, limits.MOST_ELEMENTS)), limits.TOO_LARGE)
+
+
+def allowed_shape(shape: Value) -> Value:
+    if shape.const is None:
+        return within_limit(shape, cast(shape, np.float64))
+    limits.allowed_shape(shape.const.tolist())
+    return shape
+
+
+def allowed_count(count: Size, each: Size = 1) -> Size:
+    """The count, unless that many times `each` elements are too many."""
+    if isinstance(count, int) and isinstance(each, int):
+        return limits.allowed_shape([count, each])[0]
+    beside = count if isinstance(count, Value) else each
+    assert isinstance(beside, Value)
+    return within_limit(scalar(beside, count), cast(vector(beside, [count, each]), np.float64))

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from opweave.errors import COMPILED_FOR_AN_NPU, ModelError
+from opweave.formats import refusals
 from opweave.graph.ir import Graph, Value
 
 
@@ -70,6 +71,7 @@ class Format:
 
 # A binary model starts with its IR version, and a text one with its header.
 ONNX = Format("onnx", (".onnx",), rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]", "opweave.formats.onnx_file:read")
+_GRAPH_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(node|library|versions)\s*:?\s*[{<]"
 FORMATS = (
     ONNX,
     Format(
@@ -85,6 +87,15 @@ FORMATS = (
         # The toolkit writes its helpers beside the network, under like names.
         r"(?i)vnn_(?!((pre|post)_process(_loop)?|loop|utils|(op|kernel)_.*|.*_(tensor|client_tab))\.c$).+\.c",
     ),
+    Format(
+        "graphdef",
+        (".pb", ".graphdef"),
+        rb"\x0a[\x80-\xff]{0,4}[\x01-\x7f]\x0a[\x01-\x7f][\w./-]{1,127}\x12",
+        "opweave.formats.graphdef:read",
+    ),
+    Format("graphdef", (".pbtxt",), _GRAPH_TEXT, "opweave.formats.graphdef:read_text"),
+    # A SameDiff file has no mark of its own.
+    Format("samediff", (".fb", ".sdz", ".sdnb"), rb"(?!)", "opweave.formats.samediff:read"),
 )
 SUFFIXES = tuple(suffix for known in FORMATS for suffix in known.suffixes)
 _HEAD_BYTES = 4096
@@ -97,7 +108,17 @@ _FOREIGN = {
 }
 
 
+def _head(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(_HEAD_BYTES)
+
+
 def is_model_file(path: Path | str) -> bool:
+    # Configs, label maps and a SavedModel's other files share GraphDef's suffixes.
+    if Path(path).name.lower() in ("config.pbtxt", "fingerprint.pb", "keras_metadata.pb"):
+        return False
+    if Path(path).suffix.lower() == ".pbtxt" and Path(path).is_file() and not re.match(_GRAPH_TEXT, _head(Path(path))):
+        return False
     return any(known.fits_name(Path(path).name) for known in FORMATS) and not Path(path).name.startswith(".")
 
 
@@ -120,8 +141,8 @@ def find_model_file(path: Path) -> Path:
 
 def identify(file: Path) -> Format:
     """A file's format, by its content and failing that by its name."""
-    with file.open("rb") as stream:
-        head = stream.read(_HEAD_BYTES)
+    head = _head(file)
+    refusals.refuse_unservable(file, head)
     for known in FORMATS:
         if re.match(known.start, head):
             return known

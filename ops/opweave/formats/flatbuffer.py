@@ -39,6 +39,9 @@ class Table:
         position = self._find(field)
         return default if position is None else _number(self._data, position, code)
 
+    def has(self, field: int) -> bool:
+        return self._find(field) is not None
+
     def table(self, field: int) -> "Table | None":
         position = self._find(field)
         return None if position is None else Table(self._data, position)
@@ -59,6 +62,11 @@ class Table:
 
     def text(self, field: int) -> str:
         return self.array(field, np.uint8).tobytes().decode(errors="replace")
+
+    def texts(self, field: int) -> list[str]:
+        start, count = self._vector(field, 4)
+        places = [at + _number(self._data, at, "I") for at in range(start, start + 4 * count, 4)]
+        return [str(span(self._data, at + 4, _number(self._data, at, "I")), errors="replace") for at in places]
 
     def _find(self, field: int) -> int | None:
         offset = int.from_bytes(self._fields[2 * field : 2 * field + 2], "little")

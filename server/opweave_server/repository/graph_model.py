@@ -29,7 +29,7 @@ from opweave_server.scheduling.ragged import BatchInput, RaggedMerger
 from opweave_server.scheduling.sequences import SequencePolicy
 from opweave_server.scheduling.text import Text, TextSignature
 
-_PLATFORMS = {"onnx": "onnxruntime_onnx"}
+_PLATFORMS = {"onnx": "onnxruntime_onnx", "graphdef": "tensorflow_graphdef"}
 _IDLE_SECONDS_WITHOUT_CONFIG = 60
 
 

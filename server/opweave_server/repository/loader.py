@@ -6,6 +6,7 @@ from pathlib import Path
 
 from opweave import ModelError
 from opweave.formats import model_files
+from opweave.formats.refusals import SAVED_MODEL
 from opweave_server.observe.logs import log
 from opweave_server.repository import warmup
 from opweave_server.repository.audit import audit
@@ -19,15 +20,12 @@ from opweave_server.repository.version import Load, Order, Version
 _PYTHON_FILE = "model.py"
 # Triton keeps a model that has external data in a folder of this name.
 _ONNX_FOLDER = "model.onnx"
-_SAVED_MODEL = (
-    "is a TensorFlow SavedModel. Export it with `python -m tf2onnx.convert --saved-model FOLDER --output model.onnx`"
-)
 _EXPORT_FIRST = {
     "model.plan": "is a TensorRT engine, which only runs on the GPU that it was built for. Serve the ONNX file that it"
     " was built from, or export one with `torch.onnx.export(model, example_inputs, 'model.onnx')`",
     "model.pt": "is a PyTorch model. Export it with `torch.onnx.export(model, example_inputs, 'model.onnx')`",
-    "model.savedmodel": _SAVED_MODEL,
-    "saved_model.pb": _SAVED_MODEL,
+    "model.savedmodel": SAVED_MODEL,
+    "saved_model.pb": SAVED_MODEL,
 }
 # Apart from the default pool, so that slow loads do not hold up what requests need from that one.
 _threads = ThreadPoolExecutor(4, "opweave-load")

@@ -1,5 +1,31 @@
 """libnd4j's ops. Their attributes are the lists `iargs`, `targs`, `bargs` and `dargs`, and an input overrides them."""
 
-from opweave.dialects.nd4j import detection
+from opweave.dialects.nd4j import (
+    control,
+    detection,
+    elementwise,
+    generators,
+    images,
+    indexing,
+    layers,
+    linalg,
+    recurrent,
+    reductions,
+    shapes,
+    training,
+)
 
-__all__ = ["detection"]
+__all__ = [
+    "control",
+    "detection",
+    "elementwise",
+    "generators",
+    "images",
+    "indexing",
+    "layers",
+    "linalg",
+    "recurrent",
+    "reductions",
+    "shapes",
+    "training",
+]

@@ -1,35 +1,46 @@
-"""libnd4j's non-maximum suppression."""
+"""libnd4j's non-maximum suppression. The limit and the two thresholds follow the scores, or are attributes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
-from opweave.dialects.nd4j.arguments import scalar
-from opweave.graph.registry import Dialect, tensor
+from opweave.dialects.nd4j.arguments import Args, nd4j
+from opweave.families import segments, sizes
+from opweave.families.calls import call, typed
+from opweave.graph.ir import Value
+from opweave.graph.registry import Runs
 from opweave.graph.types import Array
-from opweave.kernels import HAS_C
 from opweave.kernels.detection import non_max_suppression
+from opweave.kernels.overlaps import suppress_by_overlaps
 
-nd4j = Dialect("nd4j")
 
-
-@nd4j.kernel(returns=tensor(np.int32, rank=1), runs="c" if HAS_C else "numpy", mixes_rows=True)
-def non_max_suppression_v3(
-    boxes: Array,
-    scores: Array,
-    limit: Array | None = None,
-    iou_threshold: Array | None = None,
-    score_threshold: Array | None = None,
-    *,
-    iargs: Sequence[int] = (),
-    targs: Sequence[float] = (),
-) -> Array:
+def non_max_suppression_v3(boxes: Array, scores: Array, limit: Array, overlap: Array, score: Array) -> Array:
     # An overlap equal to the threshold keeps the box, as in TensorFlow. libnd4j drops it, and so at 0 keeps one box.
-    return non_max_suppression(
-        boxes,
-        scores,
-        int(scalar("the number of boxes to pick", limit, iargs, 0)),
-        scalar("the overlap threshold", iou_threshold, targs, 0, default=0.5),
-        scalar("the score threshold", score_threshold, targs, 1, default=-math.inf),
-    ).astype(np.int32)
+    return non_max_suppression(boxes, scores, limit.item(), overlap.item(), score.item()).astype(np.int32)
+
+
+def _from_score(boxes: Array, scores: Array, limit: Array, overlap: Array, score: Array) -> Array:
+    just_below = np.nextafter(score.astype(np.result_type(boxes, scores, np.float32)), -math.inf)
+    return non_max_suppression_v3(boxes, scores, limit, overlap, just_below)
+
+
+def _register(name: str, kernel: Callable[..., Array], runs: Runs, **attributes: bool) -> None:
+    @nd4j.lowering(name=name, runs=runs)
+    def lowering(
+        boxes: Value,
+        scores: Value,
+        limit: Value | None = None,
+        overlap: Value | None = None,
+        score: Value | None = None,
+        *,
+        args: Args,
+    ) -> list[Value]:
+        most = sizes.scalar(boxes, args.size(limit, 0))
+        inputs = [boxes, scores, most, args.number(overlap, 0, 0.5), args.number(score, 1, -math.inf)]
+        return call(kernel, inputs, typed(np.int32, [None]), runs=runs, mixes_rows=True, **attributes)
+
+
+_register("non_max_suppression", _from_score, segments.RUNS)
+_register("non_max_suppression_v3", non_max_suppression_v3, segments.RUNS)
+_register("non_max_suppression_overlaps", suppress_by_overlaps, "numpy", picks_again=True)

@@ -7,13 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opweave.dialects.tflite.options import ACTIVATIONS, Fused, tflite
-from opweave.families import arithmetic, indexing
+from opweave.families import arithmetic, indexing, numbers
 from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
 from opweave.graph.quantization import folded
-from opweave.graph.registry import Kernel
-from opweave.graph.types import Array, DType
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "ABS": op.Abs,
@@ -85,8 +83,7 @@ def ADD_N(first: Value, *others: Value) -> Value:
 
 @tflite.lowering
 def SQUARED_DIFFERENCE(a: Value, b: Value) -> Value:
-    difference = a - b
-    return difference * difference
+    return arithmetic.squared_difference(a, b)
 
 
 @tflite.lowering
@@ -116,9 +113,7 @@ def SELECT_V2(condition: Value, a: Value, b: Value) -> Value:
 
 @tflite.lowering(quantized="kept")
 def SELECT(condition: Value, a: Value, b: Value) -> Value:
-    # A vector of conditions picks whole rows.
-    by_rows = condition.rank == 1 and a.rank > 1
-    return op.Where(op.Unsqueeze(condition, list(range(1, a.rank))) if by_rows else condition, a, b)
+    return indexing.select_rows(condition, a, b)
 
 
 @tflite.lowering
@@ -133,15 +128,7 @@ def FAKE_QUANT(x: Value, *, min: float, max: float, num_bits: int, narrow_range:
 
 @tflite.lowering(quantized="stored")
 def CAST(x: Value, *, site: Site) -> Value:
-    source, target = x.dtype, site.result.dtype
-    if source is not None and target is not None and "c" in (source.kind, target.kind):
-        return x.builder.call(Kernel(_cast_complex), [x], {"dtype": target}, [Value(target, x.shape)])[0]
-    return cast(x, target)
-
-
-def _cast_complex(x: Array, *, dtype: DType) -> Array:
-    """ONNX's Cast has no complex types. A real result is the real part."""
-    return (x if dtype.kind == "c" else x.real).astype(dtype)
+    return numbers.convert(x, site.result.dtype)
 
 
 @tflite.lowering

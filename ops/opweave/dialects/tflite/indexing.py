@@ -30,10 +30,7 @@ def SCATTER_ND(indices: Value, updates: Value, shape: Value) -> Value:
 
 @tflite.lowering(quantized="kept")
 def SPARSE_TO_DENSE(indices: Value, shape: Value, values: Value, default: Value) -> Value:
-    dense_shape = entries(shape)
-    indices = sizes.reshape(indices, [-1, len(dense_shape)])
-    values = sizes.expand(values, [sizes.extent(indices, 0)])
-    return indexing.scatter_nd(indices, values, dense_shape, sizes.reshape(default, []), "none")
+    return indexing.sparse_to_dense(indices, shape, values, default)
 
 
 @tflite.lowering(quantized="kept")
@@ -61,9 +58,7 @@ def ONE_HOT(indices: Value, depth: Value, on: Value, off: Value, *, axis: int) -
 
 @tflite.lowering(quantized="kept")
 def MATRIX_DIAG(diagonal: Value) -> Value:
-    side = sizes.extent(diagonal, -1)
-    zeros = sizes.expand(diagonal.builder.constant(np.zeros((), diagonal.dtype)), [side, side])
-    return indexing.with_diagonal(zeros, diagonal)
+    return indexing.diagonal_matrices(diagonal)
 
 
 @tflite.lowering(quantized="kept")

@@ -7,63 +7,25 @@ from typing import Annotated, Any
 import numpy as np
 
 from opweave.dialects.tflite.options import tflite
-from opweave.families import sizes
+from opweave.families import numbers, sizes
 from opweave.graph.binding import Group, Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast
 from opweave.graph.registry import Kernel
-from opweave.graph.types import Array, DType
+from opweave.graph.types import Array
 from opweave.kernels import random
-
-
-def _reinterpreted(x: Array, *, dtype: DType) -> Array:
-    """A narrower type adds a last axis, and a wider one takes it away."""
-    if dtype.itemsize > x.itemsize and x.shape[-1:] != (dtype.itemsize // x.itemsize,):
-        raise ValueError(f"the last axis of its input {list(x.shape)} does not hold one {dtype}")
-    shape = x.shape if dtype.itemsize <= x.itemsize else x.shape[:-1]
-    parts = (x.itemsize // dtype.itemsize,) if dtype.itemsize < x.itemsize else ()
-    return x.ravel().view(dtype).reshape(shape + parts)
 
 
 @tflite.lowering(quantized="stored", runs="numpy")
 def BITCAST(x: Value, *, site: Site) -> Value:
-    dtype = site.result.dtype
-    assert dtype is not None and x.dtype is not None
-    shape = x.shape
-    if shape is not None and dtype.itemsize != x.dtype.itemsize:
-        shape = shape[:-1] if dtype.itemsize > x.dtype.itemsize else (*shape, x.dtype.itemsize // dtype.itemsize)
-    return x.builder.call(Kernel(_reinterpreted), [x], {"dtype": dtype}, [Value(dtype, shape)])[0]
+    assert site.result.dtype is not None
+    return numbers.bitcast(x, site.result.dtype)
 
 
-def _spectrum(arguments: Mapping[str, Any]) -> Value:
-    lengths = arguments["lengths"].const
-    last = (None, None) if lengths is None else (int(lengths[0]), int(lengths[1]) // 2 + 1)
-    return Value(np.dtype(np.complex64), (*arguments["x"].shape[:-2], *last))
-
-
-@tflite.kernel(returns=_spectrum)
-def RFFT2D(x: Array, lengths: Array) -> Array:
-    return np.fft.rfft2(x.astype(np.float64), lengths.tolist()).astype(np.complex64)
-
-
-def _real(arguments: Mapping[str, Any]) -> Value:
-    return Value(np.finfo(arguments["x"].dtype).dtype, arguments["x"].shape)
-
-
-@tflite.kernel(returns=_real)
-def REAL(x: Array) -> Array:
-    return x.real.copy()
-
-
-@tflite.kernel(returns=_real)
-def IMAG(x: Array) -> Array:
-    return x.imag.copy()
-
-
-@tflite.kernel(returns=_real)
-def COMPLEX_ABS(x: Array) -> Array:
-    magnitude: Array = np.abs(x)
-    return magnitude
+tflite.lowering(name="RFFT2D", runs="numpy")(numbers.rfft2d)
+tflite.lowering(name="REAL", runs="numpy")(numbers.real)
+tflite.lowering(name="IMAG", runs="numpy")(numbers.imaginary)
+tflite.lowering(name="COMPLEX_ABS", runs="numpy")(numbers.magnitude)
 
 
 def _seeds(*, seed: int, seed2: int) -> tuple[int, int]:

@@ -3,10 +3,8 @@
 import operator
 from collections.abc import Callable
 
-import numpy as np
-
 from opweave.dialects.tflite.options import tflite
-from opweave.families import arithmetic, shapes, sizes
+from opweave.families import arithmetic, sizes
 from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
@@ -38,9 +36,7 @@ def _reducing(reduction: Callable[..., Value]) -> Callable[..., Value]:
 
 def _finding(best: Callable[..., Value]) -> Callable[..., Value]:
     def lowering(x: Value, axis: Value, *, site: Site) -> Value:
-        x = cast(x, np.uint8) if x.dtype == bool else x
-        (found,) = shapes.for_axis(x, sizes.single(axis), lambda x, axis: [best(x, axis=axis, keepdims=0)])
-        return cast(found, site.result.dtype)
+        return cast(arithmetic.index_of(best, x, sizes.single(axis)), site.result.dtype)
 
     return lowering
 

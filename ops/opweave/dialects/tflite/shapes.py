@@ -6,25 +6,15 @@ from typing import Annotated
 import numpy as np
 
 from opweave.dialects.tflite.options import Fused, tflite
-from opweave.families import shapes, sizes
-from opweave.families.sizes import Size, entries, single
+from opweave.families import generators, shapes, sizes
+from opweave.families.sizes import entries, single
 from opweave.families.window import channels_first, channels_last
 from opweave.graph.binding import Group, Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
-from opweave.graph.registry import Kernel
+from opweave.graph.op import cast, op
 from opweave.graph.types import refined_shape
 
 moving = tflite.lowering(quantized="kept")
-
-
-def _longs(x: Value) -> Value:
-    return op.Reshape(cast(x, np.int64), [-1])
-
-
-def _pairs(paddings: Value) -> tuple[list[Size], list[Size]]:
-    amounts = [sizes.checked(n, sizes.less(n, 0), "a padding is negative") for n in entries(paddings)]
-    return amounts[::2], amounts[1::2]
 
 
 @tflite.lowering(quantized="stored")
@@ -34,44 +24,32 @@ def SHAPE(x: Value, *, site: Site) -> Value:
 
 @tflite.lowering(quantized="stored")
 def RANK(x: Value) -> Value:
-    return cast(sizes.scalar(x, sizes.extent(op.Shape(x), 0)), np.int32)
+    return shapes.rank_of(x)
 
 
 @tflite.lowering
 def BROADCAST_ARGS(a: Value, b: Value) -> Value:
-    first, second = entries(a), entries(b)
-    rank, result = max(len(first), len(second)), []
-    for m, n in zip([1] * (rank - len(first)) + first, [1] * (rank - len(second)) + second, strict=True):
-        size = sizes.choose(sizes.less(0, (m - 1) * (m - 1)), m, n)
-        misfit = (n - 1) * (n - size)
-        result.append(sizes.checked(size, sizes.less(0, misfit * misfit), "its shapes do not broadcast"))
-    return cast(sizes.vector(a, result), a.dtype)
+    return shapes.broadcast_shape(a, b)
 
 
 @moving
 def BROADCAST_TO(x: Value, shape: Value) -> Value:
-    return op.Expand(x, _longs(shape))
+    return generators.fill(shape, x)
 
 
 @moving
 def FILL(shape: Value, value: Value) -> Value:
-    return op.Expand(value, _longs(shape))
+    return generators.fill(shape, value)
 
 
 @moving
 def ZEROS_LIKE(x: Value) -> Value:
-    return op.Expand(np.zeros((), x.dtype), op.Shape(x))
+    return generators.zeros_like(x)
 
 
 @tflite.lowering
 def RANGE(start: Value, limit: Value, delta: Value) -> Value:
-    start, limit, delta = (sizes.reshape(value, []) for value in (start, limit, delta))
-    if start.dtype is not None and start.dtype.kind != "f":
-        return op.Range(start, limit, delta)
-    # The count is worked out in the tensor's own precision, where ONNX would use doubles.
-    delta = sizes.require(delta, op.Equal(delta, 0), "its step is 0")
-    count = cast(op.Ceil((limit - start) / delta), np.int64)
-    return start + cast(sizes.count_to(start, count), start.dtype) * delta
+    return generators.number_range(start, limit, delta)
 
 
 @moving
@@ -93,16 +71,12 @@ def SQUEEZE(x: Value, *, squeeze_dims: Sequence[int]) -> Value:
 
 @moving
 def EXPAND_DIMS(x: Value, axis: Value) -> Value:
-    return op.Unsqueeze(x, _longs(axis))
+    return op.Unsqueeze(x, sizes.longs(axis))
 
 
 @moving
 def TRANSPOSE(x: Value, perm: Value) -> Value:
-    if perm.const is not None:
-        order = np.where(perm.const < 0, perm.const + perm.const.size, perm.const).tolist()
-        return op.Transpose(x, perm=order) if order else x
-    # ONNX has no transpose whose order arrives at run time.
-    return x.builder.call(Kernel(np.transpose), [x, perm], {}, [Value(x.dtype, (None,) * x.rank)])[0]
+    return shapes.transpose(x, perm)
 
 
 @moving
@@ -117,37 +91,27 @@ def PACK(first: Value, *others: Value, axis: int) -> Value:
 
 @moving
 def UNPACK(x: Value, *, axis: int, site: Site) -> list[Value]:
-    count = len(site.results)
-    return [op.Squeeze(part, [axis]) for part in multi_op(count).Split(x, [1] * count, axis=axis)]
+    return shapes.unstack(x, len(site.results), axis)
 
 
 @moving
 def SPLIT(axis: Value, x: Value, *, num_splits: int, site: Site) -> Sequence[Value]:
-    def along(x: Value, axis: int) -> list[Value]:
-        return shapes.split(x, [sizes.quotient(sizes.extent(x, axis), num_splits)] * num_splits, axis)
-
     if num_splits != len(site.results):
         raise ValueError(f"it makes {num_splits} parts, and has {len(site.results)} outputs")
-    return shapes.for_axis(x, single(axis), along)
+    return shapes.split_evenly(x, num_splits, single(axis))
 
 
 @moving
 def SPLIT_V(x: Value, lengths: Value, axis: Value, *, num_splits: int) -> Sequence[Value]:
     given = entries(lengths)
-
-    def along(x: Value, axis: int) -> list[Value]:
-        # One length may be -1, for whatever the others leave.
-        rest = sizes.extent(x, axis) - 1 - sum(given)
-        return shapes.split(x, [sizes.choose(sizes.less(n, 0), rest, n) for n in given], axis)
-
     if num_splits != len(given):
         raise ValueError(f"it makes {num_splits} parts, and has {len(given)} sizes")
-    return shapes.for_axis(x, single(axis), along)
+    return shapes.split_by_lengths(x, given, single(axis))
 
 
 @moving
 def TILE(x: Value, multiples: Value) -> Value:
-    return op.Tile(x, _longs(multiples))
+    return generators.tile(x, multiples)
 
 
 @moving
@@ -171,12 +135,12 @@ def STRIDED_SLICE(
 @tflite.lowering(name="PADV2", quantized="kept")
 @moving
 def PAD(x: Value, paddings: Value, value: Value | None = None) -> Value:
-    return shapes.pad(x, *_pairs(paddings), value and sizes.reshape(value, []))
+    return shapes.pad(x, *shapes.amounts(paddings), value and sizes.reshape(value, []))
 
 
 @moving
 def MIRROR_PAD(x: Value, paddings: Value, *, mode: str) -> Value:
-    return shapes.mirror_pad(x, *_pairs(paddings), repeat_edge=mode == "SYMMETRIC")
+    return shapes.mirror_pad(x, *shapes.amounts(paddings), repeat_edge=mode == "SYMMETRIC")
 
 
 @moving
@@ -206,9 +170,9 @@ def DEPTH_TO_SPACE(x: Value, *, block_size: int) -> Value:
 
 @moving
 def SPACE_TO_BATCH_ND(x: Value, blocks: Value, paddings: Value) -> Value:
-    return shapes.space_to_batch(x, entries(blocks), *_pairs(paddings))
+    return shapes.space_to_batch(x, entries(blocks), *shapes.amounts(paddings))
 
 
 @moving
 def BATCH_TO_SPACE_ND(x: Value, blocks: Value, crops: Value) -> Value:
-    return shapes.batch_to_space(x, entries(blocks), *_pairs(crops))
+    return shapes.batch_to_space(x, entries(blocks), *shapes.amounts(crops))

@@ -13,10 +13,12 @@ int borrow(PyObject *object, Py_buffer *view, const char *name, int rank, const 
 
 extern PyMethodDef detection_methods[];
 extern PyMethodDef frames_methods[];
+extern PyMethodDef rows_methods[];
 
 static PyMethodDef *const tables[] = {
     detection_methods,
     frames_methods,
+    rows_methods,
 };
 
 static struct PyModuleDef definition = {.m_base = PyModuleDef_HEAD_INIT, .m_name = "_native", .m_size = -1};

@@ -1,0 +1,86 @@
+"""TensorFlow's ops that read or write by index."""
+
+from collections.abc import Callable
+
+from opweave.dialects.tf.registration import INT32, table, tf
+from opweave.families import indexing, segments, shapes, sizes
+from opweave.families.sizes import entries, single
+from opweave.graph.ir import Value
+from opweave.graph.op import cast, op
+from opweave.graph.types import DType
+from opweave.kernels.rows import Combiner
+from opweave.kernels.segments import Reduction
+
+_REDUCTIONS: list[Reduction] = ["sum", "prod", "max", "min"]
+_SCATTERS: dict[str, Combiner] = {
+    "Update": "assign",
+    "Add": "add",
+    "Sub": "subtract",
+    "Max": "maximum",
+    "Min": "minimum",
+}
+
+
+def _sorted(reduction: Reduction) -> Callable[..., Value]:
+    return lambda data, ids: segments.reduce(data, ids, None, reduction)
+
+
+def _unsorted(reduction: Reduction) -> Callable[..., Value]:
+    return lambda data, ids, count: segments.reduce(data, ids, single(count), reduction, drop_negative=True)
+
+
+def _scattering(combiner: Combiner) -> Callable[..., Value]:
+    return lambda x, indices, updates: segments.scatter_nd(x, indices, updates, combiner)
+
+
+def _indexed(results: list[Value], dtype: DType) -> list[Value]:
+    return [results[0], *(cast(indices, dtype) for indices in results[1:])]
+
+
+table(
+    {
+        **{f"Segment{reduction.title()}": _sorted(reduction) for reduction in _REDUCTIONS},
+        **{f"UnsortedSegment{reduction.title()}": _unsorted(reduction) for reduction in _REDUCTIONS},
+        **{f"TensorScatter{name}": _scattering(combiner) for name, combiner in _SCATTERS.items()},
+        "SegmentMean": _sorted("mean"),
+        "ScatterNd": segments.scatter_into_zeros,
+        "DynamicPartition": lambda data, ids, *, num_partitions: segments.partition(data, ids, num_partitions),
+        "DynamicStitch ParallelDynamicStitch": lambda *inputs: segments.stitch(inputs),
+        "Unique": lambda x, *, out_idx=INT32: _indexed(segments.unique(x, counted=False), out_idx),
+        "UniqueWithCounts": lambda x, *, out_idx=INT32: _indexed(segments.unique(x, counted=True), out_idx),
+        "Bincount": lambda x, size, weights: segments.bincount(x, single(size), weights, weights.dtype),
+    },
+    segments.RUNS,
+)
+table(
+    {
+        "ListDiff": lambda x, unwanted, *, out_idx=INT32: _indexed(segments.difference(x, unwanted), out_idx),
+        "NthElement": lambda x, n, *, reverse=False: indexing.nth_element(x, single(n), reverse),
+    },
+    "numpy",
+)
+table(
+    {
+        "Gather": lambda data, indices: indexing.gather(data, indices, 0),
+        "GatherNd": indexing.gather_nd,
+        "SparseToDense": indexing.sparse_to_dense,
+        "XlaDynamicUpdateSlice": lambda x, update, starts: indexing.update_slice(x, update, entries(starts)),
+        "MatrixDiag": indexing.diagonal_matrices,
+        "MatrixDiagPart": indexing.diagonal_of,
+        "MatrixSetDiag": indexing.with_diagonal,
+        "Where": lambda condition: shapes.swap_last_axes(op.NonZero(cast(condition, bool))),
+        "TopKV2": lambda x, k, *, index_type=INT32: _indexed(indexing.top_k(x, single(k)), index_type),
+        "InTopKV2": lambda scores, targets, k: indexing.in_top_k(scores, targets, single(k)),
+    }
+)
+
+
+@tf()
+def GatherV2(data: Value, indices: Value, axis: Value, *, batch_dims: int = 0) -> Value:
+    batch_dims += indices.rank if batch_dims < 0 else 0
+    return indexing.gather(data, indices, sizes.fixed(single(axis), "axis"), batch_dims)
+
+
+@tf()
+def OneHot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = -1) -> Value:
+    return indexing.one_hot(indices, single(depth), on, off, axis)

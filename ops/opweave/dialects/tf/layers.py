@@ -1,0 +1,119 @@
+"""TensorFlow's convolutions, pooling and normalisations. Kernels are [*size, in, out]."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from opweave.dialects.tf.registration import tf
+from opweave.families import arithmetic, normalization, sizes
+from opweave.families.convolution import convolve, convolve_transposed, transposed_to
+from opweave.families.pooling import average_pool, max_pool
+from opweave.families.sizes import Size
+from opweave.families.window import Window
+from opweave.graph.binding import Group
+from opweave.graph.ir import Value
+from opweave.graph.op import cast, op
+
+Layout = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sliding:
+    """Its lists have an entry for the batch and for the channels too."""
+
+    strides: Sequence[int]
+    padding: Literal["SAME", "VALID", "EXPLICIT"]
+    explicit_paddings: Sequence[int] = ()
+    dilations: Sequence[int] = ()
+    data_format: Layout = "NHWC"
+
+    def spatial(self, listed: Sequence[int], neutral: int = 1) -> list[int]:
+        batch, *others = listed
+        if {batch, others.pop(-1 if self.data_format.endswith("C") else 0)} != {neutral}:
+            raise ValueError("its window may only move along the spatial axes")
+        return others
+
+    def window(self, size: Sequence[int], lengths: Sequence[Size] | Value) -> Window:
+        """Over an image, or over one of these lengths."""
+        pads = self.explicit_paddings if self.padding == "EXPLICIT" else [0, 0] * len(self.strides)
+        dilations = self.spatial(self.dilations) if set(self.dilations) - {1} else None
+        before, after = self.spatial(pads[::2], 0), self.spatial(pads[1::2], 0)
+        window = Window(self.spatial(self.strides), before, after, self.data_format.endswith("C"), dilations)
+        if self.padding != "SAME":
+            return window
+        return window.same(window.lengths(lengths) if isinstance(lengths, Value) else lengths, size)
+
+
+Sliding = Annotated[_Sliding, Group(_Sliding)]
+
+
+def _weights(kernel: Value) -> tuple[Value, list[int]]:
+    count = kernel.rank - 2
+    return op.Transpose(kernel, perm=[count + 1, count, *range(count)]), [kernel.size(axis) for axis in range(count)]
+
+
+@tf("Conv3D")
+def Conv2D(x: Value, kernel: Value, *, sliding: Sliding) -> Value:
+    weights, size = _weights(kernel)
+    channels, taken = sizes.extent(x, -1 if sliding.data_format.endswith("C") else 1), sizes.extent(weights, 1)
+    groups = max(channels // taken, 1) if isinstance(channels, int) and isinstance(taken, int) else 1
+    return convolve(x, weights, None, sliding.window(size, x), groups)
+
+
+@tf()
+def DepthwiseConv2dNative(x: Value, kernel: Value, *, sliding: Sliding) -> Value:
+    height, width, channels, multiplier = map(kernel.size, range(4))
+    weights, size = _weights(sizes.reshape(kernel, [height, width, 1, channels * multiplier]))
+    return convolve(x, weights, None, sliding.window(size, x), channels)
+
+
+@tf("Conv3DBackpropInputV2")
+def Conv2DBackpropInput(shape: Value, kernel: Value, x: Value, *, sliding: Sliding) -> Value:
+    (weights, size), lengths = _weights(kernel), sizes.entries(shape)
+    if len(lengths) > len(size):
+        lengths = lengths[1:-1] if sliding.data_format.endswith("C") else lengths[2:]
+    return convolve_transposed(x, weights, transposed_to(lengths, x, size, sliding.window(size, lengths)))
+
+
+@tf("MaxPool3D")
+def MaxPool(x: Value, *, ksize: Sequence[int], sliding: Sliding) -> Value:
+    size = sliding.spatial(ksize)
+    return max_pool(x, size, sliding.window(size, x))
+
+
+@tf("AvgPool3D")
+def AvgPool(x: Value, *, ksize: Sequence[int], sliding: Sliding) -> Value:
+    size = sliding.spatial(ksize)
+    return average_pool(x, size, sliding.window(size, x), count_padding=False)
+
+
+@tf("BiasAddV1")
+def BiasAdd(x: Value, bias: Value, *, data_format: Layout = "NHWC") -> Value:
+    return arithmetic.add_bias(x, bias, channels_first=not data_format.endswith("C"))
+
+
+@tf("FusedBatchNormV2", "FusedBatchNormV3")
+def FusedBatchNorm(
+    x: Value,
+    scale: Value,
+    offset: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-4,
+    data_format: Layout = "NHWC",
+    is_training: bool = True,
+) -> Value:
+    rank, y = len(data_format), cast(x, scale.dtype)
+    if is_training:
+        axes = [axis for axis in range(rank) if data_format[axis] != "C"]
+        centre = op.ReduceMean(y, axes)
+        mean = op.Reshape(centre, [-1])
+        variance = op.ReduceMean(arithmetic.squared_difference(y, centre), axes, keepdims=0)
+    factor, shape = scale / op.Sqrt(variance + epsilon), [-1, *[1] * (rank - 1 - data_format.index("C"))]
+    return cast(y * op.Reshape(factor, shape) + op.Reshape(offset - mean * factor, shape), x.dtype)
+
+
+@tf()
+def LRN(x: Value, *, depth_radius: int = 5, bias: float = 1, alpha: float = 1, beta: float = 0.5) -> Value:
+    return normalization.local_response_normalize(x, depth_radius, bias, alpha, beta)
