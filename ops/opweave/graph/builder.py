@@ -10,7 +10,7 @@ import numpy as np
 from opweave.errors import Error
 from opweave.graph import inference
 from opweave.graph.ir import Graph, Node, Value
-from opweave.graph.protos import dtype_code, find_schema
+from opweave.graph.protos import INLINE_BYTES, dtype_code, find_schema
 from opweave.graph.registry import Kernel
 from opweave.graph.types import Array, Quantization, refined_shape
 from opweave.graph.weights import movement, rearranged_weights
@@ -48,7 +48,9 @@ class Builder:
         return value
 
     def constant(self, array: Any, quantization: Quantization | None = None) -> Value:
-        array = np.asarray(array).view()
+        array = np.asarray(array)
+        # A small view of a file's bytes would keep the whole file in memory.
+        array = array.copy() if array.nbytes <= INLINE_BYTES else array.view()
         array.flags.writeable = False
         value = self.value(Value(array.dtype, array.shape, quantization=quantization))
         value.const = array
@@ -117,6 +119,10 @@ class Builder:
         alias.shape = refined_shape(value.shape, declared.shape if declared else None)
         self.graph.nodes.append(Node("", "Identity", [value], [alias], label=self.label))
         return alias
+
+    def close(self) -> None:
+        """Let go of the graph and the evaluator. Every value refers to its builder, so they would outlive the load."""
+        del self.graph, self._root, self._evaluator
 
     def _fold(self, node: Node) -> Sequence[Array] | None:
         inputs = [value for value in node.inputs if value]

@@ -19,6 +19,7 @@ from opweave.loading.variables import load_with_variables
 from opweave.model import MissingOpsError, Model, Placement, Report
 from opweave.passes.compile import Compiler, name_values
 from opweave.passes.fold import RuntimeEvaluator
+from opweave.passes.halve import halve_weights
 from opweave.passes.legalize import legalize
 from opweave.passes.lower import lower
 from opweave.passes.optimize import Target, optimize
@@ -45,10 +46,16 @@ def load_lowered(file: Path, file_format: Format, selection: Selection, settings
     def load(source: SourceModel) -> Model:
         return _compiled(file, lower_source(file, file_format, source, target), settings)
 
-    return load_with_variables(source, load) if selection.state and source.state else load(source)
+    if selection.state and source.state:
+        return load_with_variables(source, load)
+    lowered = lower_source(file, file_format, source, target)
+    # Making the sessions is the peak of a load, so the file's bytes go first.
+    del source
+    return _compiled(file, lowered, settings)
 
 
 def _compiled(file: Path, lowered: Lowered, settings: Settings) -> Model:
+    halve_weights(lowered.graph)
     compiler = Compiler(lowered.opsets, settings)
     try:
         plan = compiler.compile(lowered.graph)
@@ -76,6 +83,7 @@ def lower_source(file: Path, file_format: Format, source: SourceModel, target: T
         legalize(graph, opsets)
     except ModelError as error:
         raise ModelError(f"{file.name}: {error}") from error
+    builder.close()
     name_values(graph, {value.name: built for value, built in zip(source.graph.outputs, graph.outputs, strict=True)})
     return Lowered(graph, opsets, replace(_report(file_format, source, graph), traits=analyse(graph)))
 
