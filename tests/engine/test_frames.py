@@ -1,5 +1,7 @@
 """The pre-processing kernel: its C against its NumPy twin, and both against the formulas, one pixel at a time."""
 
+import ctypes
+import mmap
 import tracemalloc
 
 import numpy as np
@@ -71,6 +73,22 @@ def test_there_is_no_full_size_temporary(name):
     assert peak < 100_000
 
 
+@pytest.mark.parametrize("name", PIXEL_FORMATS)
+def test_nothing_is_read_outside_the_frame(name):
+    """The frame lies against a page that cannot be read, first before it and then after it."""
+    page, source = mmap.PAGESIZE, PIXEL_FORMATS[name]
+    memory, frame = np.frombuffer(mmap.mmap(-1, 3 * page), np.uint8), frame_of(name, 14, 6, np.random.default_rng(0))
+    for guard in 0, 2 * page:
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + guard), ctypes.c_size_t(page), 0) == 0
+    for start in page, 2 * page - frame.size:
+        placed = memory[start : start + frame.size].reshape(frame.shape)
+        placed[...] = frame
+        for size in (14, 6), (5, 4), (13, 6), (45, 19):
+            channels = source.channels([placed])
+            run = Preprocessor(size, [0] * len(channels), [1] * len(channels), FLOAT)
+            np.testing.assert_array_equal(run(channels, source), run(channels, source, in_c=False))
+
+
 def settings(left=0, width=8, **more):
     return {"rect.left": left, "rect.width": width, "rect.height": 4, "output_attr.size": [8, 4, 3, 1]} | more
 
@@ -101,6 +119,13 @@ def test_pre_process_can_put_channels_last_and_knows_old_graphs(tmp_path):
     assert_same(run_op(tmp_path, "PRE_PROCESS", [frame], **attributes), centred * np.float32([1, 2, 4]))
     got = run_op(tmp_path, "PRE_PROCESS", [frame], [Tensor(np.int8, scale=1.0)], graph_version=[1, 1, 82], **attributes)
     assert_same(got, np.int8(np.rint(centred / 2).clip(-128, 127)))
+
+
+def test_pre_process_gives_its_first_mean_to_the_red_of_bgra(tmp_path):
+    frame = frame_of("bgra", 8, 4, np.random.default_rng(0))
+    attributes = settings(type="VSI_NN_SOURCE_FORMAT_IMAGE_BGRA") | {"norm.mean": [1, 2, 3], "norm2.scale": [1, 1, 1]}
+    want = (frame[..., :3] - np.float32([3, 2, 1])).transpose(0, 3, 1, 2)
+    assert_same(run_op(tmp_path, "PRE_PROCESS", [frame], **attributes), want)
 
 
 @pytest.mark.parametrize(

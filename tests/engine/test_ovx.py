@@ -157,6 +157,9 @@ def test_sparse_lsh_packs_the_dense_bits_with_no_offset(run):
     seeds, items = floats(4, 3), I32([[1, 2], [30, 40], [500, 600]])
     bits = projected_bits(seeds, items, None).astype(I32)
     assert_same(run("LSH_PROJECTION", [seeds, items], [I32], type="VSI_NN_LSH_PROJECTION_DENSE"), bits.ravel())
+    weights = const(np.uint8([0, 9, 14]), scale=0.5, zero_point=10)
+    weighted = projected_bits(seeds, items, F32([-5, -0.5, 2])).astype(I32).ravel()
+    assert_same(run("LSH_PROJECTION", [seeds, items, weights], [I32], type="VSI_NN_LSH_PROJECTION_DENSE"), weighted)
     assert_same(
         run("LSH_PROJECTION", [seeds, items], [I32], type="VSI_NN_LSH_PROJECTION_SPARSE"), bits @ I32([4, 2, 1])
     )

@@ -34,7 +34,7 @@ TOKENIZER = {
 CONFIGS = {
     "plain": "",
     "short": parameters(text_pooling="MEAN", text_normalize="false", text_max_tokens="3"),
-    "cls": parameters(text_pooling="cls"),
+    "cls": parameters(text_pooling="cls") + "response_cache { enable: true }",
     "unpooled": parameters(text_pooling="none"),
     "damaged": "",
     "lacking": parameters(text_pooling="mean"),
@@ -84,7 +84,9 @@ def test_the_default_is_a_normalised_mean_without_the_padding(texts, transport):
 
 def test_the_parameters(texts):
     assert_same(texts.infer("http", "short", text("red green blue"))["embedding"], [hidden(1, 3, 4).mean(axis=0)])
-    assert_same(texts.infer("http", "cls", text("red green"))["embedding"], [unit(TABLE[1])])
+    for _ in range(2):
+        assert_same(texts.infer("http", "cls", text("red green"))["embedding"], [unit(TABLE[1])])
+    assert texts.statistics("cls")["inference_stats"]["cache_hit"]["count"] == 1
     assert_same(texts.infer("http", "unpooled", text("blue"))["last_hidden_state"], [hidden(1, 6)])
 
 

@@ -1,8 +1,8 @@
 """ovxlib's convolutions and dense layers. The weights' shape decides the kernel's size and the channel count."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from opweave.dialects.ovx.windows import Geometry, Sliding, pad_mode_of, padded
 from opweave.families import sizes
 from opweave.families.convolution import convolve, convolve_transposed, dense_rows
 from opweave.families.shapes import split
+from opweave.graph.binding import Group
 from opweave.graph.ir import Value
 from opweave.graph.op import op
 
@@ -32,49 +33,42 @@ def _channels_swapped(w: Value) -> Value:
     return op.Transpose(w, perm=[1, 0, *range(2, w.rank)])
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Convolver:
+    sliding: Sliding
+    weights: int = 0
+    group: int = 0
+    multiplier: int = 0
+    """Above 0 it is depthwise, with weights [1, channels * multiplier, ...]."""
+    pad_mode: Enum = 0
+
+    def __call__(self, x: Value, w: Value, bias: Value | None) -> Value:
+        x, w, groups = real(x), real(w), self.group or 1
+        if self.multiplier > 0:
+            w = _channels_swapped(w) if w.size(0) == 1 else w
+            groups = w.size(0) // self.multiplier
+        window = self.sliding.window(x, _kernel_size(w))
+        if pad_mode_of(self.pad_mode) != "CONSTANT":
+            x, window = padded(x, [0, 0, *window.before], [0, 0, *window.after], self.pad_mode), window.unpadded()
+        return convolve(x, w, _bias(bias, x, w), window, groups)
+
+
+Convolver = Annotated[_Convolver, Group(_Convolver)]
+
+
 @in_own_types.named("CONV1D", "CONV2D", "CONV3D", "GROUPED_CONV1D", "GROUPED_CONV2D")
-def convolution(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    *,
-    sliding: Sliding,
-    weights: int = 0,
-    group: int = 0,
-    multiplier: int = 0,
-    pad_mode: Enum = 0,
-) -> Value:
-    x, w = real(x), real(w)
-    if multiplier > 0:
-        w = _channels_swapped(w) if w.size(0) == 1 else w
-        group = w.size(0) // multiplier
-    window = sliding.window(x, _kernel_size(w))
-    if pad_mode_of(pad_mode) != "CONSTANT":
-        x, window = padded(x, [0, 0, *window.before], [0, 0, *window.after], pad_mode), window.unpadded()
-    return convolve(x, w, _bias(bias, x, w), window, group or 1)
+def convolution(x: Value, w: Value, bias: Value | None = None, *, convolver: Convolver) -> Value:
+    return convolver(x, w, bias)
 
 
 @in_own_types
-def DEPTHWISE_CONV1D(
-    x: Value, w: Value, bias: Value | None = None, *, sliding: Sliding, multiplier: int = 0, pad_mode: Enum = 0
-) -> Value:
-    return convolution(x, w, bias, sliding=sliding, multiplier=multiplier or 1, pad_mode=pad_mode)
+def DEPTHWISE_CONV1D(x: Value, w: Value, bias: Value | None = None, *, convolver: Convolver) -> Value:
+    return replace(convolver, multiplier=convolver.multiplier or 1)(x, w, bias)
 
 
 @in_own_types
-def CONV_RELU(
-    x: Value,
-    w: Value,
-    bias: Value | None = None,
-    *,
-    sliding: Sliding,
-    weights: int = 0,
-    group: int = 0,
-    multiplier: int = 0,
-    pad_mode: Enum = 0,
-    has_relu: bool = False,
-) -> Value:
-    y = convolution(x, w, bias, sliding=sliding, group=group, multiplier=multiplier, pad_mode=pad_mode)
+def CONV_RELU(x: Value, w: Value, bias: Value | None = None, *, convolver: Convolver, has_relu: bool = False) -> Value:
+    y = convolver(x, w, bias)
     return op.Relu(y) if has_relu else y
 
 
@@ -84,10 +78,7 @@ def CONV_RELU_POOL(
     w: Value,
     bias: Value | None = None,
     *,
-    sliding: Sliding,
-    weights: int = 0,
-    group: int = 0,
-    multiplier: int = 0,
+    convolver: Convolver,
     has_relu: bool = False,
     pool_type: Enum = 0,
     pool_round_type: Enum = 0,
@@ -97,7 +88,7 @@ def CONV_RELU_POOL(
     pool_pad_type: Enum = 0,
     pool_dilation: Sequence[int] = (),
 ) -> Value:
-    y = CONV_RELU(x, w, bias, sliding=sliding, group=group, multiplier=multiplier, has_relu=has_relu)
+    y = CONV_RELU(x, w, bias, convolver=convolver, has_relu=has_relu)
     pool = Geometry(ksize=pool_ksize, stride=pool_stride, pad=pool_pad, pad_type=pool_pad_type, dilation=pool_dilation)
     return POOL(y, sliding=pool, type=pool_type, round_type=pool_round_type)
 

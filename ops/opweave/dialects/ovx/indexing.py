@@ -15,12 +15,14 @@ from opweave.dialects.ovx.conventions import (
     moving,
     numpy_axis,
     ovx,
+    real,
     whole,
 )
 from opweave.families import indexing, lookup, shapes, sizes
 from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, multi_op, op
+from opweave.graph.quantization import dequantize
 from opweave.graph.registry import Kernel
 from opweave.graph.types import Array
 from opweave.kernels import random
@@ -149,7 +151,7 @@ def LSH_PROJECTION(seeds: Value, items: Value, weights: Value | None = None, *, 
     sparse = choice(type, "VSI_NN_LSH_PROJECTION_", "- SPARSE DENSE") == "SPARSE"
     if seeds.rank != 2 or seeds.size(1) > 32:
         raise ValueError(f"its seeds are {seeds}, not a matrix with at most 32 in a row")
-    operands = [cast(seeds, np.float32), items, *([cast(weights, np.float32)] if weights else [])]
+    operands = [real(dequantize(seeds)), items, *([real(dequantize(weights))] if weights else [])]
     result = Value(np.dtype(np.int32), (seeds.size(0) * (1 if sparse else seeds.size(1)),))
     return seeds.builder.call(Kernel(_hashed, mixes_rows=True), operands, {"sparse": sparse}, [result])[0]
 

@@ -157,6 +157,9 @@ def PRE_PROCESS(
     if not name:
         return permute(dequantize(first), perm=framing.perm)
     scale = [norm_scale] * 3 if older(graph_version, 1, 1, 83) or not norm2_scale else norm2_scale
+    if name == "bgra":
+        # Upstream hands the first entries to red, as for the other formats, although red comes out last.
+        norm_mean, scale = ([*each, 0, 0, 0][2::-1] for each in (norm_mean, scale))
     return framing.run(name, [first, *others], norm_mean, scale, list(framing.perm) != sorted(framing.perm))
 
 
