@@ -75,6 +75,9 @@ class Builder:
                 dtype = inference.literal_dtype(schema, operands, index)
                 operand = self.constant(inference.literal_array(operand, dtype))
             node.inputs.append(operand)
+        # onnxruntime takes an absent last input for a present one: it skips its fusions, and some kernels crash.
+        while node.inputs and node.inputs[-1] is None:
+            node.inputs.pop()
         return self.infer_and_append(node).results
 
     def call(
