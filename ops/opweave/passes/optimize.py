@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from opweave.graph.ir import Graph
+from opweave.passes.affine import fold_affine, shifts_as_convolutions
 from opweave.passes.channels import widen_channels
 from opweave.passes.convolutions import activations_as_convolutions, fold_pads
 from opweave.passes.integers import fold_float_weights, keep_integers, make_weights_unsigned
@@ -31,8 +32,10 @@ def optimize(graph: Graph, target: Target) -> None:
     sink_transposes(graph)
     keep_integers(graph)
     fold_pads(graph)
+    fold_affine(graph)
     if target.channel_block:
         activations_as_convolutions(graph)
+        shifts_as_convolutions(graph)
         widen_channels(graph, target.channel_block)
     if target.unsigned_weights:
         make_weights_unsigned(graph)
