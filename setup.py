@@ -11,6 +11,7 @@ native = Extension(
     sources=sorted(map(str, C_FOLDER.glob("*.c"))),
     depends=sorted(map(str, C_FOLDER.glob("*.h"))),
     define_macros=[("Py_LIMITED_API", "0x030B0000")],
+    libraries=["m"],
     py_limited_api=True,
     # No fused multiply-add, so that every CPU and the NumPy twins round alike.
     extra_compile_args=["-O3", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"],

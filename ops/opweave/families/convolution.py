@@ -28,17 +28,17 @@ def convolve(x: Value, weights: Value, bias: Value | None, window: Window, group
     )
 
 
-def convolve_transposed(x: Value, weights: Value, window: Window, bias: Value | None = None) -> Value:
-    """`weights` are [in, out, *spatial]. Padding crops the result, and negative padding extends it with zeros."""
+def convolve_transposed(x: Value, weights: Value, window: Window, bias: Value | None = None, groups: int = 1) -> Value:
+    """`weights` are [in, out / groups, *spatial]. Padding crops the result; negative padding adds zeros."""
     x_first = window.enter(x)
     _check_channels(x_first, weights, axis=0, groups=1)
-    _check_bias(bias, weights, axis=1)
-    if x.stored and (stored := weights.stored) and _has_phases(stored, window):
+    _check_bias(bias, weights, axis=1, groups=groups)
+    if groups == 1 and x.stored and (stored := weights.stored) and _has_phases(stored, window):
         return window.leave(_convolve_phases(x_first, x, stored, bias, window))
     bias = accumulator_bias(bias, x, weights)
     if window.pads is not None and min(window.pads) >= 0:
-        return window.leave(op.ConvTranspose(x_first, weights, bias, **window.attributes))
-    whole = op.ConvTranspose(x_first, weights, **window.unpadded().attributes)
+        return window.leave(op.ConvTranspose(x_first, weights, bias, group=groups, **window.attributes))
+    whole = op.ConvTranspose(x_first, weights, group=groups, **window.unpadded().attributes)
     y = pad_spatial(whole, [-n for n in window.before], [-n for n in window.after])
     return window.leave(y if bias is None else y + op.Reshape(bias, [-1, *[1] * len(window.strides)]))
 
@@ -124,9 +124,9 @@ def _check_channels(x: Value, weights: Value, axis: int, groups: int) -> None:
         raise ValueError(f"its input has {given} channels, and its kernel takes {taken * groups}")
 
 
-def _check_bias(bias: Value | None, weights: Value, axis: int) -> None:
+def _check_bias(bias: Value | None, weights: Value, axis: int, groups: int = 1) -> None:
     """Some of onnxruntime's kernels would read past the end of a short one."""
     made = weights.shape and weights.shape[axis]
     given = bias and bias.shape and bias.shape[-1]
-    if isinstance(given, int) and isinstance(made, int) and given != made:
-        raise ValueError(f"its kernel makes {made} channels, and its bias has {given}")
+    if isinstance(given, int) and isinstance(made, int) and given != made * groups:
+        raise ValueError(f"its kernel makes {made * groups} channels, and its bias has {given}")

@@ -11,7 +11,7 @@ from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
 from opweave.graph.quantization import round_half_away
 
-Grid = Literal["asymmetric", "half_pixel", "align_corners"]
+Grid = Literal["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"]
 
 
 def nearest_along(x: Value, axis: int, size: Value, scale: Value) -> Value:
@@ -28,6 +28,13 @@ def resize_bilinear(x: Value, size: Sequence[Size], grid: Grid) -> Value:
     if x.dtype is not None and x.dtype.kind in "iu":
         return cast(round_half_away(resize_bilinear(cast(x, np.float32), size, grid)), x.dtype)
     return _resized(x, size, mode="linear", coordinate_transformation_mode=grid)
+
+
+def enlarge(x: Value, factors: Sequence[int], grid: Grid, linear: bool) -> Value:
+    """Resize a channels-first image by whole factors, which onnxruntime does in its blocked layout at any size."""
+    options = {"mode": "linear"} if linear else {"mode": "nearest", "nearest_mode": "floor"}
+    grid = "half_pixel" if grid == "pytorch_half_pixel" else grid
+    return op.Resize(x, None, np.array([1, 1, *factors], np.float32), coordinate_transformation_mode=grid, **options)
 
 
 def resize_nearest(x: Value, size: Sequence[Size], align_corners: bool, half_pixel: bool) -> Value:

@@ -47,6 +47,8 @@ class SourceModel:
     state: Sequence[State] = ()
     advice: Callable[[Sequence[str]], str] | None = None
     """What to do about the ops of these names, which nothing defines."""
+    needs_ranks: bool = False
+    """Whether some inputs have no declared rank, although the ops cannot be lowered without one."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Format:
 # A binary model starts with its IR version, and a text one with its header.
 ONNX = Format("onnx", (".onnx",), rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]", "opweave.formats.onnx_file:read")
 _GRAPH_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(node|library|versions)\s*:?\s*[{<]"
+_PIR = rb'(\xef\xbb\xbf)?\s*\{\s*"base_code"'
 FORMATS = (
     ONNX,
     Format(
@@ -79,6 +82,14 @@ FORMATS = (
     ),
     Format("tflite", (".tflite",), rb"(?s).{4}TFL3", "opweave.formats.tflite:read"),
     Format("circle", (".circle",), rb"(?s).{4}CIR0", "opweave.formats.tflite:read"),
+    Format(
+        "paddle",
+        (".pdmodel",),
+        rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10|" + _PIR,
+        "opweave.formats.paddle:read",
+        r"(?i)__model__|model|(inference|model)\.json",
+    ),
+    Format("paddle-lite", (".nb",), rb"[\x00-\x02]\x00(v\d\.|[0-9a-f]{7})", "opweave.formats.paddle:read"),
     Format(
         "acuity",
         (),
@@ -114,12 +125,28 @@ def _head(file: Path) -> bytes:
 
 
 def is_model_file(path: Path | str) -> bool:
-    # Configs, label maps and a SavedModel's other files share GraphDef's suffixes.
-    if Path(path).name.lower() in ("config.pbtxt", "fingerprint.pb", "keras_metadata.pb"):
+    path = Path(path)
+    # Configs, label maps, weights and a SavedModel's other files share the suffixes of models.
+    if path.name.lower() in ("config.pbtxt", "fingerprint.pb", "keras_metadata.pb", "param.nb") or path.name[:1] == ".":
         return False
-    if Path(path).suffix.lower() == ".pbtxt" and Path(path).is_file() and not re.match(_GRAPH_TEXT, _head(Path(path))):
-        return False
-    return any(known.fits_name(Path(path).name) for known in FORMATS) and not Path(path).name.startswith(".")
+    if path.suffix.lower() == ".pbtxt" and path.is_file():
+        return bool(re.match(_GRAPH_TEXT, _head(path)))
+    # Paddle 3 may save one program in both of its formats.
+    if path.suffix.lower() == ".json" and path.is_file():
+        return bool(re.match(_PIR, _head(path))) and not path.with_suffix(".pdmodel").exists()
+    return any(known.fits_name(path.name) for known in FORMATS)
+
+
+def is_named_by_its_folder(file: Path) -> bool:
+    """Whether the file has a name that Paddle gives to every model."""
+    return bool(re.fullmatch(r"(?i)__model__(\.nb)?|model|(inference|model)\.(pdmodel|json)", file.name))
+
+
+def weight_files(file: Path) -> list[Path]:
+    """The files beside a Paddle program that hold all of its weights."""
+    named = {"model": "params", "__model__": "__params__", "__model__.nb": "param.nb"}.get(file.name.lower())
+    path = file.with_name(named or f"{file.stem}.pdiparams")
+    return [path] if path.exists() else []
 
 
 def model_files(folder: Path) -> list[Path]:

@@ -25,7 +25,7 @@ stored: it sees the integers, with their `quantization`, and its result is taken
 """
 
 ENTRY_POINT_GROUP = "opweave.ops"
-DIALECT_MODULES = {domain: f"opweave.dialects.{domain}" for domain in ("mir", "nd4j", "ovx", "tf", "tflite")}
+DIALECT_MODULES = {domain: f"opweave.dialects.{domain}" for domain in ("mir", "nd4j", "ovx", "paddle", "tf", "tflite")}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.protos import value_of_type
 from opweave.graph.registry import Runs, find_op
 from opweave.graph.types import TensorSpec, refined_shape
+from opweave.loading.ranks import load_for_any_ranks
 from opweave.loading.variables import load_with_variables
 from opweave.model import MissingOpsError, Model, Placement, Report
 from opweave.passes.compile import Compiler, name_values
@@ -46,6 +47,8 @@ def load_lowered(file: Path, file_format: Format, selection: Selection, settings
     def load(source: SourceModel) -> Model:
         return _compiled(file, lower_source(file, file_format, source, target), settings)
 
+    if source.needs_ranks:
+        return load_for_any_ranks(source, load)
     if selection.state and source.state:
         return load_with_variables(source, load)
     lowered = lower_source(file, file_format, source, target)

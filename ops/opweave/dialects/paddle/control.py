@@ -1,0 +1,119 @@
+"""Control flow, tensor arrays, and the edges of a model.
+
+The reader has turned each write to a variable into a new value, and has made each LoD a value beside its tensor. A
+tensor array is an ONNX sequence, and its LoD is a second one.
+"""
+
+import numpy as np
+
+from opweave.dialects.paddle.creation import scalar
+from opweave.dialects.paddle.schema import PACKED, Values, call, dtype_of, operator, paddle
+from opweave.families import sizes
+from opweave.graph import control
+from opweave.graph.binding import Site
+from opweave.graph.ir import Value
+from opweave.graph.op import cast, op
+from opweave.graph.protos import dtype_code
+from opweave.kernels import lod
+
+
+@operator("assign", "share_data", "write_back", shares="X")
+def assign(X: Value) -> Value:
+    return X
+
+
+@paddle.lowering(quantized="stored")
+def feed(x: Value, *offsets: Value, name: str, declared: bool) -> Values:
+    """Only an input that has an LoD keeps this op, which gives that LoD."""
+    return call(lod.from_companions, [x, *offsets], PACKED, name=name, declared=declared)
+
+
+@paddle.lowering(quantized="stored")
+def fetch(x: Value, packed: Value, *, levels: int) -> Values:
+    """Likewise for an output, whose companions it gives."""
+    return call(lod.to_companions, [x, packed], *[PACKED] * levels, count=levels)
+
+
+@paddle.lowering(name="while", quantized="stored")
+def while_(*initial: Value, sub_block: control.Body, site: Site) -> Values:
+    """The first variable is the condition."""
+    return control.while_loop(site.builder, initial, lambda going, *_: [going], sub_block)
+
+
+@paddle.lowering(quantized="stored")
+def conditional_block(condition: Value, *before: Value | None, sub_block: control.Body, site: Site) -> Values:
+    """If the block does not run, a variable that only it sets is an empty tensor."""
+    builder, flag = site.builder, cast(scalar(condition), bool)
+    kept = [*before, *[None] * (len(site.results) - len(before))]
+    if flag.const is not None:
+        return sub_block() if flag.const else [value or builder.constant(np.zeros(0, "f")) for value in kept]
+
+    def empty(like: Value) -> Value:
+        shape = [size if isinstance(size, int) else 0 for size in like.shape or ()]
+        return sizes.expand(builder.constant(np.zeros((), like.dtype)), list(shape))
+
+    made = control.trace(builder, sub_block).outputs
+    return control.branch(flag, sub_block, lambda: [old or empty(new) for old, new in zip(kept, made, strict=True)])
+
+
+@operator(shares="X")
+def select_input(X: Values, Mask: Value) -> Values:
+    def from_index(index: int) -> Values:
+        if index == len(X) - 1:
+            return [X[index]]
+        return control.branch(op.Equal(scalar(Mask), index), lambda: [X[index]], lambda: from_index(index + 1))
+
+    return from_index(0)
+
+
+@operator()
+def create_array(*, dtype: int, site: Site) -> Values:
+    return site.builder.add("SequenceEmpty", [], {"dtype": dtype_code(dtype_of(dtype))})
+
+
+def _filled_to(array: Value, length: Value, filler: Value) -> Value:
+    missing = length - op.SequenceLength(array)
+    going = array.builder.constant(np.True_)
+    return control.loop(array.builder, missing, going, [array], lambda _, go, xs: [go, op.SequenceInsert(xs, filler)])[
+        0
+    ]
+
+
+@paddle.lowering
+def empty_lods(array: Value, *, site: Site) -> Value:
+    """The LoD of an array whose tensors have none."""
+    lods = create_array(dtype=3, site=site)[0]
+    return _filled_to(lods, op.SequenceLength(array), site.builder.constant(lod.pack()))
+
+
+MOST_ARRAY_LENGTH = 1 << 20
+
+
+@paddle.lowering(quantized="stored")
+def write_to_array(x: Value, index: Value, array: Value | None = None) -> Value:
+    """Writing past the end leaves empty tensors between."""
+    at = cast(scalar(index), np.int64)
+    outside = op.Or(op.Less(at, 0), op.Greater(at, MOST_ARRAY_LENGTH))
+    at = sizes.require(at, outside, f"its index is negative, or above {MOST_ARRAY_LENGTH}")
+    array = array or x.builder.add("SequenceEmpty", [], {"dtype": dtype_code(x.dtype)})[0]
+    longer = _filled_to(array, at + 1, x.builder.constant(np.zeros(0, x.dtype)))
+    return op.SequenceInsert(op.SequenceErase(longer, at), x, at)
+
+
+@paddle.lowering(quantized="stored")
+def read_from_array(array: Value, index: Value, like: Value | None = None) -> Value:
+    """`like` was written to the array, and only tells the rank."""
+    at = cast(scalar(index), np.int64)
+    item = op.SequenceAt(array, sizes.require(at, op.Less(at, 0), "its index is negative"))
+    item.shape = (None,) * like.rank if like and like.shape is not None else None
+    return item
+
+
+@operator()
+def lod_array_length(X: Value) -> Value:
+    return op.Reshape(op.SequenceLength(X), [1])
+
+
+@operator()
+def tensor_array_to_tensor(X: Value, *, axis: int = 0, use_stack: bool = False) -> Value:
+    return op.ConcatFromSequence(X, axis=axis, new_axis=use_stack)
