@@ -20,11 +20,14 @@ lint: dev
 dev: .venv/.dev-installed
 
 # Outside programs for a few tests, which skip without them. MinIO comes from conda-forge, through micromamba.
-tools: dev .tools/kserve/bin/python .tools/minio/bin/minio
+tools: dev .tools/kserve/bin/python .tools/minio/bin/minio .tools/ocr/rapidocr_paddle
 
 .tools/kserve/bin/python:
 	$(BIN)/uv venv -q --python $(BIN)/python .tools/kserve
 	$(BIN)/uv pip install -q --python $@ kserve==0.21.0
+
+.tools/ocr/rapidocr_paddle:
+	$(BIN)/uv pip install -q --python $(BIN)/python --no-deps --target .tools/ocr rapidocr-paddle==1.4.5
 
 .tools/minio/bin/minio:
 	micromamba create -y -q -p $(CURDIR)/.tools/minio -c conda-forge minio-server
@@ -54,6 +57,7 @@ proto: dev
 	$(PROTOC) --descriptor_set_out=ops/opweave/runtime/onnx_outline.desc onnx_outline.proto
 	$(PROTOC) --descriptor_set_out=ops/opweave/formats/graphdef/graphdef.desc graphdef.proto
 	$(PROTOC) --descriptor_set_out=server/opweave_server/protocol/inference.desc inference.proto
+	$(PROTOC) --descriptor_set_out=ops/opweave/formats/paddle/paddle_program.desc paddle_program.proto
 
 docs: dev
 	$(BIN)/python scripts/ops_table.py > docs/ops.md

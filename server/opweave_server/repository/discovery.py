@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opweave import ModelError
-from opweave.formats import is_model_file, model_files
+from opweave.formats import is_model_file, is_named_by_its_folder, model_files, weight_files
 
 CONFIG_FILE = "config.pbtxt"
 Fingerprint = tuple[tuple[str, int, int, int], ...]
@@ -39,13 +39,23 @@ def _models_in(path: Path) -> Iterator[Found]:
     try:
         if not path.is_dir():
             path.stat()
-            yield Found(path.stem, {1: path})
-        elif (path / CONFIG_FILE).exists() or _version_folders(path):
+            yield Found(_name(path.parent) if is_named_by_its_folder(path) else path.stem, {1: path})
+        elif (path / CONFIG_FILE).exists() or _version_folders(path) or _is_one_export(path):
             yield model_folder(path)
         else:
             yield from filter(None, map(_model_at, _visible(path)))
     except OSError as error:
         raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _is_one_export(folder: Path) -> bool:
+    files = model_files(folder)
+    return len(files) == 1 and is_named_by_its_folder(files[0])
+
+
+def _name(folder: Path) -> str:
+    # Not `resolve`: a model is named after the link that points to it.
+    return Path(os.path.abspath(folder)).name  # noqa: PTH100
 
 
 def _model_at(path: Path) -> Found | None:
@@ -57,8 +67,7 @@ def _model_at(path: Path) -> Found | None:
 
 def model_folder(folder: Path) -> Found:
     """`NAME/1/model.onnx`, or `NAME/model.onnx` as version 1."""
-    # Not `resolve`: a model is named after the link that points to it.
-    name = Path(os.path.abspath(folder)).name  # noqa: PTH100
+    name = _name(folder)
     try:
         return Found(name, _version_folders(folder) or ({1: folder} if model_files(folder) else {}), folder)
     except OSError as error:
@@ -87,7 +96,8 @@ def _visible(folder: Path) -> list[Path]:
 def fingerprint(found: Found, version: int | None = None) -> Fingerprint:
     """Changes whenever a file of the model does; with a version, whenever a file that this version uses does."""
     others = [path for number, path in found.versions.items() if version not in (None, number)]
-    return tuple(_file_states(found.folder or found.versions[1], others, depth=8))
+    places = [found.folder] if found.folder else [found.versions[1], *weight_files(found.versions[1])]
+    return tuple(state for place in places for state in _file_states(place, others, depth=8))
 
 
 def program_files(files: Fingerprint) -> Fingerprint:

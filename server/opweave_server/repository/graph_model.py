@@ -20,7 +20,7 @@ from opweave_server.repository.config import Config
 from opweave_server.repository.samples import SAMPLES_FILE, read_samples
 from opweave_server.repository.version import Order, Version, assemble
 from opweave_server.repository.warmup import warmup_inputs
-from opweave_server.scheduling import cost, trial
+from opweave_server.scheduling import cost, joining, trial
 from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.images import prepare_images
 from opweave_server.scheduling.pipeline import Stage
@@ -80,6 +80,8 @@ def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
     mode = config.choice("batching", ["auto", "on", "off"], "auto")
     if ports.flattened_tensors(config) or config.message.batch_input:
         return trial.Verdict(_ragged_merger(config, subject), "its config describes ragged batches")
+    if joining.has_companions(subject) and mode != "off" and config.max_batch_size != 0:
+        return joining.judge(subject)
     if (config.max_batch_size or mode == "on") and (obstacle := trial.obstacle(subject)):
         field = "max_batch_size" if config.max_batch_size else "parameters"
         raise config.error(field, f"the model cannot batch: {obstacle}")
@@ -133,6 +135,9 @@ def load_graph_model(order: Order, path: Path) -> Version:
     model, subject, verdict = examined.model, examined.subject, examined.verdict
     policy = policies.scheduling_policy(config)
     batch_axis = ports.has_batch_axis(config, [*model.inputs, *model.outputs])
+    if joining.has_companions(subject):
+        # Offsets have no batch axis, and the rows of a request are tokens rather than samples.
+        batch_axis = False
     max_batch_size = policy.most_rows if batch_axis or (batch_axis is None and verdict.merger) else 0
     # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
     batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))

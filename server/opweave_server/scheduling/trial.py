@@ -54,7 +54,7 @@ class Verdict:
         return f"{'yes' if self.merger else 'no'}: {self.reason}"
 
 
-class _Unequal(Exception):
+class Unequal(Exception):
     """Why a batch cannot be trusted."""
 
 
@@ -75,13 +75,13 @@ def judge(subject: Subject, trusted: bool = False) -> Verdict:
         return Verdict(None, reason)
     try:
         if subject.mixes_rows:
-            raise _Unequal(f"{subject.mixes_rows} mixes rows")
+            raise Unequal(f"{subject.mixes_rows} mixes rows")
         requests, answers = _solo_runs(subject)
         began = perf_counter()
-        _compare(subject, subject.merger(), requests, answers)
+        compare(subject, subject.merger(), requests, answers)
         seconds = perf_counter() - began
-        _compare_larger_integers(subject, requests)
-    except _Unequal as unequal:
+        compare_larger_integers(subject, subject.merger(), requests)
+    except Unequal as unequal:
         return Verdict(subject.merger(), "its config says so") if trusted else Verdict(None, str(unequal))
     verdict = partial(Verdict, example=requests[0], row_seconds=seconds / sum(_ROWS))
     padding = _padding(subject)
@@ -91,8 +91,8 @@ def judge(subject: Subject, trusted: bool = False) -> Verdict:
         trial_data.shortened(r, padding, *cut) for r, cut in zip(requests, [(5, 0), (0, 0), (2, 2)], strict=True)
     ]
     try:
-        _compare(subject, subject.merger(padding), shorter, _each_alone(subject, shorter))
-    except _Unequal as unequal:
+        compare(subject, subject.merger(padding), shorter, each_alone(subject, shorter))
+    except Unequal as unequal:
         return verdict(subject.merger(), f"equal lengths only: once padded, {unequal}")
     return verdict(subject.merger(padding), f"batched and solo answers agree, padded along '{padding.mask}'")
 
@@ -104,17 +104,17 @@ def _solo_runs(subject: Subject) -> tuple[list[Tensors], list[Tensors]]:
     required = [spec for spec in subject.inputs if not spec.optional]
     if all(spec.shape is not None for spec in required):
         candidates += [partial(_generated, required, size) for size in _FREE_SIZES[: 1 if subject.uniform else None]]
-    failure = _Unequal("an input has no fixed rank, and there is no io.npz to try it on")
+    failure = Unequal("an input has no fixed rank, and there is no io.npz to try it on")
     for candidate in candidates:
         requests = candidate()
         try:
-            answers = _each_alone(subject, requests)
-        except _Unequal as unequal:
+            answers = each_alone(subject, requests)
+        except Unequal as unequal:
             failure = unequal
             continue
-        if _rows_differ(answers):
+        if rows_differ(answers):
             return requests, answers
-        failure = _Unequal("its answers to the trial rows are all alike, which shows nothing; an io.npz would help")
+        failure = Unequal("its answers to the trial rows are all alike, which shows nothing; an io.npz would help")
     raise failure
 
 
@@ -127,7 +127,7 @@ def _generated(specs: Sequence[TensorSpec], size: int) -> list[Tensors]:
     return requests
 
 
-def _compare_larger_integers(subject: Subject, requests: Sequence[Tensors]) -> None:
+def compare_larger_integers(subject: Subject, merger: Merger, requests: Sequence[Tensors]) -> None:
     """Rows of 0 and 1 all have the same largest value, which hides a maximum that is taken over the batch."""
     names = [
         s.name for s in subject.inputs if s.dtype is not None and s.dtype.kind in "iu" and not trial_data.is_mask(s)
@@ -136,21 +136,21 @@ def _compare_larger_integers(subject: Subject, requests: Sequence[Tensors]) -> N
         return
     larger = [*requests[:-1], {name: array * 2 if name in names else array for name, array in requests[-1].items()}]
     try:
-        alone = _each_alone(subject, larger)
-    except _Unequal:
+        alone = each_alone(subject, larger)
+    except Unequal:
         # Such integers are indices that 2 is too large for.
         return
-    _compare(subject, subject.merger(), larger, alone)
+    compare(subject, merger, larger, alone)
 
 
-def _each_alone(subject: Subject, requests: Sequence[Tensors]) -> list[Tensors]:
+def each_alone(subject: Subject, requests: Sequence[Tensors]) -> list[Tensors]:
     try:
         return [subject.run(inputs, subject.output_names) for inputs in requests]
     except Error as error:
-        raise _Unequal(f"it rejects the trial data ({error}); an io.npz would help") from error
+        raise Unequal(f"it rejects the trial data ({error}); an io.npz would help") from error
 
 
-def _rows_differ(answers: Sequence[Tensors]) -> bool:
+def rows_differ(answers: Sequence[Tensors]) -> bool:
     for name in answers[0]:
         rows = [row for answer in answers for row in np.atleast_1d(answer[name])[:, None]]
         if not all(agree(row, rows[0]) for row in rows):
@@ -158,15 +158,15 @@ def _rows_differ(answers: Sequence[Tensors]) -> bool:
     return False
 
 
-def _compare(subject: Subject, merger: Merger, requests: Sequence[Tensors], alone: Sequence[Tensors]) -> None:
+def compare(subject: Subject, merger: Merger, requests: Sequence[Tensors], alone: Sequence[Tensors]) -> None:
     try:
         together = merger.run(subject.run, requests, subject.output_names)
     except (Error, ValueError, IndexError, TypeError) as error:
-        raise _Unequal(f"a batch fails: {error}") from error
+        raise Unequal(f"a batch fails: {error}") from error
     for solo, batched in zip(alone, together, strict=True):
         for name in solo:
             if not agree(batched[name], solo[name]):
-                raise _Unequal(f"output '{name}' differs between a batch and its rows alone")
+                raise Unequal(f"output '{name}' differs between a batch and its rows alone")
 
 
 def agree(got: Array, want: Array, rtol: float = RTOL, atol: float = ATOL) -> bool:
