@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from opweave.dialects.ovx.conventions import IN_C, Definer, Enum, outermost_first, whole
+from opweave.families.calls import call
 from opweave.families.detection import decode_boxes
 from opweave.graph.ir import Value
 from opweave.graph.op import op
 from opweave.graph.quantization import folded
-from opweave.graph.registry import Kernel, Runs
+from opweave.graph.registry import Runs
 from opweave.graph.types import Array, Shape
 from opweave.kernels import regions
 from opweave.kernels.detection import non_max_suppression, suppress_by_decay
@@ -36,7 +37,7 @@ def _run(
     runs: Runs = "numpy",
     **options: Any,
 ) -> list[Value]:
-    return inputs[0].builder.call(Kernel(function, runs=runs, mixes_rows=True), inputs, options, results)
+    return call(function, inputs, *results, runs=runs, mixes_rows=True, **options)
 
 
 def _dims(x: Value) -> Shape:

@@ -19,6 +19,7 @@ from opweave.dialects.ovx.conventions import (
     whole,
 )
 from opweave.families import indexing, lookup, shapes, sizes
+from opweave.families.calls import call
 from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, multi_op, op
@@ -153,7 +154,7 @@ def LSH_PROJECTION(seeds: Value, items: Value, weights: Value | None = None, *, 
         raise ValueError(f"its seeds are {seeds}, not a matrix with at most 32 in a row")
     operands = [real(dequantize(seeds)), items, *([real(dequantize(weights))] if weights else [])]
     result = Value(np.dtype(np.int32), (seeds.size(0) * (1 if sparse else seeds.size(1)),))
-    return seeds.builder.call(Kernel(_hashed, mixes_rows=True), operands, {"sparse": sparse}, [result])[0]
+    return call(_hashed, operands, result, mixes_rows=True, sparse=sparse)[0]
 
 
 def _drawn(logits: Array, seeds: Array, *, count: int) -> Array:

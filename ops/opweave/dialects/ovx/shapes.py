@@ -73,8 +73,7 @@ def SPLIT(x: Value, *, axis: int = 0, slices: Sequence[int] = (), site: Site) ->
 
 @moving
 def UNSTACK(x: Value, *, axis: int = 0, site: Site) -> list[Value]:
-    at = numpy_axis(x.rank, axis)
-    return [op.Squeeze(part, [at]) for part in shapes.split(x, [1] * len(site.results), at)]
+    return shapes.unstack(x, len(site.results), numpy_axis(x.rank, axis))
 
 
 @moving
