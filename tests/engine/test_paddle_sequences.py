@@ -65,6 +65,18 @@ def test_crf_decoding_finds_the_best_of_all_paths(tmp_path):
     assert answers["y"].ravel().tolist() == [tag for start, end in SPANS for tag in best(ROWS[start:end])]
 
 
+def test_an_lod_passes_through_a_slice_of_columns(tmp_path):
+    ops = [op("slice", "Input=x", "Out=t", axes=[1], starts=[1], ends=[3])]
+    answers = run(tmp_path, [*ops, op("sequence_pool", "X=t", "Out=y", pooltype="SUM")])
+    assert_same(answers["y"], [ROWS[start:end, 1:].sum(axis=0) for start, end in SPANS])
+
+
+def test_adaptive_max_pooling_at_a_free_size(tmp_path):
+    ops, x = [op("pool2d", "X=x", "Out=y", pooling_type="max", ksize=[3, 2], adaptive=True)], floats(1, 1, 7, 3)
+    y = opweave.load(save(tmp_path, {"x": ("f4", [-1, 1, -1, -1])}, ops, ["y"])).run({"x": x})["y"]
+    assert_same(y[0, 0], [[x[0, 0, top : top + 3, left : left + 2].max() for left in (0, 1)] for top in (0, 2, 4)])
+
+
 def test_sequence_conv(tmp_path):
     weights = floats(9, 2, seed=1)
     ops = [op("sequence_conv", "X=x Filter=w", "Out=y", contextLength=3, contextStart=-1)]

@@ -41,7 +41,7 @@ def flatten(X: Value, *, axis: int = 1) -> Value:
     return as_matrix(X, axis)
 
 
-@operator()
+@operator(shares="X")
 def flatten_contiguous_range(X: Value, *, start_axis: int = 1, stop_axis: int = 1) -> Value:
     if not X.rank:
         return op.Reshape(X, [1])
@@ -143,7 +143,7 @@ def _dropped(y: Value, axes: Sequence[int], saved_by: int) -> Value:
     return y if y.shape != () or keeps_rank_zero(saved_by) else op.Reshape(y, [1])
 
 
-@operator("slice", "strided_slice")
+@operator("slice", "strided_slice", shares="Input")
 def slice_(
     Input: Value,
     StartsTensor: Value | None = None,
@@ -203,21 +203,21 @@ def _tiled(x: Value, times: Sequence[Size]) -> Value:
     return sizes.sized(op.Tile(x, sizes.vector(x, times)), [n * k for n, k in zip(extents(x), times, strict=True)])
 
 
-@operator()
+@operator(shares="X")
 def expand(
     X: Value, ExpandTimes: Value | None = None, expand_times_tensor: Values = (), *, expand_times: Sequence[int] = ()
 ) -> Value:
     return _tiled(X, listed(expand_times, ExpandTimes, expand_times_tensor))
 
 
-@operator()
+@operator(shares="X")
 def tile(
     X: Value, RepeatTimes: Value | None = None, repeat_times_tensor: Values = (), *, repeat_times: Sequence[int] = ()
 ) -> Value:
     return _tiled(X, listed(repeat_times, RepeatTimes, repeat_times_tensor))
 
 
-@operator()
+@operator(shares="X")
 def expand_v2(
     X: Value, Shape: Value | None = None, expand_shapes_tensor: Values = (), *, shape: Sequence[int] = ()
 ) -> Value:
@@ -275,7 +275,7 @@ def pad3d(
     return _padded(X, [front, back, top, bottom, left, right], data_format == "NDHWC", mode, value)
 
 
-@operator()
+@operator(shares="X")
 def pad(X: Value, *, paddings: Sequence[int], pad_value: float = 0) -> Value:
     return shapes.pad(X, paddings[::2], paddings[1::2], np.array(pad_value).astype(X.dtype))
 

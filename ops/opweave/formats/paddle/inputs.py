@@ -68,4 +68,5 @@ def lod_levels(program: Program, value: Value, uses: Uses, reaches_output: bool)
         return declared or int(bool(needed))
     if needed or (taken and rank < 4):
         return 2 if needed & _NESTED else 1
-    return int(reaches_output and 0 < rank <= 2 and (value.shape is None or value.shape[0] is None))
+    free_rows = value.shape is None or (0 < rank <= 2 and value.shape[0] is None and None not in value.shape[1:])
+    return int(reaches_output and free_rows)
