@@ -159,14 +159,17 @@ def _nth(x: Array, n: Array, *, from_largest: bool) -> Array:
 
 def in_top_k(scores: Value, targets: Value, k: Size) -> Value:
     """Whether fewer than k of a row's scores beat its target's. Not for a score that is not finite, or no class."""
-    targets = op.Unsqueeze(cast(targets, np.int64), [1])
-    rows = sizes.scalar(scores, extent(scores, 0))
-    targets = require(targets, op.Not(op.Equal(op.Size(targets), rows)), "it needs one target for each row")
-    nearest = op.Clip(targets, 0, extent(scores, 1) - 1)
-    own = op.GatherElements(scores, nearest, axis=1)
-    better = op.ReduceSum(cast(op.Greater(scores, own), np.int32), [1])
-    valid = op.And(op.Equal(nearest, targets), op.Equal(own - own, 0))
-    return op.Squeeze(op.And(valid, op.Less(cast(better, np.int64), k)), [1])
+    return call(_in_top_k, [scores, targets, sizes.scalar(scores, k)], typed(bool, [extent(scores, 0)]))[0]
+
+
+def _in_top_k(scores: Array, targets: Array, k: Array) -> Any:
+    if scores.ndim != 2 or targets.shape != scores.shape[:1]:
+        raise ValueError(f"its scores {list(scores.shape)} do not have a row for each of {targets.size} targets")
+    nearest = targets.clip(0, scores.shape[1] - 1)
+    own = scores[np.arange(len(scores)), nearest]
+    # Counting packed bits is several times faster than adding up booleans.
+    better = np.bitwise_count(np.packbits(scores > own[:, None], axis=1)).sum(axis=1, dtype=np.int32)
+    return (nearest == targets) & np.isfinite(own) & (better < k)
 
 
 def select_rows(condition: Value, a: Value, b: Value) -> Value:

@@ -116,7 +116,11 @@ def pad(x: Value, before: Sequence[Size], after: Sequence[Size], value: Any = No
     """A negative amount crops."""
     if all(amount == 0 for amount in (*before, *after)):
         return x
-    y = op.Pad(x, vector(x, [*before, *after]), value)
+    widths = vector(x, [*before, *after])
+    if widths.const is None:
+        front, back = (cast(vector(x, side), np.float64) for side in (before, after))
+        widths = sizes.within_limit(widths, cast(op.Shape(x), np.float64) + front + back)
+    y = op.Pad(x, widths, value)
     if x.shape is None:
         return y
     added = (sizes.known(pair) for pair in zip(before, after, strict=True))

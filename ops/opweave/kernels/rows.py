@@ -13,6 +13,7 @@ if HAS_C:
 Combiner = Literal["assign", "add", "subtract", "multiply", "maximum", "minimum", "divide"]
 """In the order of the C enum."""
 
+_SLOTS_PER_KEY = 4
 _C_TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.int32, np.int64)))
 
 
@@ -81,7 +82,8 @@ def number_values(x: Array) -> tuple[Array, Array]:
         # Adding zero turns minus zero into zero, so that equal floats have equal bits.
         keys = _dense(x + 0 if x.dtype.kind == "f" else x, x.dtype).view(f"i{x.itemsize}")
         places, distinct = np.empty(len(x), np.int64), np.empty_like(keys)
-        return distinct[: _native.number_keys(keys, places, distinct)].view(x.dtype), places
+        table = np.empty(_SLOTS_PER_KEY * len(x), np.uint32)
+        return distinct[: _native.number_keys(keys, places, distinct, table)].view(x.dtype), places
     _, firsts, sorted_places = np.unique(x, return_index=True, return_inverse=True, equal_nan=False)
     order = np.argsort(firsts)
     return x[firsts[order]], np.argsort(order)[sorted_places]

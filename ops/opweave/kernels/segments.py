@@ -89,19 +89,27 @@ def segment_reduce(
     if reduction in ("mean", "sqrt_n") and dtype.kind != "f":
         dtype = np.dtype(np.int64)
     result = np.full((total, rows.shape[1]), _identity(reduction, data.dtype), dtype)
-    if reduction in ("max", "min") and count is None and total:
+    counts = None if count is not None or reduction in ("sum", "prod") else _run_lengths(flat, total)
+    if reduction in ("max", "min") and counts is not None:
         # Each segment starts from its own last row, so that one of infinities stays infinite.
-        result[:] = 0
-        combine_rows(result, flat, rows, "assign")
+        result[:] = np.where(counts[:, None] > 0, rows[counts.cumsum() - 1], 0)
     combine_rows(result, flat, rows, _COMBINERS.get(reduction, "add"))
     if reduction in ("mean", "sqrt_n"):
-        result = result / _divisors(flat, total, reduction).astype(dtype if dtype.kind == "f" else np.float64)
+        counts = count_ids(flat, total) if counts is None else counts
+        result = result / _divisors(counts, reduction).astype(dtype if dtype.kind == "f" else np.float64)
     return result.astype(data.dtype, copy=False).reshape(shape)
 
 
-def _divisors(ids: Array, count: int, reduction: Reduction) -> Array:
-    counts: Array = np.maximum(count_ids(ids, count), 1)[:, None]
-    return np.sqrt(counts) if reduction == "sqrt_n" else counts
+def _run_lengths(ids: Array, count: int) -> Array:
+    """`count_ids` for sorted ids."""
+    if count > len(ids) // 32:
+        return count_ids(ids, count)
+    return np.diff(np.searchsorted(ids, np.arange(count, dtype=ids.dtype), "right"), prepend=0)
+
+
+def _divisors(counts: Array, reduction: Reduction) -> Array:
+    column: Array = np.maximum(counts, 1)[:, None]
+    return np.sqrt(column) if reduction == "sqrt_n" else column
 
 
 def segment_gradient(
@@ -119,7 +127,7 @@ def segment_gradient(
 
     result = _matrix(gradient, 1)[flat]
     if reduction in ("mean", "sqrt_n"):
-        result = result / _divisors(flat, total, reduction)[flat]
+        result = result / _divisors(count_ids(flat, total), reduction)[flat]
     elif reduction in ("max", "min"):
         result = np.where(rows == spread(rows, reduction), result, 0)
     elif reduction == "prod":

@@ -117,7 +117,7 @@ def top_k(x: Value, k: Value | None = None, *, args: Args) -> list[Value]:
     return [op.GatherElements(values, order, axis=-1), places]
 
 
-@nd4j.lowering
+@on_numpy
 def in_top_k(scores: Value, targets: Value, k: Value | None = None, *, args: Args) -> Value:
     targets = sizes.longs(targets)
     outside = op.Or(op.Less(targets, 0), op.GreaterOrEqual(targets, sizes.extent(scores, 1)))

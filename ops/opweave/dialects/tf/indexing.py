@@ -55,6 +55,7 @@ table(
 table(
     {
         "ListDiff": lambda x, unwanted, *, out_idx=INT32: _indexed(segments.difference(x, unwanted), out_idx),
+        "InTopKV2": lambda scores, targets, k: indexing.in_top_k(scores, targets, single(k)),
         "NthElement": lambda x, n, *, reverse=False: indexing.nth_element(x, single(n), reverse),
     },
     "numpy",
@@ -70,7 +71,6 @@ table(
         "MatrixSetDiag": indexing.with_diagonal,
         "Where": lambda condition: shapes.swap_last_axes(op.NonZero(cast(condition, bool))),
         "TopKV2": lambda x, k, *, index_type=INT32: _indexed(indexing.top_k(x, single(k)), index_type),
-        "InTopKV2": lambda scores, targets, k: indexing.in_top_k(scores, targets, single(k)),
     }
 )
 

@@ -1,6 +1,5 @@
 #include "rows.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "kernels.h"
@@ -16,11 +15,31 @@ static inline void prefetch(const void *base, int64_t index, size_t size) {
     __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)index * size), 1);
 }
 
+/* Whether the first ids mostly repeat, as sorted ones do. A run of them is faster folded in a register. */
+static int comes_in_runs(Ids ids) {
+    int changes = 0;
+    for (int64_t i = 1; i < ids.count && i <= 256; i++) changes += id_at(ids, i) != id_at(ids, i - 1);
+    return changes < 32;
+}
+
 #define COMBINE(name, T, result)                                                                              \
     VECTOR_CLONES static int64_t name##_##T(void *target, int64_t rows, int64_t width, Ids ids,               \
                                             const void *updates) {                                            \
         T *restrict cells = target;                                                                           \
         const T *restrict given = updates;                                                                    \
+        if (width == 1 && comes_in_runs(ids)) {                                                               \
+            for (int64_t i = 0; i < ids.count;) {                                                             \
+                int64_t id = id_at(ids, i);                                                                   \
+                if ((uint64_t)id >= (uint64_t)rows) return i;                                                 \
+                T a = cells[id];                                                                              \
+                do {                                                                                          \
+                    T b = given[i];                                                                           \
+                    a = result;                                                                               \
+                } while (++i < ids.count && id_at(ids, i) == id);                                             \
+                cells[id] = a;                                                                                \
+            }                                                                                                 \
+            return ids.count;                                                                                 \
+        }                                                                                                     \
         if (width == 1) {                                                                                     \
             for (int64_t i = 0; i < ids.count; i++) {                                                         \
                 int64_t id = id_at(ids, i);                                                                   \
@@ -85,29 +104,31 @@ int64_t group_rows(Ids ids, const char *source, int64_t bytes, int64_t *next, in
     return ids.count;
 }
 
-static inline uint64_t slot_of(int64_t key, int bits) {
+static inline int64_t slot_of(int64_t key, int64_t slots) {
     uint64_t mixed = (uint64_t)key * 0x9E3779B97F4A7C15u;
-    return (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93u >> (64 - bits);
+    return (int64_t)(((mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93u >> 32) * (uint64_t)slots >> 32);
 }
 
-/* An open hash table of 1 + a key's number, with 0 for a free slot. It grows to stay under a quarter full. */
-int64_t number_keys(Ids keys, int64_t *numbers, void *distinct) {
+/* An open hash table of 1 + a key's number, with 0 for a free slot. Few distinct keys only touch its start. */
+int64_t number_keys(Ids keys, int64_t *numbers, void *distinct, uint32_t *table) {
     Ids seen = {distinct, 0, keys.wide};
-    for (int64_t i = 0, bits = 12;; bits += 2) {
-        uint64_t last = ((uint64_t)1 << bits) - 1;
-        uint32_t *table = calloc(last + 1, sizeof *table);
-        if (!table) return -1;
+    int64_t most = keys.count * SLOTS_PER_KEY;
+    for (int64_t i = 0, slots = 4096; i < keys.count; slots *= 16) {
+        if (slots > most / 4) slots = most;
+        memset(table, 0, (size_t)slots * sizeof *table);
         for (int64_t n = 0; n < seen.count; n++) {
-            if (n + AHEAD < seen.count) prefetch(table, (int64_t)slot_of(id_at(seen, n + AHEAD), (int)bits), 4);
-            uint64_t slot = slot_of(id_at(seen, n), (int)bits);
-            while (table[slot]) slot = (slot + 1) & last;
+            if (n + AHEAD < seen.count) prefetch(table, slot_of(id_at(seen, n + AHEAD), slots), sizeof *table);
+            int64_t slot = slot_of(id_at(seen, n), slots);
+            while (table[slot]) slot = slot + 1 < slots ? slot + 1 : 0;
             table[slot] = (uint32_t)n + 1;
         }
-        for (; i < keys.count && (uint64_t)seen.count <= last / 4; i++) {
-            if (i + AHEAD < keys.count) prefetch(table, (int64_t)slot_of(id_at(keys, i + AHEAD), (int)bits), 4);
-            int64_t key = id_at(keys, i);
-            uint64_t slot = slot_of(key, (int)bits);
-            while (table[slot] && id_at(seen, table[slot] - 1) != key) slot = (slot + 1) & last;
+        for (; i < keys.count && seen.count * SLOTS_PER_KEY < slots; i++) {
+            if (i + 2 * AHEAD < keys.count) {
+                prefetch(table, slot_of(id_at(keys, i + 2 * AHEAD), slots), sizeof *table);
+                prefetch(distinct, table[slot_of(id_at(keys, i + AHEAD), slots)], keys.wide ? 8 : 4);
+            }
+            int64_t key = id_at(keys, i), slot = slot_of(key, slots);
+            while (table[slot] && id_at(seen, table[slot] - 1) != key) slot = slot + 1 < slots ? slot + 1 : 0;
             if (!table[slot]) {
                 if (keys.wide) ((int64_t *)distinct)[seen.count] = key;
                 else ((int32_t *)distinct)[seen.count] = (int32_t)key;
@@ -115,7 +136,6 @@ int64_t number_keys(Ids keys, int64_t *numbers, void *distinct) {
             }
             numbers[i] = table[slot] - 1;
         }
-        free(table);
-        if (i == keys.count) return seen.count;
     }
+    return seen.count;
 }

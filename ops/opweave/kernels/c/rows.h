@@ -25,7 +25,8 @@ int64_t count_ids(Ids ids, int64_t *counts, int64_t rows);
 /* Copy each row of `bytes` bytes to row `next[id]++` of `grouped`, which must stay below the number of ids. */
 int64_t group_rows(Ids ids, const char *source, int64_t bytes, int64_t *next, int64_t rows, char *grouped);
 
-/* Number the keys in order of first appearance. Returns how many are distinct, or -1 when out of memory. */
-int64_t number_keys(Ids keys, int64_t *numbers, void *distinct);
+/* Number under 2^30 keys in order of first appearance, and return how many are distinct. `table` is workspace. */
+enum { SLOTS_PER_KEY = 4 };
+int64_t number_keys(Ids keys, int64_t *numbers, void *distinct, uint32_t *table);
 
 #endif

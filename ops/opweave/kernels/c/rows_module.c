@@ -80,24 +80,27 @@ static PyObject *group(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *number(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *keys_object, *numbers_object, *distinct_object, *result = NULL;
-    Py_buffer keys = {0}, numbers = {0}, distinct = {0};
+    PyObject *keys_object, *numbers_object, *distinct_object, *table_object, *result = NULL;
+    Py_buffer keys = {0}, numbers = {0}, distinct = {0}, table = {0};
 
-    if (PyArg_ParseTuple(args, "OOO", &keys_object, &numbers_object, &distinct_object) &&
+    if (PyArg_ParseTuple(args, "OOOO", &keys_object, &numbers_object, &distinct_object, &table_object) &&
         borrow(keys_object, &keys, "keys", 1, "ilq", 0) &&
         borrow(numbers_object, &numbers, "numbers", 1, "lq", PyBUF_WRITABLE) &&
         borrow(distinct_object, &distinct, "distinct", 1, keys.format, PyBUF_WRITABLE) &&
-        expect(keys.shape[0] < INT32_MAX && numbers.len / 8 == keys.shape[0] && distinct.len == keys.len,
-               "expected under 2^31 keys, an int64 number for each, and room for all to be distinct")) {
+        borrow(table_object, &table, "table", 1, "I", PyBUF_WRITABLE) &&
+        expect(table.shape[0] / SLOTS_PER_KEY >= keys.shape[0], "the table is too small") &&
+        expect(keys.shape[0] < 1 << 30 && numbers.len / 8 == keys.shape[0] && distinct.len == keys.len,
+               "expected under 2^30 keys, an int64 number for each, and room for all to be distinct")) {
         int64_t total;
         Py_BEGIN_ALLOW_THREADS
-        total = number_keys(ids_of(&keys), numbers.buf, distinct.buf);
+        total = number_keys(ids_of(&keys), numbers.buf, distinct.buf, table.buf);
         Py_END_ALLOW_THREADS
-        result = total < 0 ? PyErr_NoMemory() : PyLong_FromLongLong(total);
+        result = PyLong_FromLongLong(total);
     }
     PyBuffer_Release(&keys);
     PyBuffer_Release(&numbers);
     PyBuffer_Release(&distinct);
+    PyBuffer_Release(&table);
     return result;
 }
 
