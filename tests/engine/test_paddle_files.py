@@ -7,6 +7,7 @@ import pytest
 
 import opweave
 from opweave.formats import Selection, identify
+from opweave.formats.paddle import lite
 from opweave.loading.lowered import read_and_lower
 from opweave.passes.optimize import Target
 from tests.support.models import assert_same, floats
@@ -81,6 +82,20 @@ def test_other_nb_files(cases, start, cause):
     (cases / META_2).write_bytes(start + (cases / META_2).read_bytes()[len(start) :])
     with pytest.raises(opweave.ModelError, match=cause):
         opweave.load(cases / META_2)
+
+
+def test_token_ids_have_a_shape_that_the_file_leaves_out(tmp_path, monkeypatch):
+    case, read = unpack_cases(tmp_path, "net_tagger-0-arm") / "net_tagger-0-arm", lite.read_program
+
+    def as_in_meta_version_0(*arguments):
+        program = read(*arguments)
+        del program.blocks[0].variables["words"]
+        return program
+
+    monkeypatch.setattr(lite, "read_program", as_in_meta_version_0)
+    words = opweave.load(case).inputs[0]
+    assert (words.dtype, words.shape) == (np.int64, (None, 1))
+    assert_answers(case, case)
 
 
 def test_a_file_without_ranks_takes_any(cases):

@@ -135,13 +135,13 @@ def contexts(x: Array, lod: Array | None, *, start: int, length: int) -> Array:
     return np.where(inside[..., None], x[rows * inside], 0).reshape(len(x), length * x.shape[1])
 
 
-def combine(x: Array, x_lod: Array | None, y: Array, y_lod: Array | None, *, function: np.ufunc) -> Array:
+def combine(x: Array, x_lod: Array | None, y: Array, y_lod: Array | None, *, operation: np.ufunc) -> Array:
     """Pairs of sequences, as far as the shorter goes. The rest of `x` stays."""
     left, right = offsets_of(x, x_lod, 0), offsets_of(y, y_lod, 0)
     _same_count(left, right)
     shared, result = np.minimum(np.diff(left), np.diff(right)), x.copy()
     rows = ranges(left[:-1], shared)
-    result[rows] = function(x[rows], y[ranges(right[:-1], shared)])
+    result[rows] = operation(x[rows], y[ranges(right[:-1], shared)])
     return result
 
 

@@ -14,6 +14,8 @@ from opweave_server.scheduling.merging import Merger, Run, Tensors
 # The lengths of the sequences of each trial request. No two ways of counting them agree in all three.
 _LENGTHS = ([3], [2, 4, 1], [5, 2])
 _FREE_SIZE = 32
+# A tagger may give every sequence of the ids 0 and 1 the same tags, so more ids are tried first.
+_VOCABULARIES = (1000, 10, 2)
 
 
 def companions(specs: Sequence[TensorSpec]) -> dict[str, list[str]]:
@@ -102,7 +104,9 @@ def _counts(inputs: Mapping[str, list[str]]) -> Iterator[_Count]:
     yield from (_Count(name, None) for name in inputs)
 
 
-def _requests(specs: Sequence[TensorSpec], inputs: Mapping[str, list[str]], by_token: bool) -> list[Tensors]:
+def _requests(
+    specs: Sequence[TensorSpec], inputs: Mapping[str, list[str]], by_token: bool, words: int
+) -> list[Tensors]:
     """An input with no LoD has a row for each sequence, or for each token. The first request relies on the default."""
     requests: list[Tensors] = []
     for seed, lengths in enumerate(_LENGTHS, 1):
@@ -111,6 +115,10 @@ def _requests(specs: Sequence[TensorSpec], inputs: Mapping[str, list[str]], by_t
             levels = inputs[spec.name]
             rows = sum(lengths) if levels or by_token else len(lengths)
             request |= trial_data.generate([spec], rows, _FREE_SIZE, seed + 6 * index)
+            if levels and spec.dtype == np.int64:
+                request[spec.name] = np.random.default_rng(seed + 6 * index).integers(
+                    0, words, request[spec.name].shape
+                )
             if len(levels) > 1 or (levels and len(lengths) > 1):
                 request |= dict.fromkeys(levels, np.array([0, len(lengths)])) | {levels[-1]: lod.from_lengths(lengths)}
                 request |= dict.fromkeys(levels[:-2], np.array([0, 1]))
@@ -118,9 +126,10 @@ def _requests(specs: Sequence[TensorSpec], inputs: Mapping[str, list[str]], by_t
     return requests
 
 
-def _tried(subject: trial.Subject, inputs: Mapping[str, list[str]], by_token: bool) -> trial.Verdict:
-    requests, outputs, counts = _requests(subject.inputs, inputs, by_token), companions(subject.outputs), {}
-    answers = trial.each_alone(subject, requests)
+def _tried(
+    subject: trial.Subject, inputs: Mapping[str, list[str]], requests: list[Tensors], answers: list[Tensors]
+) -> trial.Verdict:
+    outputs, counts = companions(subject.outputs), {}
     for name, levels in outputs.items():
         made = [_Count(name, levels[0] if levels else None).of(a) if a[name].ndim else -1 for a in answers]
         fitting = (count for count in _counts(inputs) if list(map(count.of, requests)) == made)
@@ -144,11 +153,19 @@ def judge(subject: trial.Subject) -> trial.Verdict:
         return trial.Verdict(None, f"{subject.mixes_rows} mixes rows")
     if any(spec.shape is None for spec in subject.inputs):
         return trial.Verdict(None, "an input has no fixed rank; `dims` in config.pbtxt would give it one")
-    # A `.nb` file does not say how many levels it has, so one is tried before all that it could take.
-    failures = []
-    for depth, by_token in itertools.product((1, None), (False, True)):
-        try:
-            return _tried(subject, {name: levels[:depth] for name, levels in inputs.items()}, by_token)
-        except trial.Unequal as unequal:
-            failures.append(str(unequal))
-    return trial.Verdict(None, failures[-2])
+    # A `.nb` file does not say how many levels it has, so more than one is tried only if the model rejects one.
+    reason = ""
+    for depth in 1, None:
+        for by_token, words in itertools.product((False, True), _VOCABULARIES):
+            kept = {name: levels[:depth] for name, levels in inputs.items()}
+            requests = _requests(subject.inputs, kept, by_token, words)
+            try:
+                answers = trial.each_alone(subject, requests)
+            except trial.Unequal as rejected:
+                reason = str(rejected)
+                continue
+            try:
+                return _tried(subject, kept, requests, answers)
+            except trial.Unequal as unequal:
+                return trial.Verdict(None, str(unequal))
+    return trial.Verdict(None, reason)

@@ -7,8 +7,9 @@ tensor array is an ONNX sequence, and its LoD is a second one.
 import numpy as np
 
 from opweave.dialects.paddle.creation import scalar
-from opweave.dialects.paddle.schema import PACKED, Values, call, dtype_of, operator, paddle
+from opweave.dialects.paddle.schema import PACKED, Values, dtype_of, operator, paddle
 from opweave.families import sizes
+from opweave.families.calls import call
 from opweave.graph import control
 from opweave.graph.binding import Site
 from opweave.graph.ir import Value

@@ -4,12 +4,13 @@ from functools import partial
 
 import numpy as np
 
-from opweave.dialects.paddle.schema import PACKED, Values, call, operator, typed
+from opweave.dialects.paddle.schema import PACKED, Values, operator
+from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
 from opweave.kernels import regions, selection
 
-_COUNTS = typed(np.int32, None)
-_INDICES = typed(np.int32, None, 1)
+_COUNTS = typed(np.int32, [None])
+_INDICES = typed(np.int32, [None, 1])
 
 
 def _register(name: str, placeholder: bool) -> None:
@@ -33,7 +34,7 @@ def _register(name: str, placeholder: bool) -> None:
         return call(
             selection.select,
             [BBoxes, Scores, BBoxes_lod or Scores_lod if Scores.rank == 2 else None, RoisNum],
-            *(typed(BBoxes.dtype, None, None if placeholder else 6), _INDICES, PACKED, _COUNTS),
+            *(typed(BBoxes.dtype, [None, None if placeholder else 6]), _INDICES, PACKED, _COUNTS),
             runs="c",
             mixes_rows=placeholder,
             suppress=partial(selection.greedy, iou=nms_threshold, inclusive=not normalized, eta=nms_eta),
@@ -68,7 +69,7 @@ def matrix_nms(
     return call(
         selection.select,
         [BBoxes, Scores, None, None],
-        *(typed(BBoxes.dtype, None, 6), _INDICES, PACKED, _COUNTS),
+        *(typed(BBoxes.dtype, [None, 6]), _INDICES, PACKED, _COUNTS),
         suppress=partial(selection.decayed, least=post_threshold, inclusive=not normalized, sigma=sigma),
         background=background_label,
         least=score_threshold,
@@ -99,7 +100,7 @@ def generate_proposals(
     return call(
         selection.proposals,
         [Scores, BboxDeltas, ImInfo or ImShape, Anchors, Variances],
-        *(typed(Scores.dtype, None, 4), typed(Scores.dtype, None, 1), PACKED, _COUNTS, typed(np.int64, None)),
+        *(typed(Scores.dtype, [None, 4]), typed(Scores.dtype, [None, 1]), PACKED, _COUNTS, typed(np.int64, [None])),
         runs="c",
         before=pre_nms_topN,
         after=post_nms_topN,
@@ -122,7 +123,7 @@ def distribute_fpn_proposals(
     pixel_offset: bool = True,
 ) -> Values:
     levels, base = range(min_level, max_level + 1), (refer_level, refer_scale)
-    results = [*[typed(FpnRois.dtype, None, 4)] * len(levels), *[_COUNTS] * len(levels), _INDICES]
+    results = [*[typed(FpnRois.dtype, [None, 4])] * len(levels), *[_COUNTS] * len(levels), _INDICES]
     return call(selection.distribute, [FpnRois, None, RoisNum], *results, levels=levels, base=base, pixel=pixel_offset)
 
 
@@ -146,9 +147,12 @@ def _register_pooling(name: str) -> None:
         sampling_ratio: int = -1,
         aligned: bool = False,
     ) -> Values:
-        (images,) = call(selection.image_of_each, [ROIs, ROIs_lod, RoisNum, RoisLod], typed(np.int64, None))
+        (images,) = call(selection.image_of_each, [ROIs, ROIs_lod, RoisNum, RoisLod], typed(np.int64, [None]))
         size, boxes = (pooled_height, pooled_width), ROIs * spatial_scale
-        inputs, result = [X, boxes - 0.5 if aligned else boxes, images], typed(X.dtype, None, (X.shape or ())[1], *size)
+        inputs, result = (
+            [X, boxes - 0.5 if aligned else boxes, images],
+            typed(X.dtype, [None, (X.shape or ())[1], *size]),
+        )
         if name == "roi_pool":
             return call(regions.roi_max_pool, inputs, result, size=size)
         least_side = -np.inf if aligned else 1

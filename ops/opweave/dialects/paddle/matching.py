@@ -5,8 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from opweave.dialects.paddle.schema import PACKED, Values, call, operator, rows_of, typed
+from opweave.dialects.paddle.schema import PACKED, Values, operator, rows_of
 from opweave.families import convolution, sizes
+from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
 from opweave.graph.op import op
 from opweave.kernels import sequences
@@ -24,12 +25,12 @@ def search_seq_softmax(X: Value) -> Value:
 
 @operator("sequence_arithmetic", "search_seq_arithmetic", shares="X", runs="numpy")
 def sequence_arithmetic(X: Value, Y: Value, X_lod: Value, Y_lod: Value, *, op_type: Literal[1, 2, 3] = 1) -> Values:
-    return call(sequences.combine, [X, X_lod, Y, Y_lod], X, function=(np.add, np.subtract, np.multiply)[op_type - 1])
+    return call(sequences.combine, [X, X_lod, Y, Y_lod], X, operation=(np.add, np.subtract, np.multiply)[op_type - 1])
 
 
 @operator(gives="Out_emb_padding lod Out_new lod Out_padding lod", runs="numpy")
 def search_group_padding(X: Value, X_lod: Value, *, pad_id: int = 0) -> Values:
-    column = typed(X.dtype, None, 1)
+    column = typed(X.dtype, [None, 1])
     return call(sequences.pad_group, [X, X_lod], rows_of(X), PACKED, column, PACKED, column, PACKED, pad_id=pad_id)
 
 
@@ -40,7 +41,7 @@ def search_seq_depadding(Pad: Value, Src: Value, Pad_lod: Value, Src_lod: Value)
 
 @operator("attention_padding_mask", "search_attention_padding_mask", gives="Out pad_begin", shares="X", runs="numpy")
 def attention_padding_mask(X: Value, Y: Value, X_lod: Value, Y_lod: Value, *, pad_id: int, mask: float) -> Values:
-    return call(sequences.mask_attention, [X, X_lod, Y, Y_lod], X, typed(np.int32, None), pad_id=pad_id, mask=mask)
+    return call(sequences.mask_attention, [X, X_lod, Y, Y_lod], X, typed(np.int32, [None]), pad_id=pad_id, mask=mask)
 
 
 @operator(gives="Out lod", runs="numpy")
@@ -54,7 +55,7 @@ def search_aligned_mat_mul(
     transpose_Y: bool = False,
     alpha: float = 1,
 ) -> Values:
-    inputs, result = [X, X_lod, Y, Y_lod], typed(X.dtype, None, None)
+    inputs, result = [X, X_lod, Y, Y_lod], typed(X.dtype, [None, None])
     return call(sequences.multiply_aligned, inputs, result, PACKED, swap_x=transpose_X, swap_y=transpose_Y, alpha=alpha)
 
 
@@ -65,7 +66,7 @@ def match_matrix_tensor(
     """Lite appends the offsets of both inputs to the result's LoD."""
     left = sizes.reshape(op.MatMul(X, op.Flatten(W)), [-1, dim_t, sizes.extent(W, 2)])
     results = call(
-        sequences.match_matrices, [left, X_lod, Y, Y_lod], typed(X.dtype, None, 1), PACKED, sides=bool(kernel)
+        sequences.match_matrices, [left, X_lod, Y, Y_lod], typed(X.dtype, [None, 1]), PACKED, sides=bool(kernel)
     )
     return [*results, op.Reshape(left, [-1, 1])]
 
@@ -90,7 +91,7 @@ def var_conv_2d(
 ) -> Values:
     weights = op.Reshape(W, [OutputChannel, InputChannel, KernelH, KernelW])
     inputs = [X, weights, X_lod, ROW, ROW_lod, COLUMN, COLUMN_lod]
-    y, lod = call(sequences.convolve_matrices, inputs, typed(X.dtype, None, 1), PACKED, strides=(StrideH, StrideW))
+    y, lod = call(sequences.convolve_matrices, inputs, typed(X.dtype, [None, 1]), PACKED, strides=(StrideH, StrideW))
     return op.Relu(y) if fuse_relu else y, lod
 
 
@@ -106,5 +107,5 @@ def sequence_topk_avg_pooling(
     topks: Sequence[int],
     channel_num: int,
 ) -> Values:
-    inputs, result = [X, X_lod, ROW, ROW_lod, COLUMN, COLUMN_lod], typed(X.dtype, None, channel_num * len(topks))
+    inputs, result = [X, X_lod, ROW, ROW_lod, COLUMN, COLUMN_lod], typed(X.dtype, [None, channel_num * len(topks)])
     return call(sequences.average_best, inputs, result, PACKED, channels=channel_num, counts=topks)

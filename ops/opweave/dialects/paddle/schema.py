@@ -14,10 +14,11 @@ import numpy as np
 
 from opweave.dialects.paddle.precision import real_inputs, stored_result
 from opweave.families import sizes
+from opweave.families.calls import typed
 from opweave.families.sizes import Size
 from opweave.graph.binding import Site, bind
 from opweave.graph.ir import Value
-from opweave.graph.registry import Dialect, Function, Kernel, Runs
+from opweave.graph.registry import Dialect, Function, Runs
 from opweave.graph.types import DType
 
 paddle = Dialect("paddle")
@@ -86,30 +87,12 @@ def dtype_of(code: int) -> DType:
     return DTYPES[code]
 
 
-def typed(dtype: Any, *shape: Any) -> Value:
-    return Value(np.dtype(dtype), shape)
-
-
 def rows_of(x: Value) -> Value:
     """The type of any number of rows like those of `x`."""
     return Value(x.dtype, x.shape and (None, *x.shape[1:]))
 
 
-PACKED = typed(np.int64, None)
-
-
-def call(
-    function: Callable[..., Any],
-    inputs: Sequence[Value | None],
-    /,
-    *results: Value,
-    runs: Runs = "numpy",
-    mixes_rows: bool = False,
-    **attributes: Any,
-) -> list[Value]:
-    """Add a kernel, whose results have these types."""
-    builder = next(value for value in inputs if value).builder
-    return builder.call(Kernel(function, runs=runs, mixes_rows=mixes_rows), inputs, attributes, results)
+PACKED = typed(np.int64, [None])
 
 
 def listed(attribute: Sequence[int], *overrides: Value | Values | None) -> list[Size]:

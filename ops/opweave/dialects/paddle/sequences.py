@@ -6,8 +6,9 @@ from typing import Literal
 import numpy as np
 
 from opweave.dialects.paddle.images import patches
-from opweave.dialects.paddle.schema import PACKED, Values, call, dtype_of, listed, operator, rows_of, typed
+from opweave.dialects.paddle.schema import PACKED, Values, dtype_of, listed, operator, rows_of
 from opweave.families import sizes
+from opweave.families.calls import call, typed
 from opweave.families.sizes import extent
 from opweave.families.window import Window
 from opweave.graph.ir import Value
@@ -52,18 +53,18 @@ def sequence_concat(X: Values, X_lod: Values) -> Values:
 
 @operator(gives="Out lod", runs="numpy")
 def sequence_reshape(X: Value, X_lod: Value, *, new_dim: int) -> Values:
-    return call(sequences.reshape, [X, X_lod], typed(X.dtype, None, new_dim), PACKED, width=new_dim)
+    return call(sequences.reshape, [X, X_lod], typed(X.dtype, [None, new_dim]), PACKED, width=new_dim)
 
 
 @operator(gives="Out Length", runs="numpy")
 def sequence_pad(X: Value, PadValue: Value, X_lod: Value, *, padded_length: int = -1) -> Values:
-    result = typed(X.dtype, None, *rows_of(X).shape or ())
+    result = typed(X.dtype, [None, *(rows_of(X).shape or ())])
     return call(sequences.pad, [X, X_lod, PadValue], result, PACKED, length=padded_length)
 
 
 @operator(gives="Out lod", runs="numpy")
 def sequence_unpad(X: Value, Length: Value) -> Values:
-    return call(sequences.unpad, [X, Length], typed(X.dtype, None, *(X.shape or ())[2:] or [1]), PACKED)
+    return call(sequences.unpad, [X, Length], typed(X.dtype, [None, *((X.shape or ())[2:] or [1])]), PACKED)
 
 
 @operator(gives="Y")
@@ -75,7 +76,7 @@ def sequence_mask(X: Value, MaxLenTensor: Value | None = None, *, maxlen: int = 
 
 @operator(shares="X", runs="numpy")
 def sequence_conv(X: Value, Filter: Value, X_lod: Value, *, contextLength: int, contextStart: int = 0) -> Value:
-    rows = typed(X.dtype, None, Filter.size(0))
+    rows = typed(X.dtype, [None, Filter.size(0)])
     return op.MatMul(*call(sequences.contexts, [X, X_lod], rows, start=contextStart, length=contextLength), Filter)
 
 
@@ -114,12 +115,12 @@ def beam_search(
     end_id: int,
     is_accumulated: bool = True,
 ) -> Values:
-    results = typed(np.int64, None, 1), typed(scores.dtype, None, 1), PACKED, typed(np.int32, None)
+    results = typed(np.int64, [None, 1]), typed(scores.dtype, [None, 1]), PACKED, typed(np.int32, [None])
     inputs = [pre_ids, pre_scores, ids, scores, scores_lod]
     return call(beams.step, inputs, *results, level=level, width=beam_size, end_id=end_id, accumulated=is_accumulated)
 
 
 @operator(gives="SentenceIds SentenceScores lod", levels=2, runs="numpy")
 def beam_search_decode(Ids: Value, Scores: Value, Ids_lod: Value, *, end_id: int) -> Values:
-    results = typed(np.int64, None), typed(op.SequenceAt(Scores, np.int64(0)).dtype, None), PACKED
+    results = typed(np.int64, [None]), typed(op.SequenceAt(Scores, np.int64(0)).dtype, [None]), PACKED
     return call(beams.decode, [Ids, Scores, Ids_lod], *results, end_id=end_id)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opweave.dialects.paddle.schema import PACKED, Values, call, dtype_of, keeps_rank_zero, listed, operator
+from opweave.dialects.paddle.schema import PACKED, Values, dtype_of, keeps_rank_zero, listed, operator
 from opweave.families import shapes, sizes
+from opweave.families.calls import call
 from opweave.families.sizes import Size, extent, extents
 from opweave.families.window import channels_first, channels_last
 from opweave.graph.ir import Value

@@ -11,7 +11,7 @@ from opweave.formats import Selection, SourceModel
 from opweave.formats.flatbuffer import DamageError
 from opweave.formats.paddle import lite, pir, protobuf
 from opweave.formats.paddle.blocks import Held, Translator
-from opweave.formats.paddle.inputs import input_value, lod_levels
+from opweave.formats.paddle.inputs import input_value, is_token_column, lod_levels
 from opweave.formats.paddle.program import Program, Variable
 from opweave.graph.ir import Graph, Value
 from opweave.kernels.lod import companion_name
@@ -51,6 +51,9 @@ def _source_model(program: Program, picked: Sequence[str] | None) -> SourceModel
     inputs = [input_value(program, name) for op in feeds for name in op.outputs.get("Out", ())]
     # A first pass, in which every input has an LoD, shows which of those are read.
     trial, _ = _translated(program, inputs, dict.fromkeys(inputs, 1))
+    for value in inputs:
+        if value.shape is None and is_token_column(program, value.name, trial.uses):
+            value.shape = (None, 1)
     shown = {feed for held in _outputs(trial, picked).values() for feed in held.feeds}
     levels = {value: lod_levels(program, value, trial.uses, value.name in shown) for value in inputs}
     translator, companions = _translated(program, inputs, levels)

@@ -59,6 +59,12 @@ def input_value(program: Program, name: str) -> Value:
     return Value(_dtype(program, name) if declared.dtype is None else declared.dtype, shape, name=name)
 
 
+def is_token_column(program: Program, name: str, uses: Uses) -> bool:
+    """Whether an input is the ids of sequences that lie end to end, and so has the shape [rows, 1]."""
+    looked_up = any((op.type, slot) == ("lookup_table", "Ids") for op, slot in _readers(program, name, set()))
+    return looked_up and name in uses.needed
+
+
 def lod_levels(program: Program, value: Value, uses: Uses, reaches_output: bool) -> int:
     """How many companions an input has."""
     declared = program.blocks[0].variables.get(value.name, Variable()).levels
