@@ -100,3 +100,13 @@ def test_damaged_files_load_or_are_refused(cases, tmp_path):
         file.write_bytes(content[:at] + random.bytes(1) + content[at + 1 :])
         with suppress(opweave.ModelError):
             opweave.load(file)
+
+
+def test_edges_where_onnxruntime_differs_from_tensorflow(tmp_path):
+    text = X + text_node("zero", "Const", value="tensor { dtype: DT_INT32 }") + text_node("Digamma", "Digamma", "x")
+    text += "".join(text_node(op, op, "x", "zero") for op in ("Max", "Min", "Mean", "TopKV2"))
+    model = load_text(tmp_path, text)
+    answers = model.run({"x": np.float32([0, np.nan, 3])})
+    assert np.isnan(answers["Max"]) and np.isnan(answers["Min"]) and answers["Digamma"][0] == -np.inf
+    assert_same(answers["TopKV2:1"], np.int32([]))
+    assert np.isnan(model.run({"x": np.float32([])})["Mean"])

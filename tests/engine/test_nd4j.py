@@ -117,6 +117,8 @@ REFERENCES = [
     ("strided_slice", [X, [1, -1], [0, 0], [1, -2]], {"iargs": [0, 0, 2, 0, 1]}, X[1, ::-2]),
     ("top_k", [[1.0, 5, 2, 9], 2], {"bargs": [0]}, [5.0, 9]),
     ("xw_plus_b", [X, X, X[0, :4]], {"iargs": [1]}, X @ X.T + X[0, :4]),
+    ("selu", [[1.0, -np.inf]], {}, [1.0507009873554805, -1.7580993408473766]),
+    ("reduce_max", [[1, np.nan, 3]], {}, np.nan),
     ("reduce_variance", [np.tile(np.float16([1, 3]), 40_000)], {}, np.float16(1)),
 ]
 

@@ -198,3 +198,28 @@ def index_of(best: Callable[..., Value], x: Value, axis: sizes.Size) -> Value:
     """ONNX's ArgMax or ArgMin along an axis, which is dropped."""
     x = cast(x, np.uint8) if x.dtype == bool else x
     return for_axis(x, axis, lambda x, axis: [best(x, axis=axis, keepdims=0)])[0]
+
+
+def selu(x: Value) -> Value:
+    """ONNX's own has its two constants in float32."""
+    if x.dtype != np.float64:
+        return op.Selu(x)
+    return op.Where(op.Less(x, 0), (op.Exp(x) - 1) * 1.6732632423543772, x) * 1.0507009873554805
+
+
+def extreme(reduction: Callable[..., Value], x: Value, axes: Value, keep_dims: bool) -> Value:
+    """ReduceMax or ReduceMin that passes a NaN on. Whether onnxruntime's does depends on where the NaN is."""
+    y = reduce(reduction, x, axes, keep_dims)
+    if x.dtype is None or x.dtype.kind != "f":
+        return y
+    total = reduce(op.ReduceL1, x, axes, keep_dims)
+    return op.Where(op.IsNaN(total), total, y)
+
+
+def mean_or_nan(x: Value, axes: Value, keep_dims: bool) -> Value:
+    """`mean`, but that of no floats is NaN, where onnxruntime's is 0."""
+    y = mean(x, axes, keep_dims)
+    lengths = [None] if axes.const is None or not x.shape else [x.shape[x.axis(axis)] for axis in axes.const.flat]
+    if is_integer(x) or all(isinstance(length, int) and length for length in lengths):
+        return y
+    return op.Where(op.Equal(op.Size(x), 0), math.nan, y)

@@ -115,6 +115,10 @@ def with_diagonal(matrices: Value, diagonal: Value) -> Value:
 
 def top_k(x: Value, k: Size) -> list[Value]:
     """The largest along the last axis and their int64 indices, best first, ties in input order."""
+    if k == 0:
+        # ONNX's shape inference refuses that.
+        nothing = op.Slice(x, [0], [0], [-1])
+        return [nothing, cast(nothing, np.int64)]
     return multi_op(2).TopK(x, vector(x, [k]))
 
 

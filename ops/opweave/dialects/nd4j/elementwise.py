@@ -38,7 +38,7 @@ _REAL: dict[str, Callable[[Value], Value]] = {
     "sigmoid": op.Sigmoid,
     "softplus": arithmetic.softplus,
     "softsign": op.Softsign,
-    "selu": op.Selu,
+    "selu": arithmetic.selu,
     "swish": lambda x: x * op.Sigmoid(x),
     "mish": lambda x: x * op.Tanh(arithmetic.softplus(x)),
     "hardtanh": lambda x: op.Clip(x, -1, 1),

@@ -36,8 +36,11 @@ class _Over:
     def sum(self, x: Value) -> Value:
         return self(arithmetic.exact_sum, x)
 
+    def extreme(self, reduction: Callable[..., Value], x: Value) -> Value:
+        return arithmetic.extreme(reduction, x, self.axes, self.keep)
+
     def mean(self, x: Value) -> Value:
-        return arithmetic.mean(x, self.axes, self.keep)
+        return arithmetic.mean_or_nan(x, self.axes, self.keep)
 
     def count(self, x: Value) -> Value:
         """How many elements go into each result."""
@@ -108,12 +111,12 @@ _Formula = Callable[[Value, _Over], Value]
 _REDUCTIONS: dict[str, _Formula] = {
     "reduce_sum": lambda x, over: over.sum(x),
     "reduce_prod": lambda x, over: over(arithmetic.exact_product, x),
-    "reduce_min": lambda x, over: over(op.ReduceMin, x),
-    "reduce_max": lambda x, over: over(op.ReduceMax, x),
+    "reduce_min": lambda x, over: over.extreme(op.ReduceMin, x),
+    "reduce_max": lambda x, over: over.extreme(op.ReduceMax, x),
     "reduce_norm1": lambda x, over: over.sum(op.Abs(as_real(x))),
     "reduce_norm2": lambda x, over: op.Sqrt(over.sum(_square(as_real(x)))),
     "reduce_sqnorm": lambda x, over: over.sum(_square(as_real(x))),
-    "reduce_norm_max": lambda x, over: over(op.ReduceMax, op.Abs(as_real(x))),
+    "reduce_norm_max": lambda x, over: over.extreme(op.ReduceMax, op.Abs(as_real(x))),
     "reduce_mean": lambda x, over: over.mean(as_real(x)),
     "reduce_variance": lambda x, over: over.variance(as_real(x)),
     "reduce_stdev": lambda x, over: op.Sqrt(over.variance(as_real(x))),

@@ -15,7 +15,7 @@ from opweave.graph.types import DType
 _AS_IN_ONNX = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor IsInf Log LogSoftmax Neg Reciprocal Relu"
 )
-_AS_IN_ONNX += " Selu Sigmoid Sign Sin Sinh Softmax Softsign Sqrt Tan Tanh"
+_AS_IN_ONNX += " Sigmoid Sign Sin Sinh Softmax Softsign Sqrt Tan Tanh"
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{name: getattr(op, name) for name in _AS_IN_ONNX.split()},
     "IsNan": op.IsNaN,
@@ -23,6 +23,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Relu6": lambda x: op.Clip(x, 0, 6),
     "Round Rint": lambda x: x if arithmetic.is_integer(x) else op.Round(x),
     "Rsqrt": lambda x: op.Reciprocal(op.Sqrt(x)),
+    "Selu": arithmetic.selu,
     "Softplus": arithmetic.softplus,
     "Square": lambda x: x * x,
 }
@@ -48,9 +49,9 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 _REDUCTIONS: dict[str, Callable[[Value, Value, bool], Value]] = {
     "Sum": functools.partial(arithmetic.reduce, arithmetic.exact_sum),
     "Prod": functools.partial(arithmetic.reduce, arithmetic.exact_product),
-    "Max Any": functools.partial(arithmetic.reduce, op.ReduceMax),
-    "Min All": functools.partial(arithmetic.reduce, op.ReduceMin),
-    "Mean": arithmetic.mean,
+    "Max Any": functools.partial(arithmetic.extreme, op.ReduceMax),
+    "Min All": functools.partial(arithmetic.extreme, op.ReduceMin),
+    "Mean": arithmetic.mean_or_nan,
 }
 
 

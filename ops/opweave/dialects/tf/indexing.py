@@ -78,6 +78,8 @@ table(
 @tf()
 def GatherV2(data: Value, indices: Value, axis: Value, *, batch_dims: int = 0) -> Value:
     batch_dims += indices.rank if batch_dims < 0 else 0
+    if not batch_dims:
+        return shapes.for_axis(data, single(axis), lambda x, axis: [indexing.gather(x, indices, axis)])[0]
     return indexing.gather(data, indices, sizes.fixed(single(axis), "axis"), batch_dims)
 
 

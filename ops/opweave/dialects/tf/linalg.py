@@ -14,11 +14,6 @@ def _unary(name: str) -> Callable[..., Value]:
     return lambda x: linalg.special(name, x)
 
 
-def _digamma(x: Value) -> Value:
-    """TensorFlow gives NaN at 0, where SciPy gives an infinity."""
-    return op.Where(op.Equal(x, 0), float("nan"), linalg.special("digamma", x))
-
-
 table(
     {
         "Cholesky": linalg.cholesky,
@@ -34,7 +29,7 @@ table(
         "Betainc": lambda a, b, x: linalg.special("betainc", a, b, x),
         "Polygamma": lambda n, x: linalg.special("polygamma", n, x),
         "Zeta": lambda x, q: linalg.special("zeta", x, q),
-        "Digamma": _digamma,
+        "Digamma": _unary("digamma"),
         "Lgamma": _unary("gammaln"),
         "Erfc": _unary("erfc"),
         "Expm1": _unary("expm1"),
