@@ -44,7 +44,12 @@ class _Over:
 
     def count(self, x: Value) -> Value:
         """How many elements go into each result."""
-        return cast(op.ReduceProd(op.Gather(op.Shape(x), self.axes), keepdims=0), x.dtype)
+        shape = op.Shape(x)
+        lengths = op.Gather(shape, self.axes)
+        if self.axes.const is None:
+            # An axis that is listed twice counts once.
+            lengths = op.ScatterElements(shape * 0 + 1, self.axes, lengths)
+        return cast(op.ReduceProd(lengths, keepdims=0), x.dtype)
 
     def degrees(self, x: Value) -> Value:
         return op.Max(self.count(x) - 1, 1) if self.unbiased else self.count(x)

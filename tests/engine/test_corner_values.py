@@ -1,0 +1,26 @@
+"""Values and shapes at the edges of what the shared op families take."""
+
+import numpy as np
+import pytest
+
+import opweave
+from tests.support.models import assert_same, floats, save_one_op
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs one nd4j op whose first `fed` inputs arrive at run time, and returns its results."""
+
+    def run(op, inputs, dtypes=None, fed=1, free=False, **attributes):
+        file, inputs = tmp_path / "op.onnx", list(map(np.asarray, inputs))
+        feeds = save_one_op(file, "nd4j", op, attributes, inputs, dtypes or [inputs[0].dtype], (), fed, free)
+        return list(opweave.load(file).run(feeds).values())
+
+    return run
+
+
+@pytest.mark.parametrize("fed", [1, 2])
+@pytest.mark.parametrize("axes", [[2, 2], [2, -1]])
+def test_a_repeated_axis_counts_once(run, axes, fed):
+    x = floats(2, 3, 4)
+    assert_same(run("reduce_variance", [x, axes], fed=fed)[0], x.var(2))
