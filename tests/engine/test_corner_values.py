@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opweave
-from tests.support.models import assert_same, floats, save_one_op
+from tests.support.models import assert_same, floats, save_one_op, save_text
 
 
 @pytest.fixture
@@ -24,3 +24,12 @@ def run(tmp_path):
 def test_a_repeated_axis_counts_once(run, axes, fed):
     x = floats(2, 3, 4)
     assert_same(run("reduce_variance", [x, axes], fed=fed)[0], x.var(2))
+
+
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize(("given", "taken"), [(1, 2), (2, 1)])
+def test_a_float64_convolution_refuses_other_channels(tmp_path, op, given, taken):
+    text = f"g (double[1, c, 3] x) => (double[1, m, 3] y) {{ z = nd4j.identity(x) y = {op}(z, w) }}"
+    model = opweave.load(save_text(tmp_path / "m.onnx", text, w=np.ones((taken, taken, 1))))
+    with pytest.raises(opweave.InputError, match=f"has {given} channels"):
+        model.run({"x": np.ones((1, given, 3))})

@@ -45,6 +45,7 @@ class _Window:
 
 
 def conv(x: Array, weights: Array, bias: Array | None = None, *, group: int = 1, **attributes: Any) -> Array:
+    _check_channels(x, weights.shape[1] * group)
     window = _Window.of(weights.shape[2:], attributes)
     padded, filters = _grouped(window.pad(x), 1, group), _grouped(weights, 0, group)
     y: Any = sum(
@@ -55,6 +56,7 @@ def conv(x: Array, weights: Array, bias: Array | None = None, *, group: int = 1,
 
 
 def conv_transpose(x: Array, weights: Array, bias: Array | None = None, *, group: int = 1, **attributes: Any) -> Array:
+    _check_channels(x, len(weights))
     window = _Window.of(weights.shape[2:], attributes)
     sizes = [(n - 1) * stride + span for n, stride, span in zip(x.shape[2:], window.strides, window.spans, strict=True)]
     y = np.zeros((len(x), group, weights.shape[1], *sizes), x.dtype)
@@ -95,6 +97,12 @@ def window_kernel(op: str, attributes: dict[str, Any]) -> Any:
     if not explicit or attributes.get("ceil_mode") or "output_shape" in attributes:
         return None
     return {"Conv": conv, "ConvTranspose": conv_transpose, "MaxPool": max_pool, "AveragePool": average_pool}.get(op)
+
+
+def _check_channels(x: Array, taken: int) -> None:
+    """einsum would broadcast a single channel."""
+    if x.shape[1] != taken:
+        raise ValueError(f"its input has {x.shape[1]} channels, and its kernel takes {taken}")
 
 
 def _tail(array: Array, index: Iterable[Any]) -> Array:
