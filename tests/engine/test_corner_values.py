@@ -33,3 +33,9 @@ def test_a_float64_convolution_refuses_other_channels(tmp_path, op, given, taken
     model = opweave.load(save_text(tmp_path / "m.onnx", text, w=np.ones((taken, taken, 1))))
     with pytest.raises(opweave.InputError, match=f"has {given} channels"):
         model.run({"x": np.ones((1, given, 3))})
+
+
+@pytest.mark.parametrize("fed", [1, 2])
+def test_int64_powers_are_exact(run, fed):
+    bases, powers = [3, 7, -5, 2, -1, 1], [39, 21, 27, -1, -3, -2]
+    assert_same(run("Pow", [bases, powers], fed=fed)[0], [int(a**b) for a, b in zip(bases, powers, strict=True)])

@@ -54,6 +54,17 @@ def _signs_differ(rest: Value, b: Value) -> Value:
     return op.And(op.Not(op.Equal(rest, 0)), op.Xor(op.Less(rest, 0), op.Less(b, 0)))
 
 
+def power(a: Value, b: Value) -> Value:
+    """onnxruntime raises integers as doubles, so an int64 goes to NumPy."""
+    y = op.Pow(a, b)
+    return a.builder.call(Kernel(_whole_power), [a, b], {}, [y])[0] if a.dtype == b.dtype == np.int64 else y
+
+
+def _whole_power(a: Array, b: Array) -> Array:
+    # A negative power is a fraction that rounds to 0, unless the base is 1 or -1.
+    return np.where((b < 0) & (np.abs(a) != 1), 0, a ** np.where(b < 0, b & 1, b))
+
+
 def shift_right(x: Value, bits: Value) -> Value:
     """An arithmetic shift, by an amount that is held within the type's width."""
     assert x.dtype is not None

@@ -60,7 +60,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "squaredsubtract": arithmetic.squared_difference,
     "maximum": op.Max,
     "minimum": op.Min,
-    "Pow": op.Pow,
+    "Pow": arithmetic.power,
     "equals": op.Equal,
     "not_equals": lambda a, b: op.Not(op.Equal(a, b)),
     "less": op.Less,

@@ -29,7 +29,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     **{name: getattr(op, name) for name in ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Greater", "Less")},
-    **{name: getattr(op, name) for name in ("Mul", "Pow", "Sub")},
+    **{name: getattr(op, name) for name in ("Mul", "Sub")},
     "Add AddV2": op.Add,
     "Atan2": arithmetic.atan2,
     "Div RealDiv": arithmetic.divide,
@@ -43,6 +43,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Maximum": op.Max,
     "Minimum": op.Min,
     "NotEqual": lambda a, b: op.Not(op.Equal(a, b)),
+    "Pow": arithmetic.power,
     "RightShift": arithmetic.shift_right,
     "SquaredDifference": arithmetic.squared_difference,
 }
