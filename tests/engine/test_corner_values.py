@@ -39,3 +39,9 @@ def test_a_float64_convolution_refuses_other_channels(tmp_path, op, given, taken
 def test_int64_powers_are_exact(run, fed):
     bases, powers = [3, 7, -5, 2, -1, 1], [39, 21, 27, -1, -3, -2]
     assert_same(run("Pow", [bases, powers], fed=fed)[0], [int(a**b) for a, b in zip(bases, powers, strict=True)])
+
+
+def test_the_contrast_of_integers_keeps_its_factor(run):
+    image = np.array([[[0], [10]]], np.uint8)
+    (y,) = run("adjust_contrast_v2", [image], [np.float32], targs=[0.5])
+    assert_same(y, np.array([[[2.5], [7.5]]], np.float32))

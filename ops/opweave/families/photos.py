@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from opweave.families import shapes, sizes
+from opweave.families.arithmetic import as_real
 from opweave.families.calls import call
 from opweave.families.window import Window
 from opweave.graph.ir import Value
@@ -19,6 +20,7 @@ def adjust_saturation(image: Value, factor: Value, axis: int = -1) -> Value:
 
 
 def adjust_contrast(image: Value, factor: Value, axes: Sequence[int] = (-3, -2)) -> Value:
+    image = as_real(image)
     mean = op.ReduceMean(image, list(axes))
     return (image - mean) * cast(sizes.reshape(factor, []), image.dtype) + mean
 
