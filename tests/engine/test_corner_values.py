@@ -45,3 +45,10 @@ def test_the_contrast_of_integers_keeps_its_factor(run):
     image = np.array([[[0], [10]]], np.uint8)
     (y,) = run("adjust_contrast_v2", [image], [np.float32], targs=[0.5])
     assert_same(y, np.array([[[2.5], [7.5]]], np.float32))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_scatter_div_takes_the_lowest_integer(run, dtype):
+    low = int(np.iinfo(dtype).min)
+    (y,) = run("scatter_div", [np.array([low, 5], dtype), [0, 1], np.array([2, low], dtype)])
+    assert_same(y, np.array([low // 2, 0], dtype))

@@ -45,7 +45,9 @@ def combine_rows(target: Array, ids: Array, updates: Array, combiner: Combiner) 
             raise ValueError("an integer is divided by zero")
         signs = np.sign(target)
         np.multiply.at(signs, ids, np.sign(updates))
-        np.floor_divide.at(np.abs(target, out=target), ids, np.abs(updates))
+        # The size of the lowest integer only fits the unsigned type.
+        unsigned = f"u{target.itemsize}"
+        np.floor_divide.at(np.abs(target, out=target).view(unsigned), ids, np.abs(updates).view(unsigned))
         target *= signs
     else:
         getattr(np, combiner).at(target, ids, updates)
