@@ -52,3 +52,11 @@ def test_scatter_div_takes_the_lowest_integer(run, dtype):
     low = int(np.iinfo(dtype).min)
     (y,) = run("scatter_div", [np.array([low, 5], dtype), [0, 1], np.array([2, low], dtype)])
     assert_same(y, np.array([low // 2, 0], dtype))
+
+
+@pytest.mark.parametrize(("channels", "biases"), [(1, 3), (3, 1)])
+def test_a_bias_is_not_broadcast(run, channels, biases):
+    with pytest.raises(opweave.ModelError, match=r"biasadd.*each channel"):
+        run("biasadd", [floats(2, channels), floats(biases)])
+    with pytest.raises(opweave.InputError, match=r"biasadd.*each channel"):
+        run("biasadd", [floats(channels), floats(biases)], free=True)

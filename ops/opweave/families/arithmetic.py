@@ -195,6 +195,12 @@ def softplus(x: Value) -> Value:
 
 def add_bias(x: Value, bias: Value, channels_first: bool) -> Value:
     """One number for each channel. The channels are on axis 1, or else on the last."""
+    if x.shape and bias.shape is not None:
+        misfit = sizes.extent(x, 1 if channels_first else -1) - sizes.product(sizes.extents(bias))
+        broken, message = sizes.less(0, misfit * misfit), "its bias does not have one number for each channel"
+        if broken is True:
+            raise ValueError(message)
+        bias = bias if isinstance(broken, bool) else require(bias, broken, message)
     if channels_first or bias.shape is None or bias.rank != 1:
         bias = op.Reshape(bias, [-1, *[1] * (x.rank - 2 if channels_first else 0)])
     return x + cast(bias, x.dtype)
