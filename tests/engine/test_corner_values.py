@@ -60,3 +60,8 @@ def test_a_bias_is_not_broadcast(run, channels, biases):
         run("biasadd", [floats(2, channels), floats(biases)])
     with pytest.raises(opweave.InputError, match=r"biasadd.*each channel"):
         run("biasadd", [floats(channels), floats(biases)], free=True)
+
+
+def test_a_nan_reaches_the_determinant(run):
+    matrices = np.array([[[np.nan, 1], [1, 1]], [[2, 1], [1, 1]]], np.float32)
+    assert_same(run("matrix_determinant", [matrices])[0], np.array([np.nan, 1], np.float32))

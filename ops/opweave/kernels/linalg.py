@@ -85,11 +85,16 @@ def cholesky(a: Array) -> Array:
 
 
 def determinant(a: Array) -> Array:
-    return np.asarray(np.linalg.det(_matrices(a)), a.dtype)
+    return _unless_nan(np.linalg.det(_matrices(a)), a)
 
 
 def signed_log_determinant(a: Array) -> list[Array]:
-    return [np.asarray(part, a.dtype) for part in np.linalg.slogdet(_matrices(a))]
+    return [_unless_nan(part, a) for part in np.linalg.slogdet(_matrices(a))]
+
+
+def _unless_nan(result: Array, a: Array) -> Array:
+    """LAPACK can take a NaN pivot for 0."""
+    return np.where(np.isnan(a).any(axis=(-2, -1)), np.nan, result).astype(a.dtype)
 
 
 def qr(a: Array, *, full: bool) -> list[Array]:
