@@ -65,3 +65,26 @@ def test_a_bias_is_not_broadcast(run, channels, biases):
 def test_a_nan_reaches_the_determinant(run):
     matrices = np.array([[[np.nan, 1], [1, 1]], [[2, 1], [1, 1]]], np.float32)
     assert_same(run("matrix_determinant", [matrices])[0], np.array([np.nan, 1], np.float32))
+
+
+def load_graphdef(tmp_path, text):
+    (file := tmp_path / "graph.pbtxt").write_text(text)
+    return opweave.load(file, outputs=["y"])
+
+
+def placeholder(name, dtype, *shape):
+    dims = " ".join(f"dim {{ size: {size} }}" for size in shape)
+    return f"""node {{ name: "{name}" op: "Placeholder" attr {{ key: "dtype" value {{ type: DT_{dtype} }} }}
+        attr {{ key: "shape" value {{ shape {{ {dims} }} }} }} }}"""
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_tensor_array_gathers_rows_of_its_shape(tmp_path, count):
+    nodes = """
+        node { name: "a" op: "TensorArrayV3" input: "n" attr { key: "dtype" value { type: DT_FLOAT } } }
+        node { name: "full" op: "TensorArrayScatterV3" input: ["a", "at", "x", "a:1"] }
+        node { name: "y" op: "TensorArrayGatherV3" input: ["a", "at", "full"]
+               attr { key: "element_shape" value { shape { dim { size: 3 } } } } }"""
+    inputs = placeholder("n", "INT32") + placeholder("at", "INT32", -1) + placeholder("x", "FLOAT", -1, 3)
+    feeds = {"n": np.array(count, np.int32), "at": np.arange(count, dtype=np.int32), "x": floats(count, 3)}
+    assert_same(load_graphdef(tmp_path, inputs + nodes).run(feeds)["y"], feeds["x"])

@@ -108,4 +108,9 @@ def TensorArrayV3(size: Value, *, dtype: DType, element_shape: Shape | None = No
 
 @tf()
 def TensorArrayGatherV3(handle: Value, indices: Value, items: Value, *, element_shape: Shape | None = None) -> Value:
-    return _told(flow.gather(items, indices), element_shape, stacked=True)
+    rows = flow.gather(items, indices)
+    lengths = [length for length in element_shape or () if isinstance(length, int)]
+    if lengths and tuple(lengths) == element_shape:
+        # A loop that never turns does not know the shape of its rows.
+        rows = sizes.reshape(rows, [op.Size(indices), *lengths])
+    return _told(rows, element_shape, stacked=True)
