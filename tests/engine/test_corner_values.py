@@ -88,3 +88,14 @@ def test_a_tensor_array_gathers_rows_of_its_shape(tmp_path, count):
     inputs = placeholder("n", "INT32") + placeholder("at", "INT32", -1) + placeholder("x", "FLOAT", -1, 3)
     feeds = {"n": np.array(count, np.int32), "at": np.arange(count, dtype=np.int32), "x": floats(count, 3)}
     assert_same(load_graphdef(tmp_path, inputs + nodes).run(feeds)["y"], feeds["x"])
+
+
+def test_a_broadcast_does_not_outgrow_its_shape(tmp_path):
+    inputs = placeholder("x", "FLOAT", 2, 1) + placeholder("shape", "INT32", -1)
+    model = load_graphdef(tmp_path, inputs + 'node { name: "y" op: "BroadcastTo" input: ["x", "shape"] }')
+    x = floats(2, 1)
+    for shape in [2, 3], [4, 2, 1], [2, 0]:
+        assert_same(model.run({"x": x, "shape": np.array(shape, np.int32)})["y"], np.broadcast_to(x, shape))
+    for shape in [1, 3], [2]:
+        with pytest.raises(opweave.InputError, match="BroadcastTo"):
+            model.run({"x": x, "shape": np.array(shape, np.int32)})

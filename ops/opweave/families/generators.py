@@ -13,6 +13,19 @@ def fill(shape: Value, value: Value) -> Value:
     return op.Expand(value, sizes.allowed_shape(sizes.longs(shape)))
 
 
+def broadcast_to(x: Value, shape: Value) -> Value:
+    """ONNX's Expand would also grow the shape to fit `x`."""
+    y = fill(shape, x)
+    if shape.const is not None and y.shape == tuple(shape.const.tolist()):
+        return y
+    lengths, rank = sizes.longs(shape), op.Size(op.Shape(y))
+    lengths = sizes.require(lengths, op.Less(op.Size(lengths), rank), "its shape has fewer axes than its input")
+    own = op.Slice(op.Shape(y), [0], op.Shape(lengths))
+    lengths = sizes.require(lengths, op.Not(op.Equal(own, lengths)), "its input does not broadcast to its shape")
+    checked, listed = op.Reshape(y, lengths, allowzero=1), sizes.listed(shape)
+    return checked if listed is None else sizes.sized(checked, listed)
+
+
 def full_like(x: Value, value: Value) -> Value:
     y = op.Expand(value, op.Shape(x))
     if y.const is None:

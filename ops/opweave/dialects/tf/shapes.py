@@ -31,7 +31,7 @@ table(
         "Size": lambda x, *, out_type=INT32: cast(op.Size(x), out_type),
         "Rank": shapes.rank_of,
         "BroadcastArgs": shapes.broadcast_shape,
-        "BroadcastTo": lambda x, shape: generators.fill(shape, x),
+        "BroadcastTo": generators.broadcast_to,
         "Fill": generators.fill,
         "ZerosLike": generators.zeros_like,
         "OnesLike": lambda x: generators.full_like(x, x.builder.constant(np.ones((), x.dtype))),

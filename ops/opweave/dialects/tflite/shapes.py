@@ -34,7 +34,7 @@ def BROADCAST_ARGS(a: Value, b: Value) -> Value:
 
 @moving
 def BROADCAST_TO(x: Value, shape: Value) -> Value:
-    return generators.fill(shape, x)
+    return generators.broadcast_to(x, shape)
 
 
 @moving
