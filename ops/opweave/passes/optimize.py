@@ -8,6 +8,7 @@ from opweave.passes.channels import widen_channels
 from opweave.passes.convolutions import activations_as_convolutions, fold_pads
 from opweave.passes.integers import fold_float_weights, keep_integers, make_weights_unsigned
 from opweave.passes.layout import sink_transposes
+from opweave.passes.products import vectors_as_columns
 from opweave.passes.prune import prune
 from opweave.runtime.cpus import float_block
 from opweave.runtime.saturation import signed_weights_saturate
@@ -33,6 +34,7 @@ def optimize(graph: Graph, target: Target) -> None:
     keep_integers(graph)
     fold_pads(graph)
     fold_affine(graph)
+    vectors_as_columns(graph)
     if target.channel_block:
         activations_as_convolutions(graph)
         shifts_as_convolutions(graph)

@@ -1,0 +1,20 @@
+"""Corners of Paddle's ops, against NumPy."""
+
+import numpy as np
+import pytest
+
+import opweave
+from tests.support.models import assert_same, floats
+from tests.support.paddle_models import op, save
+
+
+def run(folder, node, **feeds):
+    inputs = {name: (array.dtype, array.shape) for name, array in feeds.items()}
+    return opweave.load(save(folder, inputs, [node], ["out"])).run(feeds)
+
+
+@pytest.mark.parametrize("shape", [(3, 2), (4, 3, 2)])
+def test_a_transposed_matrix_times_a_vector(tmp_path, shape):
+    x, y = floats(*shape), floats(3)
+    answers = run(tmp_path, op("matmul", "X=x Y=y", "Out=out", transpose_X=True), x=x, y=y)
+    assert_same(answers["out"], np.einsum("...ki,k->...i", x, y))
