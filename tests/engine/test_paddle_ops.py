@@ -18,3 +18,9 @@ def test_a_transposed_matrix_times_a_vector(tmp_path, shape):
     x, y = floats(*shape), floats(3)
     answers = run(tmp_path, op("matmul", "X=x Y=y", "Out=out", transpose_X=True), x=x, y=y)
     assert_same(answers["out"], np.einsum("...ki,k->...i", x, y))
+
+
+def test_two_transposed_vectors_give_their_outer_product(tmp_path):
+    x, y = floats(3), floats(3) + 1
+    node = op("matmul", "X=x Y=y", "Out=out", transpose_X=True, transpose_Y=True, alpha=0.5)
+    assert_same(run(tmp_path, node, x=x, y=y)["out"], np.outer(x, y) / 2)

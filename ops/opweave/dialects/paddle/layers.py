@@ -47,6 +47,8 @@ def fc(
 def matmul(
     X: Value, Y: Value, *, transpose_X: bool = False, transpose_Y: bool = False, alpha: float = 1, saved_by: int = 0
 ) -> Value:
+    if transpose_X and transpose_Y and X.rank == Y.rank == 1:
+        return matmul_v2(op.Unsqueeze(X, [1]), op.Unsqueeze(Y, [0]), alpha=alpha)
     if transpose_X and X.rank == 1 < Y.rank:
         X, transpose_X = op.Unsqueeze(X, [1]), False
     if transpose_Y and Y.rank == 1 < X.rank and extent(X, -1) == 1:
