@@ -124,7 +124,7 @@ def split(
     return shapes.for_axis(X, listed([axis], AxisTensor)[0], along)
 
 
-@operator(gives="Y")
+@operator(gives="Y", shares="X")
 def stack(X: Values, *, axis: int = 0) -> Value:
     return shapes.stack(X, axis)
 
