@@ -1,5 +1,7 @@
 """Corners of Paddle's ops, against NumPy."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -31,3 +33,33 @@ def test_stack_keeps_the_sequences(tmp_path):
     model, x = opweave.load(save(tmp_path, {"x": ("f4", [-1, 3], 1)}, ops, ["out"])), floats(5, 3)
     sums = np.stack([x[:2].sum(axis=0), x[2:].sum(axis=0)])
     assert_same(model.run({"x": x, "x.lod": np.array([0, 2, 5])})["out"], np.stack([sums, sums], axis=1))
+
+
+def pir_op(name, inputs, result, **attributes):
+    def described(value):
+        if isinstance(value, list):
+            return {"#": "0.a_array", "D": list(map(described, value))}
+        return {"#": "1.a_dtype" if value == "float32" else "", "D": value}
+
+    return {
+        "#": f"1.{name}",
+        "I": [{"%": number} for number in inputs],
+        "O": [{"%": result, "TT": {"#": "0.t_dtensor", "D": [{"#": "0.t_f32"}, [-1, 2]]}}],
+        "A": [{"N": key, "AT": described(value)} for key, value in attributes.items()],
+    }
+
+
+def test_pir_constants(tmp_path):
+    """Paddle 3 saves `to_tensor` as an `assign_value_` into a tensor, and the 2 of `2 ** x` in the shape of `x`."""
+    ops = [
+        pir_op("data", [], 1) | {"A": [{"N": "name", "AT": {"#": "0.a_str", "D": "x"}}]},
+        pir_op("full", [], 2, shape=[1, 2], value=0.0, dtype="float32"),
+        pir_op("assign_value_", [2], 3, shape=[1, 2], values=[3.0, 5.0], dtype="float32"),
+        pir_op("full_batch_size_like", [1], 4, shape=[-1, 2], value=2.0, dtype="float32"),
+        pir_op("elementwise_pow", [4, 1], 5),
+        pir_op("add", [5, 3], 6),
+        pir_op("fetch", [6], 7) | {"A": [{"N": "name", "AT": {"#": "0.a_str", "D": "out"}}]},
+    ]
+    file, x = tmp_path / "inference.json", floats(3, 2)
+    file.write_text(json.dumps({"base_code": {"magic": "pir"}, "program": {"regions": [{"blocks": [{"ops": ops}]}]}}))
+    assert_same(opweave.load(file).run({"x": x})["out"], 2**x + np.float32([3, 5]))

@@ -31,6 +31,7 @@ argsort argsort X > Out Indices
 array_length lod_array_length X
 array_read read_from_array X I
 array_to_tensor tensor_array_to_tensor X
+assign_value assign_value -
 batch_norm batch_norm X Mean Variance Scale Bias > Y data_format:data_layout
 bicubic_interp bicubic_interp_v2 X OutSize SizeTensor Scale data_format:data_layout
 bilinear_interp bilinear_interp_v2 X OutSize SizeTensor Scale data_format:data_layout
@@ -54,6 +55,7 @@ expand_as expand_as_v2 X Y
 eye eye rows_tensor=num_rows columns_tensor=num_columns
 flatten flatten_contiguous_range X
 full fill_constant
+full_batch_size_like fill_constant_batch_size_like Input
 full_int_array assign_value value:values
 full_like fill_any_like X ValueTensor=value
 full_with_tensor fill_constant ValueTensor ShapeTensorList=shape
