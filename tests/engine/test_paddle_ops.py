@@ -7,7 +7,7 @@ import pytest
 
 import opweave
 from tests.support.models import assert_same, floats
-from tests.support.paddle_models import op, save
+from tests.support.paddle_models import message, op, save
 
 
 def run(folder, node, **feeds):
@@ -63,3 +63,12 @@ def test_pir_constants(tmp_path):
     file, x = tmp_path / "inference.json", floats(3, 2)
     file.write_text(json.dumps({"base_code": {"magic": "pir"}, "program": {"regions": [{"blocks": [{"ops": ops}]}]}}))
     assert_same(opweave.load(file).run({"x": x})["out"], 2**x + np.float32([3, 5]))
+
+
+@pytest.mark.parametrize(("version", "remainder"), [(1008005, np.fmod), (2006002, np.mod)])
+def test_the_sign_of_a_remainder_follows_the_release(tmp_path, version, remainder):
+    inputs = dict.fromkeys("xy", ("i8", [4]))
+    file = save(tmp_path, inputs, [op("elementwise_mod", "X=x Y=y", "Out=out")], ["out"]) / "__model__"
+    file.write_bytes(file.read_bytes() + message("Program", version={"version": version}).SerializeToString())
+    x, y = np.int64([-3, 2, -1, 19]), np.int64([2, -3, 4, 5])
+    assert_same(opweave.load(file).run({"x": x, "y": y})["out"], remainder(x, y))

@@ -27,11 +27,11 @@ def _equal(x: Value, y: Value) -> Value:
 _ARITHMETIC: dict[str, Binary] = {
     **{name.lower(): getattr(op, name) for name in ("Add", "Sub", "Mul", "Max", "Min", "Pow")},
     "div": arithmetic.divide,
-    "mod": arithmetic.floor_modulo,
 }
 _BINARY: dict[str, Binary] = {
     **{f"elementwise_{name}": function for name, function in _ARITHMETIC.items()},
     **{f"fusion_elementwise_{name}_activation": function for name, function in _ARITHMETIC.items()},
+    "fusion_elementwise_mod_activation": arithmetic.floor_modulo,
     **{f"logical_{name.lower()}": _logical(getattr(op, name)) for name in ("And", "Or", "Xor")},
     **dict.fromkeys(("notequal", "not_equal"), lambda x, y: op.Not(_equal(x, y))),
     "bitwise_and": lambda x, y: op.And(x, y) if x.dtype == bool else op.BitwiseAnd(x, y),
@@ -77,6 +77,15 @@ for _name, _function in _BINARY.items():
 def elementwise_floordiv(X: Value, Y: Value, *, axis: int = -1, saved_by: int = 0) -> Value:
     """It rounded towards zero before Paddle 2.6."""
     return (arithmetic.floor_divide if saved_by >= 2006000 else arithmetic.divide)(*aligned(X, Y, axis))
+
+
+@operator(shares="X")
+def elementwise_mod(X: Value, Y: Value, *, axis: int = -1, saved_by: int = 0) -> Value:
+    """In Paddle 1, a remainder of integers has the sign of X. A `.nb` file has no version."""
+    x, y = aligned(X, Y, axis)
+    if arithmetic.is_integer(x) and 0 < saved_by < 2000000:
+        return x - arithmetic.divide(x, y) * y
+    return arithmetic.floor_modulo(x, y)
 
 
 def _affine(x: Value, factor: float, bias: float) -> Value:
