@@ -72,3 +72,12 @@ def test_the_sign_of_a_remainder_follows_the_release(tmp_path, version, remainde
     file.write_bytes(file.read_bytes() + message("Program", version={"version": version}).SerializeToString())
     x, y = np.int64([-3, 2, -1, 19]), np.int64([2, -3, 4, 5])
     assert_same(opweave.load(file).run({"x": x, "y": y})["out"], remainder(x, y))
+
+
+@pytest.mark.parametrize("name", [b"weight", b"elementwise_add"])
+def test_a_name_that_is_not_utf8_is_an_error(tmp_path, name):
+    ops = [op("elementwise_add", "X=x Y=weight", "Out=out")]
+    file = save(tmp_path, {"x": ("f4", [2])}, ops, ["out"], {"weight": floats(2)}) / "__model__"
+    file.write_bytes(file.read_bytes().replace(name, b"\xff" + name[1:]))
+    with pytest.raises(opweave.ModelError):
+        opweave.load(file)

@@ -30,7 +30,7 @@ def _parse(message: str, data: bytes) -> Any:
 
 def read_program(content: bytes) -> Program:
     message = _parse("Program", content)
-    blocks = [Block({v.name: _variable(v) for v in b.variables}, list(map(_op, b.ops))) for b in message.blocks]
+    blocks = [Block({_plain(v.name): _variable(v) for v in b.variables}, list(map(_op, b.ops))) for b in message.blocks]
     return Program(blocks, message.version.version)
 
 
@@ -41,8 +41,10 @@ def _variable(message: Any) -> Variable:
 
 
 def _op(message: Any) -> Op:
-    inputs, outputs = ({slot.name: list(slot.variables) for slot in side} for side in (message.inputs, message.outputs))
-    op = Op(message.type, inputs, outputs)
+    inputs, outputs = (
+        {_plain(slot.name): _plain(slot.variables) for slot in side} for side in (message.inputs, message.outputs)
+    )
+    op = Op(_plain(message.type), inputs, outputs)
     for attribute in message.attributes:
         if not 0 <= attribute.type < len(_FIELDS):
             raise DamageError(f"the attribute '{attribute.name}' has the unknown type {attribute.type}")
@@ -54,7 +56,7 @@ def _op(message: Any) -> Op:
         elif field == "variables":
             op.inputs[f"{attribute.name}_tensor"] = value
         else:
-            op.attributes[attribute.name] = value
+            op.attributes[_plain(attribute.name)] = value
     return op
 
 
