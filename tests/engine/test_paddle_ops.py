@@ -81,3 +81,14 @@ def test_a_name_that_is_not_utf8_is_an_error(tmp_path, name):
     file.write_bytes(file.read_bytes().replace(name, b"\xff" + name[1:]))
     with pytest.raises(opweave.ModelError):
         opweave.load(file)
+
+
+def test_deformable_conv(tmp_path):
+    """Every tap moves one row down and half a column to the right, which is a convolution of a moved image."""
+    x, w, mask = floats(2, 3, 5, 6), floats(4, 3, 2, 2), floats(2, 4, 4, 5)
+    offsets = np.tile(np.float32([1, 0.5]).reshape(1, 2, 1, 1), (2, 4, 4, 5))
+    padded = np.pad(x, [(0, 0), (0, 0), (0, 1), (0, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view((padded[..., 1:, :-1] + padded[..., 1:, 1:]) / 2, (2, 2), (2, 3))
+    want = np.einsum("nchwij,ocij,nijhw->nohw", windows, w, mask.reshape(2, 2, 2, 4, 5))
+    node = op("deformable_conv", "Input=x Offset=offsets Filter=w Mask=mask", "Output=out")
+    assert_same(run(tmp_path, node, x=x, offsets=offsets, w=w, mask=mask)["out"], want, 1e-4, 1e-5)

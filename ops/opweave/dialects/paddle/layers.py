@@ -123,6 +123,23 @@ def conv2d(
     return y
 
 
+@operator("deformable_conv", "deformable_conv_v1", gives="Output")
+def deformable_conv(
+    Input: Value,
+    Offset: Value,
+    Filter: Value,
+    Mask: Value | None = None,
+    *,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    deformable_groups: int = 1,
+) -> Value:
+    window = {"strides": list(strides), "pads": [*paddings, *paddings], "dilations": list(dilations)}
+    return op.DeformConv(Input, Filter, Offset, None, Mask, group=groups, offset_group=deformable_groups, **window)
+
+
 @operator("conv2d_transpose", "depthwise_conv2d_transpose", gives="Output", shares="Input")
 def conv2d_transpose(
     Input: Value,

@@ -42,6 +42,7 @@ clip clip X Min=min Max=max
 concat concat X AxisTensor=axis
 conv2d conv2d Input Filter > Output
 conv3d conv3d Input Filter > Output
+deformable_conv deformable_conv Input Offset Filter Mask > Output
 depthwise_conv2d depthwise_conv2d Input Filter > Output
 conv2d_transpose conv2d_transpose Input Filter output_size_tensor=output_size > Output
 depthwise_conv2d_transpose conv2d_transpose Input Filter output_size_tensor=output_size > Output
