@@ -92,3 +92,12 @@ def test_deformable_conv(tmp_path):
     want = np.einsum("nchwij,ocij,nijhw->nohw", windows, w, mask.reshape(2, 2, 2, 4, 5))
     node = op("deformable_conv", "Input=x Offset=offsets Filter=w Mask=mask", "Output=out")
     assert_same(run(tmp_path, node, x=x, offsets=offsets, w=w, mask=mask)["out"], want, 1e-4, 1e-5)
+
+
+def test_im2sequence_keeps_to_the_real_sizes(tmp_path):
+    x, real = floats(2, 3, 4, 5), np.float32([[8, 9], [5, 4]])
+    node = op("im2sequence", "X=x Y=real", "Out=out", kernels=[2, 2], out_stride=[2, 2])
+    answers = run(tmp_path, node, x=x, real=real)
+    cells = [(image, *cell) for image, counts in enumerate([(3, 4), (2, 1)]) for cell in np.ndindex(counts)]
+    assert_same(answers["out"], np.array([x[n, :, i : i + 2, j : j + 2].ravel() for n, i, j in cells]))
+    assert answers["out.lod"].tolist() == [0, 12, 14]

@@ -104,6 +104,19 @@ def evenly(counts: Array) -> Array:
     return pack(np.arange(counts[0] + 1) * counts[1])
 
 
+def real_patches(
+    rows: Array, grid: Array, sizes: Array, *, shrink: Sequence[int], spare: Sequence[int], strides: Sequence[int]
+) -> tuple[Array, Array]:
+    """Of `grid` (images, down, across) patches, those within each image's size. `spare` is padding less the window."""
+    if grid[0] == 1:
+        return rows, pack(np.array([0, len(rows)]))
+    counts = (-(-sizes.reshape(grid[0], 2).astype(np.int64) // shrink) + spare) // strides + 1
+    if ((counts < 1) | (counts > grid[1:])).any():
+        raise ValueError("an image's real size is larger than the input, or smaller than the window")
+    inside = (np.indices(grid[1:]) < counts[:, :, None, None]).all(axis=1)
+    return rows[inside.ravel()], pack(from_lengths(counts.prod(axis=1)))
+
+
 def padded(x: Array, offsets: Array, length: int, filler: Array | float) -> Array:
     """[sequences, length, ...]."""
     lengths = np.diff(offsets)

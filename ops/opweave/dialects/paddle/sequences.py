@@ -95,10 +95,22 @@ def lod_reset(
 
 @operator(gives="Out lod")
 def im2sequence(
-    X: Value, *, kernels: Sequence[int], strides: Sequence[int] = (1, 1), paddings: Sequence[int] = (0, 0, 0, 0)
+    X: Value,
+    Y: Value | None = None,
+    *,
+    kernels: Sequence[int],
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0, 0, 0),
+    out_stride: Sequence[int] = (1, 1),
 ) -> Values:
+    """`Y` is each image's real height and width, `out_stride` times over. Paddle ignores it in a batch of one."""
     cut = patches(X, kernels, Window(strides, paddings[:2], paddings[2:]))
     rows = sizes.reshape(op.Transpose(cut, perm=[0, 2, 4, 1, 3, 5]), [-1, extent(X, 1) * sizes.product(kernels)])
+    if Y:
+        grid = sizes.vector(X, [extent(X, 0), extent(cut, 2), extent(cut, 4)])
+        spare = np.add(paddings[:2], paddings[2:]) - kernels
+        window = {"shrink": out_stride, "spare": spare.tolist(), "strides": strides}
+        return call(sequences.real_patches, [rows, grid, Y], rows_of(rows), PACKED, mixes_rows=True, **window)
     return [rows, *call(sequences.evenly, [sizes.vector(X, [extent(X, 0), extent(cut, 2) * extent(cut, 4)])], PACKED)]
 
 
