@@ -191,3 +191,11 @@ def test_options_are_checked(tmp_path):
     ]:
         with pytest.raises(opweave.ModelError, match=cause):
             opweave.load(file, **options)
+
+
+@pytest.mark.parametrize("between", ["Identity(t)", "Mul(t, one)"])
+def test_a_transposed_matrix_times_a_vector(tmp_path, between):
+    text = f"g (float[3, 2] x) => (float[2] y) {{ t = Transpose<perm = [1, 0]>(x)  u = {between}  y = MatMul(u, w) }}"
+    x, w = floats(3, 2), floats(3, seed=1)
+    model = opweave.load(save_text(tmp_path / "m.onnx", text, w=w, one=np.float32(1)))
+    assert_same(model.run({"x": x})["y"], x.T @ w)

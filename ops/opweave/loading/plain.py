@@ -7,6 +7,7 @@ from opweave.errors import ModelError
 from opweave.formats import Selection
 from opweave.formats import onnx_outline as outline
 from opweave.model import Model, Placement, Report
+from opweave.passes.products import unsafe_optimizers
 from opweave.passes.traits import analyse, may_divide_by_given_integers
 from opweave.runtime.outline import without_unknown_fields
 from opweave.runtime.session import DOMAINS, FALSE_KERNELS, Session, Settings, Source
@@ -30,7 +31,9 @@ def load_plain(file: Path, selection: Selection, settings: Settings) -> Model | 
     if may_divide_by_given_integers(graph, {value for value in graph.inputs if value.dtype is not None}):
         return None
     try:
-        session = Session(Source(model, None if changed else file, files), settings)
+        session = Session(
+            Source(model, None if changed else file, files, disabled_optimizers=unsafe_optimizers(graph)), settings
+        )
     except ModelError:
         # Lowering finds kernels for missing types and converts opsets. If it fails too, it names the node.
         return None

@@ -11,6 +11,24 @@ import numpy as np
 from opweave.graph.ir import Graph, Node, Value
 from opweave.passes.rewriting import Editor, constant, rewrite
 
+# onnxruntime may fold these away, or move them out from between the two.
+_TRANSPARENT = ("Identity", "Cast", "Mul", "Div", "Dropout", "Transpose")
+
+
+def unsafe_optimizers(outline: Graph) -> list[str]:
+    """An outline has no ranks, so any product with a transposed left operand goes unfused."""
+    transposed: set[Value] = set()
+    for node in outline.walk():
+        if node.op == "MatMul" and transposed.intersection(node.inputs[:1]):
+            return ["MatmulTransposeFusion"]
+        perm = node.attributes.get("perm")
+        keeps_last_axis = isinstance(perm, list) and perm[-1] == len(perm) - 1
+        if (node.op == "Transpose" and not keeps_last_axis) or (
+            node.op in _TRANSPARENT and transposed.intersection(node.inputs)
+        ):
+            transposed.update(node.results)
+    return []
+
 
 def vectors_as_columns(graph: Graph) -> None:
     rewrite(graph, _vector_as_column)

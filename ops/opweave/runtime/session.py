@@ -70,6 +70,7 @@ class Source:
     external_files: Mapping[str, Path] = field(default_factory=dict)
     constants: Mapping[str, Array] = field(default_factory=dict)
     lowered: bool = False
+    disabled_optimizers: Sequence[str] = ()
 
 
 def resolve_providers(names: Sequence[str] | None) -> list[str]:
@@ -169,7 +170,7 @@ def _open(source: Source, settings: Settings) -> Any:
             sizes = [len(content) for content in files.values()]
             options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
         model = source.file or source.model.SerializeToString()
-        disabled = _DISABLED_WHEN_LOWERED if source.lowered else ()
+        disabled = _DISABLED_WHEN_LOWERED if source.lowered else source.disabled_optimizers
         session = ort.InferenceSession(
             model, options, list(settings.providers), enable_fallback=False, disabled_optimizers=disabled
         )
