@@ -44,6 +44,10 @@ class Report:
     sessions: int = 0
     traits: Traits = field(default_factory=Traits)
     variables: Sequence[Variable] = ()
+    packed: bool = False
+    """Whether padded tokens cost nothing in its matrix products."""
+    notes: Sequence[str] = ()
+    """What a user should be told at load."""
 
 
 class MissingOpsError(ModelError):

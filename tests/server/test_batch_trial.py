@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from opweave import ModelError
+from opweave.runtime.session import Settings
 from opweave_server.repository.config import read_config
 from opweave_server.repository.graph_model import examine
 from tests.support.models import save_text
@@ -18,7 +19,7 @@ def verdict(request, tmp_path):
     def judge(inputs, nodes, config="", outputs="y"):
         save_text(tmp_path / request.param, f"g ({inputs}) => ({outputs}) {CONSTANTS} {{ {nodes} }}")
         (tmp_path / "config.pbtxt").write_text(config)
-        return examine(read_config(tmp_path), tmp_path).verdict
+        return examine(read_config(tmp_path), tmp_path, Settings()).verdict
 
     return judge
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opweave
+from opweave.runtime.session import Settings
 from opweave_server.repository.config import read_config
 from opweave_server.repository.discovery import discover, fingerprint
 from opweave_server.repository.graph_model import examine
@@ -39,7 +40,7 @@ def server(root):
 
 
 def verdict(root, name):
-    return examine(read_config(root / name), root / name).verdict
+    return examine(read_config(root / name), root / name, Settings()).verdict
 
 
 def words(*lengths):

@@ -58,6 +58,12 @@ class Settings:
     providers: Sequence[str] = (CPU,)
     optimize: bool = True
     profiler: Profiler | None = None
+    plan_cache: Path | None = None
+    free_batch: bool = False
+    """Whether to take a first axis that the file fixes at 1 as free."""
+    packing: bool = False
+    """Whether an encoder may skip the padded tokens, and so give other values in their places."""
+    precision: str = "float32"
 
 
 @dataclass

@@ -10,6 +10,7 @@ import numpy as np
 from opweave import TensorSpec
 from opweave.graph.types import format_dtype, format_shape
 from opweave.model import MissingOpsError, Report
+from opweave.runtime.session import Settings
 from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c
 from opweave_server.repository.graph_model import examine, seen_by_clients
 from opweave_server.scheduling.trial import Verdict
@@ -25,7 +26,7 @@ def command(model: str, outputs: list[str] | None, signature: str | None, as_jso
     """
     located = locate(model, outputs, signature)
     try:
-        examined = examine(located.config, located.path)
+        examined = examine(located.config, located.path, Settings())
         takes, gives = seen_by_clients(located.config, examined)
         report, verdict = replace(examined.model.report, inputs=takes, outputs=gives), examined.verdict
     except MissingOpsError as error:

@@ -14,7 +14,7 @@ import uvloop
 from opweave import Error
 from opweave.formats import SUFFIXES
 from opweave.runtime.cpus import available_cpus
-from opweave.runtime.session import resolve_providers
+from opweave.runtime.session import Settings, resolve_providers
 from opweave_server.cli.common import echo_table, warn_if_no_c
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
@@ -44,6 +44,7 @@ class Launch:
     threads: int | None = None
     providers: Sequence[str] | None = None
     memory_budget: int | None = None
+    plan_cache: Path | None = None
     cache_bytes: int = _DEFAULT_CACHE_BYTES
     strict_readiness: bool = False
     exit_on_error: bool | None = None
@@ -57,7 +58,7 @@ def launch(settings: Launch) -> None:
         raise click.UsageError("--load-model needs the control mode explicit or lazy")
     resources = Resources(
         Workers(settings.threads or available_cpus()),
-        resolve_providers(settings.providers),
+        Settings(providers=resolve_providers(settings.providers), plan_cache=settings.plan_cache),
         Regions(settings.allow_shared_memory),
         ResponseCache(settings.cache_bytes) if settings.cache_bytes else None,
         settings.allow_python,

@@ -1,11 +1,14 @@
 """`opweave serve`."""
 
+from pathlib import Path
 from typing import Any
 
 import click
 
 from opweave_server.cli.common import Decorator, Size, comma_separated, plugin_option
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
+from opweave_server.observe.logs import LogSettings
+from opweave_server.observe.traces import Tracer
 from opweave_server.repository.control import MODES, ControlSettings
 from opweave_server.server import Address, Network
 
@@ -50,6 +53,10 @@ _PORT = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 @_option("--memory-budget", "Evict idle models, least recently used first, to stay under this.", type=Size())
 @_option("--allow-python", "Run model.py models.", is_flag=True)
 @_option("--allow-shared-memory", "Let clients pass tensors in system shared memory.", is_flag=True)
+@_option("--plan-cache", "Keep compiled models in this folder, to load them faster.", type=Path, metavar="FOLDER")
+@_option("--log-format", "The form of each line of the log.", type=click.Choice(["text", "json"]), default="text")
+@_option("--log-requests", "Log each inference request.", is_flag=True)
+@_option("--otlp-endpoint", "Send OpenTelemetry traces to this collector, over OTLP/HTTP.", metavar="URL")
 @plugin_option
 def command(host: str, model_control: str, poll_seconds: float, load_model: list[str], **flags: Any) -> None:
     """Serve models over HTTP and gRPC. No config is needed.
@@ -70,6 +77,7 @@ def command(host: str, model_control: str, poll_seconds: float, load_model: list
       lazy        each loads on its first request
     """
     addresses = {name: Address(host, flags.pop(f"{name.lower()}_port")) for name in ("HTTP", "gRPC", "metrics")}
-    launch(
-        Launch(network=Network(addresses), control=ControlSettings(model_control, poll_seconds, load_model), **flags)
-    )
+    logs = LogSettings(as_json=flags.pop("log_format") == "json")
+    tracer = Tracer(log_requests=flags.pop("log_requests"), otlp_endpoint=flags.pop("otlp_endpoint"))
+    control = ControlSettings(model_control, poll_seconds, load_model)
+    launch(Launch(network=Network(addresses), control=control, logs=logs, tracer=tracer, **flags))

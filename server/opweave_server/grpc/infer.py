@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -20,12 +21,17 @@ _MOST_UNANSWERED = 512
 
 
 class _GrpcRequest(Request):
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, context: Any) -> None:
         super().__init__(len(data))
+        self._context = context
         try:
             self.message: Message = _InferRequest.FromString(data)
         except DecodeError:
             raise BadRequest("the request is not a valid ModelInferRequest") from None
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return dict(self._context.invocation_metadata())
 
     def decode(self, signature: Signature) -> None:
         grpc_codec.decode(self, signature, self.message)
@@ -48,8 +54,8 @@ class _UnaryRequest(_GrpcRequest):
         self.send(refusal)
 
 
-async def infer(service: Service, data: bytes) -> Message:
-    request = _UnaryRequest(data)
+async def infer(service: Service, data: bytes, context: Any) -> Message:
+    request = _UnaryRequest(data, context)
     request.outcome = asyncio.get_running_loop().create_future()
     request.submit_to(service)
     try:
@@ -96,7 +102,8 @@ class _StreamedRequest(_GrpcRequest):
 class _Stream:
     """One ModelStreamInfer call. As in Triton, replies keep the order of their requests, except decoupled ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: Any) -> None:
+        self._context = context
         self.outbox = asyncio.Queue[Message | None]()
         """None ends the call."""
         self.open: set[Request] = set()
@@ -118,7 +125,7 @@ class _Stream:
 
     def _take(self, service: Service, data: bytes) -> None:
         try:
-            request = _StreamedRequest(data)
+            request = _StreamedRequest(data, self._context)
         except Refusal as refusal:
             return self.outbox.put_nowait(_StreamResponse(error_message=str(refusal)))
         request.stream = self
@@ -145,8 +152,8 @@ class _Stream:
             self.outbox.put_nowait(None)
 
 
-async def stream_infer(service: Service, messages: AsyncIterator[bytes], _: object) -> AsyncIterator[bytes]:
-    stream = _Stream()
+async def stream_infer(service: Service, messages: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
+    stream = _Stream(context)
     reading = asyncio.ensure_future(stream.read(service, messages))
     try:
         while (response := await stream.outbox.get()) is not None:

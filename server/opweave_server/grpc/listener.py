@@ -97,7 +97,7 @@ class GrpcListener:
         await self._server.stop(grace)
 
 
-async def _call(service: Service, name: str, data: bytes) -> Message:
+async def _call(service: Service, name: str, data: bytes, _: Any) -> Message:
     try:
         request = message_class(f"{name}Request").FromString(data)
     except DecodeError:
@@ -105,10 +105,10 @@ async def _call(service: Service, name: str, data: bytes) -> Message:
     return message_class(f"{name}Response")(**await METHODS[name](service, request))
 
 
-def _unary(call: Callable[[bytes], Awaitable[Message]]) -> "grpc.RpcMethodHandler[Any, Any]":
+def _unary(call: Callable[[bytes, Any], Awaitable[Message]]) -> "grpc.RpcMethodHandler[Any, Any]":
     async def handle(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Any:
         try:
-            return (await call(data)).SerializeToString()
+            return (await call(data, context)).SerializeToString()
         except Exception as error:
             refusal = as_refusal(error)
         details = encodable(str(refusal)).encode()[:_MOST_ERROR_BYTES].decode(errors="ignore")

@@ -9,6 +9,7 @@ from opweave_server.http import schemas
 from opweave_server.http.admin_routes import repository_routes, settings_routes, shared_memory_routes
 from opweave_server.http.infer import HttpRequest, Options, error_reply
 from opweave_server.http.routing import Waiter, as_response, body_of, model_route
+from opweave_server.http.ui import ui_routes
 from opweave_server.http.v1_routes import v1_routes
 from opweave_server.protocol.errors import Refusal
 from opweave_server.protocol.messages import to_json_form
@@ -29,6 +30,8 @@ def create_app(service: Service) -> FastAPI:
     )
     for routes in _server_routes, _model_routes, repository_routes, shared_memory_routes, settings_routes, v1_routes:
         app.include_router(routes(service))
+
+    app.include_router(ui_routes(service))
 
     @app.get("/", include_in_schema=False)
     async def kserve_liveness() -> Response:

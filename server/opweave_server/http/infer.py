@@ -31,12 +31,12 @@ class Options(NamedTuple):
 
     json_length: str | None
     reply_encoding: str | None
+    headers: Mapping[str, str]
 
     @classmethod
     def of(cls, headers: Mapping[str, str]) -> "Options":
-        return cls(
-            headers.get("inference-header-content-length"), preferred_encoding(headers.get("accept-encoding", ""))
-        )
+        encoding = preferred_encoding(headers.get("accept-encoding", ""))
+        return cls(headers.get("inference-header-content-length"), encoding, headers)
 
 
 class Client(Protocol):
@@ -47,6 +47,10 @@ class HttpRequest(Request):
     def __init__(self, body: bytes, options: Options, client: Client) -> None:
         super().__init__(len(body))
         self._body, self._options, self._client = body, options, client
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._options.headers
 
     def decode(self, signature: Signature) -> None:
         length = self._options.json_length

@@ -10,7 +10,7 @@ _SWITCHES = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.D
 
 
 class LogSettings:
-    def __init__(self, file: str = "") -> None:
+    def __init__(self, file: str = "", as_json: bool = False) -> None:
         self.values: dict[str, Any] = {
             "log_file": file,
             "log_info": True,

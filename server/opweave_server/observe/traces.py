@@ -4,17 +4,29 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opweave_server.observe.logs import log
-from opweave_server.observe.stats import ModelStats, Moments
+from opweave_server.observe.stats import ModelStats
 
 _MOMENT_NAMES = ("REQUEST_START", "QUEUE_START", "COMPUTE_START", "COMPUTE_END", "REQUEST_END")
 _LEAST = {"trace_rate": 1, "trace_count": -1, "log_frequency": 0}
 
 
+class Finished(NamedTuple):
+    """An inference request that has had its reply."""
+
+    id: str | None
+    headers: Mapping[str, str]
+    """HTTP's headers or gRPC's metadata, under lower-case names."""
+    moments: tuple[float, ...]
+    """By `perf_counter`: when it arrived and when each stage ended, or, if it failed, when it arrived and failed."""
+    outcome: str = "success"
+    error: str = ""
+
+
 class Tracer:
-    def __init__(self, file: str = "") -> None:
+    def __init__(self, file: str = "", log_requests: bool = False, otlp_endpoint: str | None = None) -> None:
         """Each trace is a line of JSON, in `file` or else in the log."""
         self._defaults = {"trace_level": ["OFF"], "trace_rate": "1000", "trace_count": "-1", "log_frequency": "0"}
         self._defaults |= {"trace_file": file, "trace_mode": "triton"}
@@ -45,7 +57,10 @@ class Tracer:
             return value
         raise ValueError(f"the trace setting {key!r} cannot be changed to {value!r}")
 
-    def record(self, stats: ModelStats, request_id: str | None, moments: Moments) -> None:
+    def record(self, stats: ModelStats, finished: Finished) -> None:
+        if finished.outcome != "success":
+            return None
+        request_id, moments = finished.id, finished.moments
         settings = self.settings(stats.name)
         self._seen[stats.name] += 1
         left = int(settings["trace_count"])

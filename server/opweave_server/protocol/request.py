@@ -40,6 +40,11 @@ class Request:
         self.size = size
         self.arrived = perf_counter()
 
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """HTTP's headers or gRPC's metadata, under lower-case names. Only logs and traces ask."""
+        return {}
+
     def decode(self, signature: Signature) -> None:
         raise NotImplementedError
 

@@ -1,6 +1,6 @@
 """Loads a model file with the engine, and puts a batcher in front of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -12,7 +12,8 @@ from opweave import Array, Model, TensorSpec
 from opweave.errors import UnknownTensorError
 from opweave.formats import Selection, find_model_file
 from opweave.loading import load_with
-from opweave.runtime.session import Settings, resolve_providers
+from opweave.runtime.session import Settings
+from opweave_server.observe.logs import log
 from opweave_server.protocol.datatypes import configured_datatype, dtype_of
 from opweave_server.protocol.messages import enum_name
 from opweave_server.repository import hub, image_config, policies, ports, text_config
@@ -42,7 +43,7 @@ class Examined:
     verdict: trial.Verdict
 
 
-def examine(config: Config, path: Path, providers: Sequence[str] | None = None) -> Examined:
+def examine(config: Config, path: Path, settings: Settings) -> Examined:
     """Load a model as its config says, and decide whether it batches."""
     config = image_config.without_image_entries(config)
     file, message = find_model_file(path), config.message
@@ -52,8 +53,10 @@ def examine(config: Config, path: Path, providers: Sequence[str] | None = None) 
     selection = Selection(
         outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, list(named), state=True
     )
+    precision = config.choice("precision", ["float32", "int8"], "float32")
+    settings = replace(settings, threads=_threads(config), precision=precision)
     try:
-        model = load_with(file, selection, Settings(_threads(config), resolve_providers(providers)))
+        model = load_with(file, selection, settings)
     except UnknownTensorError as error:
         raise config.error("output.name", str(error), error.name) from error
     inputs = [*model.inputs, *(replace(spec, optional=True) for spec in model.overridable if spec.name in named)]
@@ -131,8 +134,10 @@ def load_graph_model(order: Order, path: Path) -> Version:
     order = replace(order, config=config)
     if config.message.model_transaction_policy.decoupled:
         raise config.error("model_transaction_policy.decoupled", "only a Python model can be decoupled")
-    examined = examine(config, path, order.resources.providers)
+    examined = examine(config, path, order.resources.engine)
     model, subject, verdict = examined.model, examined.subject, examined.verdict
+    for note in model.report.notes:
+        log.info("model '%s': %s", order.name, note)
     policy = policies.scheduling_policy(config)
     batch_axis = ports.has_batch_axis(config, [*model.inputs, *model.outputs])
     if joining.has_companions(subject):
@@ -165,6 +170,7 @@ def load_graph_model(order: Order, path: Path) -> Version:
         signature = TextSignature(**{f.name: getattr(signature, f.name) for f in fields(signature)}, pooling=pooling)
         text = partial(Text, tokenize=tokenize, pooling=pooling, policy=queue, workers=workers)
     version = assemble(order, signature, stage, str(verdict), max_batch_size, sequences, text)
+    version.report = model.report
     version.config.platform = version.config.platform or _PLATFORMS.get(
         model.report.format, f"opweave_{model.report.format}"
     )

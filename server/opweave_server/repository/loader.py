@@ -44,7 +44,7 @@ async def load_version(
         raise ModelError("a Python model never comes from an uploaded file")
     if is_python and not order.resources.allow_python:
         raise ModelError(f"{path} is code, and only runs with --allow-python")
-    for warning in audit(config, order.name, is_python, order.resources.providers):
+    for warning in audit(config, order.name, is_python, order.resources.engine.providers):
         log.warning("%s", warning)
     if path is None:
         version = await load_ensemble(order, acquire)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opweave import TensorSpec
+from opweave.model import Report
+from opweave.runtime.session import Settings
 from opweave_server.observe.logs import log
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.shared_memory import Regions
@@ -26,7 +28,7 @@ class Resources:
     """What the server lends to its models."""
 
     workers: Workers
-    providers: Sequence[str]
+    engine: Settings
     regions: Regions
     cache: ResponseCache | None
     allow_python: bool
@@ -64,6 +66,8 @@ class Version:
     processes: Sequence[int] = ()
     files: Fingerprint = field(default=())
     memory: int = 0
+    report: Report | None = None
+    """What the engine found out, if it is the engine that runs the model."""
 
     @property
     def sequences(self) -> Sequences | None:

@@ -6,7 +6,8 @@ from time import perf_counter
 from typing import Protocol
 
 from opweave.graph.types import Array
-from opweave_server.observe.stats import ModelStats, Moments
+from opweave_server.observe.stats import ModelStats
+from opweave_server.observe.traces import Finished
 from opweave_server.protocol.errors import Cancelled, Refusal, Unsupported, as_refusal
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
@@ -86,7 +87,7 @@ class Pipeline:
     def __init__(self, signature: Signature, stage: Stage) -> None:
         self.signature = signature
         self.stats = ModelStats(signature.name, signature.version)
-        self.trace: Callable[[str | None, Moments], None] | None = None
+        self.trace: Callable[[Finished], None] | None = None
         self.in_flight = 0
         self.last_used = perf_counter()
         self.stages = [stage]
@@ -133,13 +134,16 @@ class Pipeline:
         moments = (request.arrived, request.decoded, started, computed, perf_counter())
         self.stats.record_success(request.rows, moments)
         if self.trace:
-            self.trace(request.id, moments)
+            self.trace(Finished(request.id, request.headers, moments))
         request.send(reply)
         return self.release()
 
     def fail(self, request: Request, error: Exception) -> None:
         refusal = as_refusal(error)
-        self.stats.record_failure(refusal.outcome, perf_counter() - request.arrived)
+        moments = (request.arrived, perf_counter())
+        self.stats.record_failure(refusal.outcome, moments[1] - moments[0])
+        if self.trace:
+            self.trace(Finished(request.id, request.headers, moments, refusal.outcome, str(refusal)))
         request.refuse(refusal)
         self.release()
 
