@@ -13,14 +13,12 @@ import numpy as np
 
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.types import Array
-from opweave.passes.rewriting import Editor, constant, fixed, rewrite
+from opweave.passes.rewriting import Editor, constant, count_readers, fixed, rewrite
 
 
 def fold_affine(graph: Graph) -> None:
     for rule in _into_maker, _into_reader:
-        readers = Counter(value for node in graph.walk() for value in node.inputs if value)
-        readers.update(value for each in graph.graphs() for value in each.outputs)
-        rewrite(graph, partial(rule, readers))
+        rewrite(graph, partial(rule, count_readers(graph)))
 
 
 def shifts_as_convolutions(graph: Graph) -> None:

@@ -12,8 +12,7 @@ import numpy as np
 
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.types import Array
-from opweave.passes.prune import prune
-from opweave.passes.rewriting import constant, fixed, operand
+from opweave.passes.rewriting import constant, fixed, operand, rewrite
 
 _INTEGER_BLOCK = 16
 _OF_ONE_TENSOR = {
@@ -27,6 +26,8 @@ class _Region:
     values: set[Value] = field(default_factory=set)
     closed: bool = True
     """Whether every node that touches these values can be widened."""
+    zeros: bool = True
+    """Whether the added channels stay zero."""
 
 
 def widen_channels(graph: Graph, block: int) -> None:
@@ -43,16 +44,28 @@ def widen_channels(graph: Graph, block: int) -> None:
             floats = all(
                 value.dtype == np.float32 and makers[value].op != "DequantizeLinear" for value in region.values
             )
-            # onnxruntime rounds float channels up by itself if they fill a block and are a multiple of 4.
-            if floats and count >= block // 2 and (count < block or count % 4):
+            if floats and count >= block // 2:
                 added.update(dict.fromkeys(region.values, -count % block))
             elif region in integer_depthwise and count == _INTEGER_BLOCK // 2:
                 added.update(dict.fromkeys(region.values, -count % _INTEGER_BLOCK))
+    copies = {node for node in graph.nodes if _only_adds_zeros(node, added, regions)}
     graph.nodes = [new for node in graph.nodes for new in _widened(node, added, makers)]
+    for node in copies:
+        node.op, node.inputs, node.attributes = "Identity", node.inputs[:1], {}
     for value, count in added.items():
         assert value.shape
         value.shape = (value.shape[0], value.size(1) + count, *value.shape[2:])
-    prune(graph)
+    rewrite(graph, lambda _, node: node.reads() if node in copies else None)
+
+
+def _only_adds_zeros(node: Node, added: dict[Value, int], regions: dict[Value, _Region]) -> bool:
+    """Whether a convolution copies its input and appends the very channels of zeros that widening gives that."""
+    if node.qualified_op != "Conv" or node.attributes or len(node.inputs) > 2 or (weights := fixed(node, 1)) is None:
+        return False
+    x, y = node.reads()[0], node.results[0]
+    if not (x in added and y in added and regions[x].zeros and x.size(1) + added[x] == y.size(1) + added[y]):
+        return False
+    return x.size(1) <= y.size(1) and np.array_equal(weights, np.eye(y.size(1), x.size(1))[:, :, None, None])
 
 
 def _regions(graph: Graph, makers: dict[Value, Node]) -> dict[Value, _Region]:
@@ -72,7 +85,16 @@ def _regions(graph: Graph, makers: dict[Value, Node]) -> dict[Value, _Region]:
         blocked += [value for value in (*node.reads(), *node.results) if value not in free]
     for value in blocked:
         regions[value].closed = False
+    for node in graph.nodes:
+        if node.results and not _keeps_zeros(node):
+            regions[node.results[0]].zeros = False
     return regions
+
+
+def _keeps_zeros(node: Node) -> bool:
+    if node.op in ("Add", "Sub"):
+        return all(value.const is None for value in node.reads())
+    return node.op in ("Conv", "Relu", "MaxPool", "AveragePool", "Identity")
 
 
 def _tied(node: Node, makers: dict[Value, Node]) -> list[Value]:

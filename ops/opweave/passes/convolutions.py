@@ -5,10 +5,12 @@ On x86 those work on blocks of channels, and any op that does not costs a copy o
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from opweave.graph.ir import Graph, Node, Value
+from opweave.passes.blocked import is_blocked
 from opweave.passes.rewriting import Editor, constant, fixed, operand, rewrite
 
 
@@ -17,9 +19,9 @@ def fold_pads(graph: Graph) -> None:
     rewrite(graph, _fold_pad)
 
 
-def activations_as_convolutions(graph: Graph) -> None:
+def as_convolutions(graph: Graph, activation: Literal["PRelu", "Clip"]) -> None:
     """PRelu, and a Clip after a sum, have no blocked kernel. A 1x1 depthwise convolution has one, and can say both."""
-    rewrite(graph, _as_convolution)
+    rewrite(graph, lambda editor, node: _as_convolution(editor, node) if node.op == activation else None)
 
 
 def _fold_pad(editor: Editor, node: Node) -> Sequence[Value] | None:
@@ -47,11 +49,11 @@ def _fold_pad(editor: Editor, node: Node) -> Sequence[Value] | None:
 
 
 def _as_convolution(editor: Editor, node: Node) -> Sequence[Value] | None:
-    x = node.reads()[0] if node.op in ("PRelu", "Clip") else Value()
+    x = node.reads()[0]
     if x.dtype != np.float32 or x.shape is None or x.rank != 4 or not isinstance(channels := x.shape[1], int):
         return None
     added = editor.maker(x, "Add")
-    if not any(_is_float_convolution(editor, value) for value in (added.inputs if added else [x])):
+    if not is_blocked(editor, x):
         return None
 
     def scaled(value: Value, factors: object) -> Value:
@@ -65,8 +67,3 @@ def _as_convolution(editor: Editor, node: Node) -> Sequence[Value] | None:
         return None
     below_zero = editor.add("Relu", [scaled(x, -1)], x.shape)
     return [editor.add("Add", [scaled(below_zero, 1 - slopes.ravel()), x], x.shape)]
-
-
-def _is_float_convolution(editor: Editor, value: Value | None) -> bool:
-    maker = editor.maker(value, "Conv")
-    return maker is not None and fixed(maker, 1) is not None

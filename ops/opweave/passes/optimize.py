@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from opweave.graph.ir import Graph
 from opweave.passes.affine import fold_affine, shifts_as_convolutions
+from opweave.passes.blocked import fuse_clipped_sums, stay_blocked
 from opweave.passes.channels import widen_channels
-from opweave.passes.convolutions import activations_as_convolutions, fold_pads
+from opweave.passes.convolutions import as_convolutions, fold_pads
+from opweave.passes.first_layer import widen_pixels
 from opweave.passes.integers import fold_float_weights, keep_integers, make_weights_unsigned
 from opweave.passes.layout import sink_transposes
 from opweave.passes.products import vectors_as_columns
@@ -36,8 +38,12 @@ def optimize(graph: Graph, target: Target) -> None:
     fold_affine(graph)
     vectors_as_columns(graph)
     if target.channel_block:
-        activations_as_convolutions(graph)
+        stay_blocked(graph, target.channel_block)
+        as_convolutions(graph, "PRelu")
         shifts_as_convolutions(graph)
         widen_channels(graph, target.channel_block)
+        widen_pixels(graph)
+        fuse_clipped_sums(graph)
+        as_convolutions(graph, "Clip")
     if target.unsigned_weights:
         make_weights_unsigned(graph)

@@ -1,5 +1,6 @@
 """Applies a rule to each node of a lowered graph, in running order."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -24,6 +25,12 @@ def fixed(node: Node, index: int, default: Any = None) -> Any:
     """An input's constant value: `default` if it is absent, and None if it is only known at run time."""
     value = operand(node, index)
     return default if value is None else value.const
+
+
+def count_readers(root: Graph) -> Counter[Value]:
+    readers = Counter(value for node in root.walk() for value in node.inputs if value)
+    readers.update(value for graph in root.graphs() for value in graph.outputs)
+    return readers
 
 
 class Editor:
