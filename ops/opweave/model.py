@@ -44,8 +44,10 @@ class Report:
     sessions: int = 0
     traits: Traits = field(default_factory=Traits)
     variables: Sequence[Variable] = ()
-    packed: bool = False
-    """Whether padded tokens cost nothing in its matrix products."""
+    lengths_input: str | None = None
+    """A hidden, optional input of a packed encoder: each row's true length. The tokens past it are skipped."""
+    quantized_at_load: bool = False
+    """Whether `precision: int8` changed it. Its roundings can then turn a difference in the last bit into a step."""
     notes: Sequence[str] = ()
     """What a user should be told at load."""
 

@@ -132,7 +132,8 @@ def test_without_the_extra_only_text_is_refused(repository, tmp_path):
     with Server(repository / "plain", env={"PYTHONPATH": str(tmp_path)}) as server:
         assert_same(server.infer("http", "plain", ids(1))["last_hidden_state"], [hidden(1)])
         assert (
-            "opweave[tokenizers]" in server.post("/v1/models/plain:predict", {"inputs": {"text": ["a"]}}).json["error"]
+            'pip install ".[tokenizers]"'
+            in server.post("/v1/models/plain:predict", {"inputs": {"text": ["a"]}}).json["error"]
         )
 
 

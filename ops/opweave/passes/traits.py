@@ -47,6 +47,10 @@ class Traits:
     """Whether inputs of one shape always take about the same time."""
 
 
+def is_mask(name: str, rank: int) -> bool:
+    return "mask" in name.lower() and rank == 2
+
+
 def analyse(graph: Graph) -> Traits:
     from_data, batch_first = set(graph.inputs), set(graph.inputs)
     mixer, steady = None, True

@@ -35,7 +35,8 @@ def command(model: str, outputs: list[str] | None, signature: str | None, as_jso
     if as_json:
         click.echo(json.dumps(_as_json(report, verdict), indent=2))
         return
-    echo_table([("Format", report.format), ("Sessions", report.sessions), ("Batching", verdict)])
+    notes = [("Note", note) for note in report.notes]
+    echo_table([("Format", report.format), ("Sessions", report.sessions), ("Batching", verdict), *notes])
     for title, specs in ("Inputs", report.inputs), ("Outputs", report.outputs):
         click.echo(f"\n{title}")
         echo_table([(s.name, format_dtype(s.dtype), format_shape(s.dims), _remarks(s)) for s in specs], indent="  ")
@@ -69,4 +70,5 @@ def _as_json(report: Report, verdict: Verdict) -> dict[str, Any]:
         "missing": sorted(str(placement) for placement in report.ops if placement.runs is None),
         "sessions": report.sessions,
         "batching": {"batches": verdict.merger is not None, "reason": verdict.reason},
+        "notes": list(report.notes),
     }

@@ -18,6 +18,7 @@ from opweave_server.protocol.datatypes import configured_datatype, dtype_of
 from opweave_server.protocol.messages import enum_name
 from opweave_server.repository import hub, image_config, policies, ports, text_config
 from opweave_server.repository.config import Config
+from opweave_server.repository.precision import describe_error
 from opweave_server.repository.samples import SAMPLES_FILE, read_samples
 from opweave_server.repository.version import Order, Version, assemble
 from opweave_server.repository.warmup import warmup_inputs
@@ -54,7 +55,7 @@ def examine(config: Config, path: Path, settings: Settings) -> Examined:
         outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, list(named), state=True
     )
     precision = config.choice("precision", ["float32", "int8"], "float32")
-    settings = replace(settings, threads=_threads(config), precision=precision)
+    settings = replace(settings, threads=_threads(config), precision=precision, packing=_may_pad(config))
     try:
         model = load_with(file, selection, settings)
     except UnknownTensorError as error:
@@ -67,8 +68,22 @@ def examine(config: Config, path: Path, settings: Settings) -> Examined:
         ports.narrowed(config, "output", model.outputs, flattened),
         model.report.traits.mixes_rows,
         _sample_inputs(config, model, file.with_name(SAMPLES_FILE)),
+        model.report.lengths_input,
+        model.report.quantized_at_load,
     )
+    if model.report.quantized_at_load:
+        measured = describe_error(subject, load_with(file, selection, replace(settings, precision="float32")))
+        model.report = replace(model.report, notes=[*model.report.notes, measured])
     return Examined(model, subject, _verdict(config, subject))
+
+
+def _may_pad(config: Config) -> bool:
+    ragged = ports.flattened_tensors(config) or config.message.batch_input
+    return not ragged and config.max_batch_size != 0 and _batching(config) != "off"
+
+
+def _batching(config: Config) -> str:
+    return config.choice("batching", ["auto", "on", "off"], "auto")
 
 
 def _threads(config: Config) -> int:
@@ -80,7 +95,7 @@ def _threads(config: Config) -> int:
 
 
 def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
-    mode = config.choice("batching", ["auto", "on", "off"], "auto")
+    mode = _batching(config)
     if ports.flattened_tensors(config) or config.message.batch_input:
         return trial.Verdict(_ragged_merger(config, subject), "its config describes ragged batches")
     if joining.has_companions(subject) and mode != "off" and config.max_batch_size != 0:

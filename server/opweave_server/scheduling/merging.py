@@ -21,6 +21,8 @@ class Padding:
     mask: str
     inputs: Mapping[str, tuple[int, ...]]
     outputs: Mapping[str, tuple[int, ...]]
+    lengths_input: str | None = None
+    """Tells a packed model what is our padding. The mask cannot: a client's own padded tokens need their answers."""
 
     def length(self, inputs: Tensors) -> int:
         """The request's length, or 0 if it cannot be padded: each row's mask must be ones and then zeros."""
@@ -81,6 +83,9 @@ class Merger:
             name: _stacked([inputs[name] for inputs in batch], padding.inputs.get(name, ()), longest)
             for name in batch[0]
         }
+        if padding.lengths_input:
+            rows = [len(inputs[padding.mask]) for inputs in batch]
+            merged[padding.lengths_input] = np.repeat(np.array(lengths, np.int64), rows)
         answers = run(merged, outputs)
         for name, array in answers.items():
             if any(array.shape[axis] != longest for axis in padding.outputs.get(name, ())):

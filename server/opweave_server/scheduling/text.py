@@ -42,7 +42,7 @@ class Tokenizing:
         try:
             return self._compiled()
         except ImportError:
-            raise BadRequest(f"input '{TEXT}' needs a tokenizer: pip install 'opweave[tokenizers]'") from None
+            raise BadRequest(f"input '{TEXT}' needs a tokenizer: pip install \".[tokenizers]\"") from None
         except Exception as error:
             raise BadRequest(f"input '{TEXT}' needs {self.file.name}, which is not valid: {one_line(error)}") from None
 

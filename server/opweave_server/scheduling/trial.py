@@ -1,7 +1,8 @@
 """Decides at load whether a model may batch: it must give the same answers batched as alone."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
 
@@ -27,6 +28,9 @@ class Subject:
     outputs: Sequence[TensorSpec]
     mixes_rows: str | None = None
     samples: Tensors | None = None
+    lengths_input: str | None = None
+    exact: bool = False
+    """Whether answers must agree to the bit, because other data could make a small difference a large one."""
 
     @property
     def output_names(self) -> list[str]:
@@ -91,10 +95,23 @@ def judge(subject: Subject, trusted: bool = False) -> Verdict:
         trial_data.shortened(r, padding, *cut) for r, cut in zip(requests, [(5, 0), (0, 0), (2, 2)], strict=True)
     ]
     try:
-        compare(subject, subject.merger(padding), shorter, each_alone(subject, shorter))
+        padding = _tried(subject, padding, shorter)
     except Unequal as unequal:
         return verdict(subject.merger(), f"equal lengths only: once padded, {unequal}")
-    return verdict(subject.merger(padding), f"batched and solo answers agree, padded along '{padding.mask}'")
+    packed = " and packed" if padding.lengths_input else ""
+    return verdict(subject.merger(padding), f"batched and solo answers agree, padded along '{padding.mask}'{packed}")
+
+
+def _tried(subject: Subject, padding: Padding, requests: Sequence[Tensors]) -> Padding:
+    """The padding, packed if that too gives the solo answers."""
+    alone = each_alone(subject, requests)
+    if subject.lengths_input:
+        packed = replace(padding, lengths_input=subject.lengths_input)
+        with suppress(Unequal):
+            compare(subject, subject.merger(packed), requests, alone)
+            return packed
+    compare(subject, subject.merger(padding), requests, alone)
+    return padding
 
 
 def _solo_runs(subject: Subject) -> tuple[list[Tensors], list[Tensors]]:
@@ -163,9 +180,10 @@ def compare(subject: Subject, merger: Merger, requests: Sequence[Tensors], alone
         together = merger.run(subject.run, requests, subject.output_names)
     except (Error, ValueError, IndexError, TypeError) as error:
         raise Unequal(f"a batch fails: {error}") from error
+    tolerances = (0, 0) if subject.exact else (RTOL, ATOL)
     for solo, batched in zip(alone, together, strict=True):
         for name in solo:
-            if not agree(batched[name], solo[name]):
+            if not agree(batched[name], solo[name], *tolerances):
                 raise Unequal(f"output '{name}' differs between a batch and its rows alone")
 
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from opweave.graph.types import Array, TensorSpec
+from opweave.passes import traits
 from opweave_server.scheduling.merging import Padding, Tensors
 
 _WORDS = np.array(["a", "b", "0", "1", "one word", "two more words"], object)
 
 
 def is_mask(spec: TensorSpec) -> bool:
-    return "mask" in spec.name.lower() and spec.dims is not None and len(spec.dims) == 2
+    return traits.is_mask(spec.name, len(spec.dims or ()))
 
 
 def generate(specs: Sequence[TensorSpec], rows: int, size: int, seed: int) -> dict[str, Array]:
