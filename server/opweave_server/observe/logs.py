@@ -1,8 +1,12 @@
 """The log, and its settings as the protocol names them."""
 
+import json
 import logging
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any
+
+from opweave_server.observe.stderr import StderrRelay
 
 log = logging.getLogger("opweave")
 _DATE_FORMATS = {"default": "%Y-%m-%d %H:%M:%S", "ISO8601": "%Y-%m-%dT%H:%M:%S%z"}
@@ -11,6 +15,8 @@ _SWITCHES = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.D
 
 class LogSettings:
     def __init__(self, file: str = "", as_json: bool = False) -> None:
+        """With `as_json`, whatever else is written to standard error goes through the log too."""
+        self._as_json = as_json
         self.values: dict[str, Any] = {
             "log_file": file,
             "log_info": True,
@@ -23,6 +29,9 @@ class LogSettings:
         self._handler.addFilter(lambda record: bool(self.values[_SWITCHES.get(record.levelno, "log_error")]))
         logging.getLogger().addHandler(self._handler)
         self.update({})
+        if as_json:
+            logging.captureWarnings(True)
+            self._handler.setStream(StderrRelay().original)
 
     def update(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Apply all of the changes or, with a ValueError, none. Returns the settings."""
@@ -35,14 +44,39 @@ class LogSettings:
                 raise ValueError(f"{key} cannot be {value!r}")
         self.values.update(changes)
         log.setLevel(logging.DEBUG if self.values["log_verbose_level"] else logging.INFO)
-        form = _Formatter("%(asctime)s %(levelname)s %(message)s", _DATE_FORMATS[self.values["log_format"]])
-        self._handler.setFormatter(form)
+        text = _TextFormatter("%(asctime)s %(levelname)s %(message)s", _DATE_FORMATS[self.values["log_format"]])
+        self._handler.setFormatter(_JsonFormatter() if self._as_json else text)
         return self.values
 
 
-class _Formatter(logging.Formatter):
+def log_event(message: str, fields: Mapping[str, str | float]) -> None:
+    """A line whose values a program can read back."""
+    log.info(message, extra={"fields": fields})
+
+
+class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
+        pairs = [f"{key}={value!r}" for key, value in getattr(record, "fields", {}).items()]
+        return " ".join([printable(super().formatMessage(record)), *pairs])
+
+    def formatException(self, ei: Any) -> str:
+        # Indented, so that no line of an error's text can pass for a line of the log.
+        return "\n".join(f"  {printable(line)}" for line in super().formatException(ei).split("\n"))
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        # All ASCII, so that no reader finds a line break or a control character in it.
+        return json.dumps(line)
 
 
 def printable(text: str) -> str:

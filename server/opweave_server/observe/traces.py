@@ -1,16 +1,23 @@
-"""Triton's trace settings, and the timestamps of a sample of requests that they ask for."""
+"""What becomes of a finished request: a line in the log, OpenTelemetry spans, and Triton's sampled timestamps."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opweave_server.observe.logs import log
-from opweave_server.observe.stats import ModelStats
+from opweave import Error
+from opweave_server.observe.logs import log, log_event
+from opweave_server.observe.stats import STAGES, ModelStats
+
+if TYPE_CHECKING:
+    from opweave_server.observe.spans import Spans
 
 _MOMENT_NAMES = ("REQUEST_START", "QUEUE_START", "COMPUTE_START", "COMPUTE_END", "REQUEST_END")
 _LEAST = {"trace_rate": 1, "trace_count": -1, "log_frequency": 0}
+_MOST_ID_CHARACTERS, _MOST_ERROR_CHARACTERS = 256, 2000
 
 
 class Finished(NamedTuple):
@@ -27,7 +34,11 @@ class Finished(NamedTuple):
 
 class Tracer:
     def __init__(self, file: str = "", log_requests: bool = False, otlp_endpoint: str | None = None) -> None:
-        """Each trace is a line of JSON, in `file` or else in the log."""
+        """Each of Triton's traces is a line of JSON, in `file` or else in the log."""
+        self._log_requests = log_requests
+        self._spans = _spans_to(otlp_endpoint) if otlp_endpoint else None
+        self.wants_all = bool(log_requests or otlp_endpoint)
+        """Whether `record` is to hear of every request, whatever the trace settings say."""
         self._defaults = {"trace_level": ["OFF"], "trace_rate": "1000", "trace_count": "-1", "log_frequency": "0"}
         self._defaults |= {"trace_file": file, "trace_mode": "triton"}
         self._changed: dict[str, dict[str, Any]] = {"": {}}
@@ -57,9 +68,38 @@ class Tracer:
             return value
         raise ValueError(f"the trace setting {key!r} cannot be changed to {value!r}")
 
-    def record(self, stats: ModelStats, finished: Finished) -> None:
+    def record(self, stats: ModelStats | None, finished: Finished) -> None:
+        """`stats` is None for a request that reached no model."""
+        if self.wants_all:
+            self._report(stats, finished)
+        if stats and finished.outcome == "success" and self.is_on(stats.name):
+            self._sample(stats, finished)
+
+    def close(self) -> None:
+        """Send the spans that still wait. A collector that does not answer holds this up for a few seconds at most."""
+        if self._spans:
+            self._spans.close()
+
+    def _report(self, stats: ModelStats | None, finished: Finished) -> None:
+        headers, moments = finished.headers, finished.moments
+        request_id = finished.id or headers.get("x-request-id") or os.urandom(8).hex()
+        facts = {"request_id": request_id[:_MOST_ID_CHARACTERS]}
+        if stats:
+            facts |= {"model": stats.name, "version": stats.version}
+        facts["outcome"] = finished.outcome
         if finished.outcome != "success":
-            return None
+            facts["error"] = finished.error[:_MOST_ERROR_CHARACTERS]
+        stages = dict(zip(STAGES, pairwise(moments), strict=True)) if finished.outcome == "success" else {}
+        whole = moments[0], moments[-1]
+        ids = self._spans.add(facts, headers, whole, stages) if self._spans else {}
+        if self._log_requests:
+            times = {
+                f"{name}_ms": round((end - start) * 1000, 3)
+                for name, (start, end) in {"duration": whole, **stages}.items()
+            }
+            log_event("request", {**facts, **times, **ids})
+
+    def _sample(self, stats: ModelStats, finished: Finished) -> None:
         request_id, moments = finished.id, finished.moments
         settings = self.settings(stats.name)
         self._seen[stats.name] += 1
@@ -80,3 +120,11 @@ class Tracer:
         except OSError as error:
             log.error("cannot write a trace: %s", error)
         return None
+
+
+def _spans_to(endpoint: str) -> "Spans":
+    try:
+        from opweave_server.observe.spans import Spans
+    except ImportError as error:
+        raise Error(f'--otlp-endpoint needs OpenTelemetry ({error}). Install it with: pip install ".[otel]"') from None
+    return Spans(endpoint)

@@ -12,8 +12,8 @@ from opweave import Error, ModelError
 from opweave.errors import one_line
 from opweave_server.observe.logs import log
 from opweave_server.observe.stats import ModelStats
-from opweave_server.observe.traces import Tracer
-from opweave_server.protocol.errors import NotFound, Refusal, Unavailable, shown
+from opweave_server.observe.traces import Finished, Tracer
+from opweave_server.protocol.errors import NotFound, Refusal, Unavailable, encodable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.repository import memory, policies
 from opweave_server.repository.budget import Budget
@@ -55,6 +55,9 @@ class Repository:
     def refuse(self, request: Request, refusal: Refusal) -> None:
         """For a request that reaches no model."""
         self.unrouted[refusal.outcome] += 1
+        if self.tracer.wants_all:
+            moments = (request.arrived, perf_counter())
+            self.tracer.record(None, Finished(request.id, request.headers, moments, refusal.outcome, str(refusal)))
         request.refuse(refusal)
 
     async def _route_once_loaded(self, name: str, version: str, request: Request) -> None:
@@ -232,7 +235,7 @@ class Repository:
 
     def apply_tracing(self, versions: Iterable[Version]) -> None:
         for pipeline in (version.pipeline for version in versions):
-            traced = self.tracer.is_on(pipeline.signature.name)
+            traced = self.tracer.wants_all or self.tracer.is_on(pipeline.signature.name)
             pipeline.trace = partial(self.tracer.record, pipeline.stats) if traced else None
 
     async def drain(self) -> None:
@@ -257,6 +260,8 @@ class Repository:
 def _plan(found: Found, config_override: str | None) -> tuple[Config, list[int]]:
     if found.problem:
         raise ModelError(found.problem)
+    if found.name != encodable(found.name):
+        raise ModelError("its name is not UTF-8, so no client could ask for it")
     config = read_config(found.folder) if config_override is None else parse_config(config_override, found.folder)
     # An ensemble's version folder is empty, so git and object stores lose it.
     present = list(found.versions) or [1] * config.is_ensemble
