@@ -58,7 +58,7 @@ def measure(what: str, file: str) -> float:
         onnxruntime.InferenceSession(file, options)
         return memory("VmHWM") - before
     unimported = memory("VmRSS")
-    for module in "loading.lowered", "formats.tflite", "dialects.tflite":
+    for module in "loading.lowered", "loading.lowering", "formats.tflite", "dialects.tflite":
         import_module(f"opweave.{module}")
     import_module("onnx.defs").get_all_schemas()
     before = memory("VmRSS")

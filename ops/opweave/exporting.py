@@ -10,7 +10,7 @@ from opweave.errors import ModelError
 from opweave.graph.ir import Node, Value
 from opweave.graph.protos import model_proto
 from opweave.graph.types import Array, TensorSpec
-from opweave.loading.lowered import Lowered, read_and_lower
+from opweave.loading.lowering import Lowered, read_and_lower
 from opweave.passes.optimize import Target
 
 # Protobuf's limit is 2 GiB, which leaves room for the graph.

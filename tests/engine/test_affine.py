@@ -2,10 +2,8 @@
 
 import pytest
 
-from opweave.passes.compile import Compiler
 from opweave.passes.optimize import Target
-from opweave.runtime.session import Settings
-from tests.engine.test_rewrites import rewritten
+from tests.engine.test_rewrites import rewritten, run_lowered
 from tests.support.models import assert_same, floats, onnxruntime_answers, parse
 
 WEIGHTS = {"w": floats(4, 4, 3, 3), "g": floats(6, 2, 3, 3), "c": floats(4, 1, 1), "k": floats(1), "row": floats(6)}
@@ -26,6 +24,6 @@ def test_folding(name, tmp_path):
     (body, left), feeds = BODIES[name], {"x": floats(2, 4, 5, 8)}
     model = parse(f"g (float[n, 4, 5, 8] x) => (y) {{ {body} }}", **WEIGHTS)
     lowered = rewritten(model, Target(channel_block=4), tmp_path)
-    (got,) = Compiler(lowered.opsets, Settings()).compile(lowered.graph).run(["y"], feeds)
+    got = run_lowered(lowered, feeds)
     assert_same(got, onnxruntime_answers(model, feeds)["y"], rtol=1e-4, atol=1e-4)
     assert sum(node.op in ("Mul", "Add") for node in lowered.graph.nodes) == left

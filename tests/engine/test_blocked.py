@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-from opweave.passes.compile import Compiler
 from opweave.passes.optimize import Target
-from opweave.runtime.session import Settings
-from tests.engine.test_rewrites import rewritten
+from tests.engine.test_rewrites import rewritten, run_lowered
 from tests.support.models import assert_same, floats, onnxruntime_answers, parse
 
 WEIGHTS = {
@@ -57,7 +55,7 @@ BODIES = {
 
 def answer(model, x, tmp_path):
     lowered = rewritten(model, Target(channel_block=16), tmp_path)
-    (got,) = Compiler(lowered.opsets, Settings()).compile(lowered.graph).run(["y"], {"x": x})
+    got = run_lowered(lowered, {"x": x})
     return got, [node for node in lowered.graph.nodes if node.op != "Identity"]
 
 

@@ -5,9 +5,10 @@ import onnx
 import pytest
 
 from opweave import formats
-from opweave.loading.lowered import read_and_lower
-from opweave.passes.compile import Compiler
+from opweave.loading.lowering import read_and_lower
+from opweave.passes.compile import compile_graph
 from opweave.passes.optimize import Target
+from opweave.runtime.plan import Plan
 from opweave.runtime.session import Settings
 from tests.support.models import assert_same, floats, onnxruntime_answers, parse
 
@@ -60,6 +61,10 @@ def two_layers(between):
     return parse(text, **WEIGHTS)
 
 
+def run_lowered(lowered, feeds):
+    return Plan(compile_graph(lowered.graph, lowered.opsets), Settings()).run(["y"], feeds)[0]
+
+
 def rewritten(model, target, tmp_path):
     onnx.save(model, tmp_path / "m.onnx")
     return read_and_lower(tmp_path / "m.onnx", formats.ONNX, formats.Selection(), target)
@@ -70,7 +75,7 @@ def rewritten(model, target, tmp_path):
 def test_answers_stay_and_inner_transposes_go(between, block, tmp_path):
     model = two_layers(BETWEEN_LAYERS[between])
     lowered = rewritten(model, Target(channel_block=block), tmp_path)
-    (got,) = Compiler(lowered.opsets, Settings()).compile(lowered.graph).run(["y"], {"x": X})
+    got = run_lowered(lowered, {"x": X})
     assert_same(got, onnxruntime_answers(model, {"x": X})["y"], rtol=1e-4, atol=1e-4)
     assert [node.op for node in lowered.graph.nodes].count("Transpose") == 2
 

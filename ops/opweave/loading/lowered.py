@@ -1,144 +1,27 @@
-"""A model with source ops: read, lower, run the passes, compile."""
+"""A model with source ops: from the cache of plans, or else lowered and compiled."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from opweave.errors import ModelError
-from opweave.formats import Format, Selection, SourceModel
-from opweave.graph.builder import Builder
-from opweave.graph.ir import Graph, Node, Value
-from opweave.graph.protos import value_of_type
-from opweave.graph.registry import Runs, find_op
-from opweave.graph.types import TensorSpec, refined_shape
-from opweave.loading.ranks import load_for_any_ranks
-from opweave.loading.variables import load_with_variables
-from opweave.model import MissingOpsError, Model, Placement, Report
-from opweave.passes.compile import Compiler, name_values
-from opweave.passes.fold import RuntimeEvaluator
-from opweave.passes.halve import halve_weights
-from opweave.passes.legalize import legalize
-from opweave.passes.lower import lower
-from opweave.passes.optimize import Target, optimize
-from opweave.passes.prune import prune
-from opweave.passes.standard import StandardOps, lowered_opsets, runtime_knows
-from opweave.passes.traits import analyse
-from opweave.runtime.plan import Plan
-from opweave.runtime.saturation import signed_weights_saturate
-from opweave.runtime.session import CPU, DOMAINS, Settings
-
-
-@dataclass(frozen=True)
-class Lowered:
-    graph: Graph
-    opsets: Mapping[str, int]
-    report: Report
-    """Its outputs are in the order of the graph's, whose values may have other names."""
+from opweave.formats import Format, Selection
+from opweave.loading.cache import CacheEntry
+from opweave.model import Model
+from opweave.runtime.session import Settings
 
 
 def load_lowered(file: Path, file_format: Format, selection: Selection, settings: Settings) -> Model:
-    target = Target.this_cpu() if list(settings.providers) == [CPU] else Target(signed_weights_saturate())
-    source = file_format.read(file, selection)
+    entry = CacheEntry(settings.plan_cache, file, file_format, selection, settings) if settings.plan_cache else None
+    if compiled := entry and entry.read():
+        return compiled.start(file, settings)
+    # Imported only now: it needs the `onnx` package, which a cached plan runs without.
+    from opweave.loading.lowering import compile_file
 
-    def load(source: SourceModel) -> Model:
-        return _compiled(file, lower_source(file, file_format, source, target), settings)
-
-    if source.needs_ranks:
-        return load_for_any_ranks(source, load)
-    if selection.state and source.state:
-        return load_with_variables(source, load)
-    lowered = lower_source(file, file_format, source, target)
-    # Making the sessions is the peak of a load, so the file's bytes go first.
-    del source
-    return _compiled(file, lowered, settings)
-
-
-def _compiled(file: Path, lowered: Lowered, settings: Settings) -> Model:
-    halve_weights(lowered.graph)
-    compiler = Compiler(lowered.opsets, settings)
-    try:
-        plan = compiler.compile(lowered.graph)
-    except ModelError as error:
-        raise ModelError(f"{file.name}: {error}") from error
-    names = {spec.name: value.name for spec, value in zip(lowered.report.outputs, lowered.graph.outputs, strict=True)}
-    return Model(_Outputs(plan, names), replace(lowered.report, sessions=compiler.sessions))
-
-
-def read_and_lower(file: Path, file_format: Format, selection: Selection, target: Target) -> Lowered:
-    return lower_source(file, file_format, file_format.read(file, selection), target)
-
-
-def lower_source(file: Path, file_format: Format, source: SourceModel, target: Target) -> Lowered:
-    prune(source.graph)
-    declared = _report(file_format, source, source.graph)
-    if any(placement.runs is None for placement in declared.ops):
-        missing = sorted(placement.op for placement in declared.ops if placement.runs is None)
-        raise MissingOpsError(file.name, declared, source.advice(missing) if source.advice else "")
-    opsets = lowered_opsets(source.opsets)
-    builder = Builder(opsets, RuntimeEvaluator(opsets))
-    try:
-        graph = lower(source.graph, builder, StandardOps(builder, source.opsets))
-        optimize(graph, target)
-        legalize(graph, opsets)
-    except ModelError as error:
-        raise ModelError(f"{file.name}: {error}") from error
-    builder.close()
-    name_values(graph, {value.name: built for value, built in zip(source.graph.outputs, graph.outputs, strict=True)})
-    return Lowered(graph, opsets, replace(_report(file_format, source, graph), traits=analyse(graph)))
-
-
-@dataclass(frozen=True)
-class _Outputs:
-    """A plan's results under the file's names, as arrays that the caller may keep and change."""
-
-    plan: Plan
-    names: Mapping[str, str]
-
-    def __call__(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
-        results = list(self.plan.run([self.names[name] for name in outputs], feeds))
-        taken = set(map(id, feeds.values()))
-        for index, result in enumerate(results):
-            # Constants, and a kernel's views of its inputs, are read-only.
-            if isinstance(result, np.ndarray) and (id(result) in taken or not result.flags.writeable):
-                results[index] = result.copy()
-            taken.add(id(result))
-        return results
-
-
-def _report(file_format: Format, source: SourceModel, graph: Graph) -> Report:
-    kernels = {node.label: node.kernel.runs for node in graph.walk() if node.kernel}
-    ops = Counter(
-        Placement(node.domain, node.op, kernels.get(node.label) or _runs(node)) for node in source.graph.walk()
-    )
-    inputs = [_spec(value, value) for value in source.graph.inputs]
-    outputs = map(_spec, source.graph.outputs, graph.outputs)
-    labelled = [spec.labelled(source.labels.get(spec.name, ())) for spec in outputs]
-    edges = _aliased(inputs, source.input_aliases), _aliased(labelled, source.output_aliases)
-    return Report(file_format.name, *edges, ops)
-
-
-def _aliased(specs: Sequence[TensorSpec], aliases: Mapping[str, str]) -> list[TensorSpec]:
-    """A tensor's own name always means that tensor, so an alias that equals one is dropped."""
-    own = {spec.name for spec in specs}
-    usable = {alias: name for alias, name in aliases.items() if alias not in own}
-    return [replace(spec, aliases=tuple(alias for alias in usable if usable[alias] == spec.name)) for spec in specs]
-
-
-def _runs(node: Node) -> Runs | None:
-    if node.domain in DOMAINS:
-        return "onnxruntime" if runtime_knows(node.domain, node.op) else None
-    definition = find_op(node.domain, node.op)
-    return definition.runs if definition else None
-
-
-def _spec(declared: Value, built: Value) -> TensorSpec:
-    optional = built.container is not None and built.container.HasField("optional_type")
-    if optional:
-        built = value_of_type(built.container.optional_type.elem_type)
-    return TensorSpec(
-        declared.name, built.dtype, refined_shape(built.shape, declared.shape), optional, built.quantization
-    )
+    compiled_or_model = compile_file(file, file_format, selection, settings)
+    if isinstance(compiled_or_model, Model):
+        model, obstacle = compiled_or_model, "it is compiled for the ranks that each call brings"
+    else:
+        model = compiled_or_model.start(file, settings)
+        obstacle = entry.write(compiled_or_model) if entry else ""
+    if entry and obstacle:
+        model.report = replace(model.report, notes=[*model.report.notes, f"its plan is not cached: {obstacle}"])
+    return model

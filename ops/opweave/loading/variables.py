@@ -6,13 +6,16 @@ from dataclasses import replace
 from opweave.formats import SourceModel
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.types import common_shape
+from opweave.loading.compiled import Compiled
 from opweave.model import Model, Variable
 
 
-def load_with_variables(source: SourceModel, load: Callable[[SourceModel], Model]) -> Model:
+def compile_with_variables(
+    source: SourceModel, compiled: Callable[[SourceModel], Compiled], load: Callable[[SourceModel], Model]
+) -> Compiled:
     states = [state for state in source.state if state.final is not state.initial]
     if not states:
-        return load(source)
+        return compiled(source)
     graph = source.graph
     starts, naming = _named([state.initial for state in states], "initial")
     initializer = load(replace(source, graph=Graph([], starts, [*graph.nodes, *naming])))
@@ -25,18 +28,18 @@ def load_with_variables(source: SourceModel, load: Callable[[SourceModel], Model
     for node in graph.walk():
         node.inputs = [fed.get(value, value) for value in node.inputs]
     outputs, naming = _named([state.final for state in states], "final")
-    # A run may change a variable's shape. If so, the model is loaded again with those sizes free.
+    # A run may change a variable's shape. If so, the model is compiled again with those sizes free.
     while True:
-        model = load(replace(source, graph=Graph(graph.inputs + inputs, graph.outputs + outputs, graph.nodes + naming)))
-        finals = model.outputs[len(graph.outputs) :]
+        whole = Graph(graph.inputs + inputs, graph.outputs + outputs, graph.nodes + naming)
+        model = compiled(replace(source, graph=whole))
+        finals = model.report.outputs[len(graph.outputs) :]
         shapes = [common_shape(value.shape, final.shape) for value, final in zip(inputs, finals, strict=True)]
         if shapes == [value.shape for value in inputs]:
             break
         for value, shape in zip(inputs, shapes, strict=True):
             value.shape = shape
     variables = [Variable(i.name, o.name, array) for i, o, array in zip(inputs, outputs, initial, strict=True)]
-    model.report = replace(model.report, variables=variables)
-    return model
+    return replace(model, report=replace(model.report, variables=variables))
 
 
 def _named(values: list[Value], moment: str) -> tuple[list[Value], list[Node]]:

@@ -9,7 +9,7 @@ from opweave.errors import InputError, ModelError
 from opweave.graph.ir import Node, Value
 from opweave.graph.protos import lone_node_graph, model_proto
 from opweave.graph.types import Array
-from opweave.passes.compile import Compiler, name_values
+from opweave.passes.compile import compile_graph, name_values
 from opweave.passes.legalize import legalize
 from opweave.runtime.plan import Plan
 from opweave.runtime.session import Session, Settings, Source
@@ -49,5 +49,5 @@ class RuntimeEvaluator:
             graph = lone_node_graph(node)
             legalize(graph, self._opsets)
             name_values(graph, {value.name: value for value in graph.outputs})
-            self._plans[key] = Compiler(self._opsets, _SETTINGS).compile(graph), node.label
+            self._plans[key] = Plan(compile_graph(graph, self._opsets), _SETTINGS), node.label
         return self._plans[key]

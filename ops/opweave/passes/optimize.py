@@ -23,6 +23,8 @@ class Target:
     unsigned_weights: bool = True
     channel_block: int = 0
     """How many channels onnxruntime's blocked layout holds together, or 0 not to tune for it."""
+    free_batch: bool = False
+    """Whether it will be given several rows where the file says one."""
 
     @classmethod
     def this_cpu(cls) -> "Target":

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,33 +11,44 @@ from opweave.errors import InputError, one_line
 from opweave.graph.ir import Node, Value
 from opweave.graph.types import format_shape, shapes_agree
 from opweave.kernels.control import Body
+from opweave.runtime.outline import OutlineModel
 from opweave.runtime.profile import Place, Profiler
-from opweave.runtime.session import Run
-
-
-@dataclass(frozen=True)
-class Step:
-    run: Run
-    reads: Sequence[str]
-    writes: Sequence[str]
+from opweave.runtime.recipe import KernelStep, Recipe, SessionStep
+from opweave.runtime.session import Run, Session, Settings, Source
 
 
 class Plan:
     """Steps over named values. A run keeps its values to itself, so many may go on at once."""
 
-    def __init__(self, steps: Sequence[Step], constants: Mapping[str, Any], outputs: Sequence[str]) -> None:
-        self._constants = constants
-        last_use = {name: step for step in steps for name in (*step.writes, *step.reads) if name not in outputs}
-        self._steps = [(step, {n for n in (*step.reads, *step.writes) if last_use.get(n) is step}) for step in steps]
+    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+        self._constants, kept = recipe.constants, set(recipe.outputs)
+        last_use = {name: step for step in recipe.steps for name in (*step.writes, *step.reads) if name not in kept}
+        self._steps = [
+            (
+                _started(step, settings),
+                step.reads,
+                step.writes,
+                {n for n in (*step.reads, *step.writes) if last_use.get(n) is step},
+            )
+            for step in recipe.steps
+        ]
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
         values = {**self._constants, **feeds}
-        for step, finished in self._steps:
-            results = step.run(step.writes, {name: values.get(name) for name in step.reads})
-            values.update(zip(step.writes, results, strict=True))
+        for run, reads, writes, finished in self._steps:
+            results = run(writes, {name: values.get(name) for name in reads})
+            values.update(zip(writes, results, strict=True))
             for name in finished:
                 values.pop(name, None)
         return [values[name] for name in outputs]
+
+
+def _started(step: SessionStep | KernelStep, settings: Settings) -> Run:
+    if isinstance(step, SessionStep):
+        return Session(
+            Source(OutlineModel.FromString(step.model), constants=step.constants, lowered=True), settings
+        ).run
+    return KernelCall(step.node, {name: Plan(body, settings) for name, body in step.bodies.items()}, settings.profiler)
 
 
 class KernelCall:

@@ -1,0 +1,113 @@
+"""The cache of compiled plans: a folder of files, each named after all that its plan was made from."""
+
+import hashlib
+import platform
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import onnxruntime as ort
+
+from opweave.errors import one_line
+from opweave.formats import Format, Selection, onnx_outline
+from opweave.graph.registry import DIALECT_MODULES, find_op
+from opweave.loading import archive
+from opweave.loading.compiled import Compiled
+from opweave.model import Report
+from opweave.runtime.cpus import float_block
+from opweave.runtime.saturation import signed_weights_saturate
+from opweave.runtime.session import DOMAINS, Settings
+
+
+class CacheEntry:
+    def __init__(self, folder: Path, file: Path, file_format: Format, selection: Selection, settings: Settings) -> None:
+        self._file, self._format = file, file_format
+        self._content = self._digests()
+        options = file_format.reader, selection, replace(settings, threads=1, profiler=None, plan_cache=None)
+        self._key = hashlib.sha256(repr((self._content, options, _engine())).encode()).hexdigest()
+        self._path = folder / f"{self._key}.plan"
+
+    def read(self) -> Compiled | None:
+        """The plan, unless it is missing or damaged."""
+        # Damage can show as nearly any error of zipfile, json or NumPy, and each has the same cure.
+        with suppress(Exception):
+            key, compiled = archive.read(self._path)
+            if key == self._key and isinstance(compiled, Compiled):
+                return compiled
+        return None
+
+    def write(self, compiled: Compiled) -> str:
+        """Store the plan, or say why that cannot be done."""
+        if op := _plugged_in(compiled.report):
+            return f"{op} comes from a plugin, which may change unseen"
+        if self._digests() != self._content:
+            return "its files changed while it was loading"
+        partial = self._path.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            archive.write(partial, (self._key, compiled))
+            partial.replace(self._path)
+        except archive.NotDataError as error:
+            return str(error)
+        except OSError as error:
+            return f"cannot write to {self._path.parent}: {error.strerror or one_line(error)}"
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+        return ""
+
+    def _digests(self) -> list[tuple[str, str]]:
+        folder, others = self._file.parent, sorted(_companions(self._file, self._format))
+        # The file's name only matters in picking its companions.
+        own = self._file.name if others else "", _digest(self._file)
+        return [own, *((str(path.relative_to(folder)), _digest(path)) for path in others)]
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@cache
+def _engine() -> tuple[object, ...]:
+    """Our code, which says more than a version number does, and what it runs on."""
+    package, code = Path(__file__).parent.parent, hashlib.sha256()
+    for file in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".so", ".desc")):
+        code.update(file.read_bytes())
+    return code.hexdigest(), ort.__version__, platform.machine(), float_block(), signed_weights_saturate()
+
+
+def _companions(file: Path, file_format: Format) -> list[Path]:
+    """Every other file that the model's reader may open."""
+    if file_format.name == "onnx":
+        return list(onnx_outline.find_external_files(onnx_outline.read(file), file).values())
+    if file_format.name == "acuity":
+        return [
+            path for path in file.parent.iterdir() if path.suffix.lower() in (".c", ".h", ".data") and path.is_file()
+        ]
+    if not file_format.name.startswith("paddle"):
+        return []
+    joined = {f"{file.stem.lower()}.pdiparams", f"{file.stem.lower()}.params", "params", "__params__", "param.nb"}
+    weights = [path for path in file.parent.iterdir() if path.name.lower() in joined and path.is_file()]
+    return [*weights, *_named_in(file.read_bytes(), file.parent, file.parent)]
+
+
+def _named_in(program: bytes, root: Path, folder: Path) -> Iterator[Path]:
+    """Paddle may keep each weight in a file of its name, which can hold slashes."""
+    for path in folder.iterdir():
+        name = bytes(path.relative_to(root))
+        if path.is_dir() and name + b"/" in program:
+            yield from _named_in(program, root, path)
+        elif path.is_file() and name in program:
+            yield path
+
+
+def _plugged_in(report: Report) -> str:
+    for placement in report.ops:
+        definition = None if placement.domain in DOMAINS else find_op(placement.domain, placement.op)
+        if definition and not (placement.domain in DIALECT_MODULES and archive.is_ours(definition.function)):
+            return str(placement)
+    return ""
