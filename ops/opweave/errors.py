@@ -1,5 +1,9 @@
 """The errors that opweave raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 COMPILED_FOR_AN_NPU = (
     "is a binary that was compiled for one NPU (NBG). Export the network from Acuity as an ovxlib application, without "
     "--pack-nbg-unify, and load its vnn_NAME.c, with vnn_NAME.h and NAME.export.data beside it"
@@ -24,6 +28,26 @@ class UnknownTensorError(ModelError):
 
 class InputError(Error):
     """The inputs are wrong, or a node rejected their values."""
+
+
+@contextmanager
+def reading(file: Path | str) -> Iterator[None]:
+    """Puts the file's name to the errors of its reader.
+
+    A file can contradict itself in more ways than a reader can test for. Each shows as a wrong type, index or value.
+    """
+    try:
+        yield
+    except UnknownTensorError:
+        raise
+    except ModelError as error:
+        if isinstance(file, str) or str(error).startswith((str(file), file.name)):
+            raise
+        raise ModelError(f"{file.name}: {error}") from error
+    except RecursionError:
+        raise ModelError(f"{file} is nested too deeply") from None
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        raise ModelError(f"{file} is truncated or damaged: {one_line(error)}") from error
 
 
 def one_line(error: BaseException) -> str:

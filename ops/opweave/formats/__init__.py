@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
-from opweave.errors import COMPILED_FOR_AN_NPU, ModelError
+from opweave.errors import COMPILED_FOR_AN_NPU, ModelError, reading
 from opweave.formats import refusals
 from opweave.graph.ir import Graph, Value
 
@@ -67,7 +67,9 @@ class Format:
 
     def read(self, file: Path, selection: Selection) -> SourceModel:
         module, function = self.reader.split(":")
-        source: SourceModel = getattr(import_module(module), function)(file, selection)
+        read = getattr(import_module(module), function)
+        with reading(file):
+            source: SourceModel = read(file, selection)
         return source
 
 
@@ -142,10 +144,14 @@ def is_named_by_its_folder(file: Path) -> bool:
     return bool(re.fullmatch(r"(?i)__model__(\.nb)?|model|(inference|model)\.(pdmodel|json)", file.name))
 
 
-def weight_files(file: Path) -> list[Path]:
-    """The files beside a Paddle program that hold all of its weights."""
+def weights_name(file: Path) -> str:
+    """The file beside a Paddle program that would hold all of its weights."""
     named = {"model": "params", "__model__": "__params__", "__model__.nb": "param.nb"}.get(file.name.lower())
-    path = file.with_name(named or f"{file.stem}.pdiparams")
+    return named or f"{file.stem}.pdiparams"
+
+
+def weight_files(file: Path) -> list[Path]:
+    path = file.with_name(weights_name(file))
     return [path] if path.exists() else []
 
 

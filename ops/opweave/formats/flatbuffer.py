@@ -11,6 +11,9 @@ import numpy.typing as npt
 
 from opweave.graph.types import Array
 
+MOST_READS = 16
+_FREE_BYTES = 1 << 20
+
 
 class DamageError(ValueError):
     """The bytes contradict their format."""
@@ -26,10 +29,22 @@ def _number(data: memoryview, position: int, code: str) -> Any:
     return struct.unpack("<" + code, span(data, position, struct.calcsize("<" + code)))[0]
 
 
+class _Allowance:
+    """Many offsets may point at one vector, so that a small file would take for ever to read."""
+
+    def __init__(self, file_size: int) -> None:
+        self._left = MOST_READS * file_size + _FREE_BYTES
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise DamageError(f"its tables refer to the same bytes more than the limit of {MOST_READS} times over")
+
+
 class Table:
-    def __init__(self, data: memoryview, reference: int = 0) -> None:
+    def __init__(self, data: memoryview, reference: int = 0, allowance: _Allowance | None = None) -> None:
         """The table that the offset at `reference` points to: by default, the root."""
-        self._data = data
+        self._data, self.file_size, self._allowance = data, len(data), allowance or _Allowance(len(data))
         self._position: int = reference + _number(data, reference, "I")
         vtable = self._position - _number(data, self._position, "i")
         self._fields = span(data, vtable, _number(data, vtable, "H"))[4:]
@@ -44,11 +59,11 @@ class Table:
 
     def table(self, field: int) -> "Table | None":
         position = self._find(field)
-        return None if position is None else Table(self._data, position)
+        return None if position is None else Table(self._data, position, self._allowance)
 
     def tables(self, field: int) -> list["Table"]:
         start, count = self._vector(field, 4)
-        return [Table(self._data, start + 4 * index) for index in range(count)]
+        return [Table(self._data, start + 4 * index, self._allowance) for index in range(count)]
 
     def array(self, field: int, dtype: npt.DTypeLike) -> Array:
         """A view of a vector of scalars, which is empty if the field is absent."""
@@ -66,7 +81,9 @@ class Table:
     def texts(self, field: int) -> list[str]:
         start, count = self._vector(field, 4)
         places = [at + _number(self._data, at, "I") for at in range(start, start + 4 * count, 4)]
-        return [str(span(self._data, at + 4, _number(self._data, at, "I")), errors="replace") for at in places]
+        texts = [span(self._data, at + 4, _number(self._data, at, "I")) for at in places]
+        self._allowance.spend(sum(map(len, texts)))
+        return [str(text, errors="replace") for text in texts]
 
     def _find(self, field: int) -> int | None:
         offset = int.from_bytes(self._fields[2 * field : 2 * field + 2], "little")
@@ -79,4 +96,5 @@ class Table:
         position += _number(self._data, position, "I")
         count = _number(self._data, position, "I")
         span(self._data, position + 4, count * item_size)
+        self._allowance.spend(count * item_size)
         return position + 4, count

@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import helper, inliner, numpy_helper
 
 from opweave.errors import ModelError, one_line
 from opweave.formats import Selection, SourceModel, onnx_outline
+from opweave.formats.onnx_claims import check_claims, unlisted_file
 from opweave.graph.ir import Graph, Node, Value, node_label
+from opweave.graph.limits import MOST_NESTING, Claims
 from opweave.graph.protos import attribute_value, value_of_type
 from opweave.graph.types import Array, Quantization
 
@@ -24,9 +27,13 @@ def read(file: Path, selection: Selection) -> SourceModel:
 def read_text(file: Path, selection: Selection) -> SourceModel:
     try:
         model = onnx.parser.parse_model(file.read_text(encoding="utf-8-sig"))
+    except DecodeError:
+        # The parser's result passes through protobuf, which takes little more than our own limit.
+        raise ModelError(f"{file} nests deeper than the limit of {MOST_NESTING}") from None
     except (onnx.parser.ParseError, ValueError, RuntimeError, IndexError) as error:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         raise ModelError(f"{file} is not valid ONNX text: {' '.join(reason.split())[:300]}") from error
+    check_claims(model)
     return _source_model(model, file, selection, annotate_by_name=True)
 
 
@@ -51,7 +58,7 @@ def _domain(name: str) -> str:
 class _Reader:
     def __init__(self, files: dict[str, Path], annotate_by_name: bool) -> None:
         self._files = {location: np.memmap(path, mode="r") for location, path in files.items()}
-        self._annotate_by_name = annotate_by_name
+        self._annotate_by_name, self._claims = annotate_by_name, Claims()
 
     def graph(self, proto: onnx.GraphProto, outer: ChainMap[str, Value]) -> Graph:
         own = {name: Value(name=name) for node in proto.node for name in node.output if name}
@@ -106,6 +113,7 @@ class _Reader:
         return np.asarray(value, {"float": np.float32, "int": np.int64, "string": object}.get(kind))
 
     def _dense(self, sparse: onnx.SparseTensorProto) -> Array:
+        self._claims.unstored(sparse.values.name, sparse.dims)
         values, indices = self._array(sparse.values), self._array(sparse.indices)
         dense = np.zeros(tuple(sparse.dims), values.dtype)
         dense.put(indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape), values)
@@ -115,6 +123,8 @@ class _Reader:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             return numpy_helper.to_array(tensor)
         place = {entry.key: entry.value for entry in tensor.external_data}
+        if place["location"] not in self._files:
+            raise unlisted_file(place["location"])
         dtype, offset = helper.tensor_dtype_to_np_dtype(tensor.data_type), int(place.get("offset", 0))
         size = int(place.get("length", math.prod(tensor.dims) * dtype.itemsize))
         content = self._files[place["location"]][offset : offset + size]

@@ -3,18 +3,20 @@
 import mmap
 from collections import defaultdict
 from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from opweave.errors import ModelError, UnknownTensorError
-from opweave.formats import Selection
+from opweave.errors import ModelError, UnknownTensorError, reading
+from opweave.formats import Selection, folders
+from opweave.formats.onnx_claims import check_claims
 from opweave.graph.ir import Graph, Node, Value, node_label
 from opweave.graph.types import Array, DType
 from opweave.runtime.outline import Outline, OutlineIntegers, OutlineModel, all_nodes, external_files
 from opweave.runtime.session import DOMAINS
 
+_INTEGER_LIST = 7
 _WIDE_INTEGERS: dict[int, DType] = {6: np.dtype(np.int32), 7: np.dtype(np.int64)}
 
 
@@ -23,30 +25,36 @@ def read(file: Path, message: Outline = OutlineModel) -> Outline:
         try:
             with memoryview(content) as view:
                 model = message.FromString(view)
+            with reading(file):
+                check_claims(model)
         except DecodeError:
-            raise ModelError(f"{file} is truncated, damaged or not an ONNX model") from None
+            raise ModelError(f"{file} is truncated, damaged, nested too deeply or not an ONNX model") from None
     if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):
         raise ModelError(f"{file} is truncated or not an ONNX model: it has no graph or no opset")
+    # Protobuf gives such a name as bytes.
+    if any(isinstance(info.name, bytes) for info in (*model.graph.input, *model.graph.output)):
+        raise ModelError(f"{file} is damaged: the name of an input or output is not UTF-8")
     return model
 
 
 def external_locations(model: Outline, file: Path) -> list[str]:
     """The names of the files that hold the model's weights, all of them inside its folder."""
-    locations = external_files(model)
-    for location in locations:
-        if PurePosixPath(location).is_absolute() or ".." in PurePosixPath(location).parts:
-            raise ModelError(f"{file} keeps weights in '{location}', which is outside its folder")
+    with reading(file):
+        locations = external_files(model)
+        if outside := [location for location in locations if not folders.is_plain_relative(location)]:
+            raise ModelError(f"{file} keeps weights in '{outside[0]}', which is outside its folder")
     return locations
 
 
 def find_external_files(model: Outline, file: Path) -> dict[str, Path]:
-    files = {location: file.parent / location for location in external_locations(model, file)}
+    files = {location: folders.inside(file.parent / location, file) for location in external_locations(model, file)}
     for location, path in files.items():
         if not path.is_file() or not path.stat().st_size:
             raise ModelError(f"{file} keeps weights in '{location}', which is missing or empty")
     return files
 
 
+@reading("the ONNX file")
 def adapt(model: Outline, selection: Selection) -> tuple[bool, dict[str, tuple[str, ...]]]:
     """Give the model the selected outputs, as tensors. Returns whether that changed it, and the outputs' labels."""
     if selection.signature is not None:
@@ -113,6 +121,7 @@ def _bypass_zip_maps(graph: Outline) -> dict[str, tuple[str, ...]]:
     return labels
 
 
+@reading("the ONNX file")
 def skeleton(model: Outline) -> Graph:
     """The model's nodes and how they connect, with local functions inlined.
 
@@ -135,7 +144,7 @@ def skeleton(model: Outline) -> Graph:
             attributes = {
                 a.name: graph_of(a.g.node, [values[i.name] for i in a.g.input], calling)
                 if a.HasField("g")
-                else a.ints[:] or a.i
+                else (a.ints[:] if a.type == _INTEGER_LIST else a.i)
                 for a in proto.attribute
             }
             if proto.op_type.startswith("Reduce") and len(operands) > 1 and (axes := operands[1]):

@@ -113,7 +113,7 @@ def real_patches(
     counts = (-(-sizes.reshape(grid[0], 2).astype(np.int64) // shrink) + spare) // strides + 1
     if ((counts < 1) | (counts > grid[1:])).any():
         raise ValueError("an image's real size is larger than the input, or smaller than the window")
-    inside = (np.indices(grid[1:]) < counts[:, :, None, None]).all(axis=1)
+    inside = (np.indices(tuple(grid[1:])) < counts[:, :, None, None]).all(axis=1)
     return rows[inside.ravel()], pack(from_lengths(counts.prod(axis=1)))
 
 

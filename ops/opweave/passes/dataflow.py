@@ -14,6 +14,7 @@ import numpy as np
 
 from opweave.errors import ModelError, UnknownTensorError
 from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.limits import check_nesting
 from opweave.graph.registry import Kernel, find_op
 
 Role = Literal["op", "input", "constant", "identity", "switch", "merge", "enter", "exit", "next", "condition"]
@@ -154,6 +155,7 @@ class Dataflow:
         chains: dict[Vertex, dict[int, int]] = {}
         for vertex in order:
             region = self._region[vertex] = self._place(vertex)
+            check_nesting(len(region))
             chain = chains[vertex] = {}
             for source in self._sources(vertex):
                 chain.update((depth, max(n, chain.get(depth, 0))) for depth, n in chains[source].items())

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opweave.errors import ModelError, UnknownTensorError
-from opweave.formats import Selection, SourceModel, model_files
+from opweave.formats import Selection, SourceModel, folders, model_files
 from opweave.formats.acuity import tensors
 from opweave.formats.acuity.expressions import Fields, Place, as_memory, value_of
 from opweave.formats.acuity.nodes import node_of, tensors_of
@@ -25,10 +25,7 @@ def read(file: Path, selection: Selection) -> SourceModel:
     if selection.signature:
         raise ModelError(f"{file.name} has no signatures")
     export = _Export(file)
-    try:
-        export.follow()
-    except RecursionError:
-        raise ModelError(f"{file.name} is nested too deeply") from None
+    export.follow()
     nodes = [node_of(fields, export.version) for fields in export.nodes]
     inputs, outputs = export.edges("input"), export.edges("output")
     for index, value in enumerate(inputs):
@@ -167,7 +164,7 @@ class _Export:
         chosen = named or (files if len(model_files(folder)) <= 1 else [])
         if len(chosen) != 1:
             raise ValueError(f"it needs its weights, {name}{_WEIGHTS_SUFFIX}, beside it")
-        return chosen[0].name, memoryview(chosen[0].read_bytes())
+        return chosen[0].name, memoryview(folders.inside(chosen[0], self._file).read_bytes())
 
 
 def _clear(_: Token, target: Any, filler: Any, _size: Any) -> None:

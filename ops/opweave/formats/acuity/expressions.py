@@ -23,6 +23,8 @@ _CONSTANTS: dict[str, Any] = {
     "INFINITY": float("inf"),
     "FLT_MAX": float(np.finfo(np.float32).max),
 }
+MOST_UNSET_ENTRIES = 4096
+"""C fills the entries of an array that its text leaves out with 0."""
 _ITEMS = {"float": "<f4", "int": "<i4", "int32_t": "<i4", "uint32_t": "<u4", "int64_t": "<i8", "int8_t": "i1"}
 
 
@@ -117,6 +119,8 @@ class Expression:
             if sign not in ("||", "&&", "==", "!=") and not all(isinstance(each, int | float) for each in pair):
                 raise ValueError(f"'{sign}' is only understood between numbers")
             left = found[1](*pair)
+            if isinstance(left, int) and left.bit_length() > 64:
+                raise ValueError("a number does not fit 64 bits")
         return left
 
     def _unary(self) -> Any:
@@ -163,7 +167,9 @@ class Expression:
         if text == "{":
             items = []
             while not cursor.take("}"):
-                items.append(value_of(self._binary(0)))
+                items.append(value_of(item := self._binary(0)))
+                if isinstance(item, Place) and isinstance(items[-1], list):
+                    raise ValueError("an array of other arrays is not understood")
                 if cursor.peek() != "}":
                     cursor.expect(",")
             return items

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opweave.errors import COMPILED_FOR_AN_NPU
-from opweave.formats.acuity.expressions import Fields
+from opweave.formats.acuity.expressions import MOST_UNSET_ENTRIES, Fields
 from opweave.formats.acuity.tokens import Token
 from opweave.graph.ir import Node, Value
 
-_MOST_ENTRIES = 1 << 20
 # The lists whose length a field gives, beyond those that it names as `LIST_num`.
 _COUNTED = {
     "dim_num": ("size", "perm", "shape", "front_size", "back_size", "start", "length"),
@@ -47,8 +46,8 @@ def tensors_of(side: Fields) -> list[Value | None]:
 
 
 def _listed(entries: Fields, filler: Any) -> list[Any]:
-    if (length := max(entries, default=-1) + 1) > _MOST_ENTRIES:
-        raise ValueError(f"an index is above {_MOST_ENTRIES}")
+    if (length := max(entries, default=-1) + 1) > len(entries) + MOST_UNSET_ENTRIES:
+        raise ValueError(f"an index leaves more than the limit of {MOST_UNSET_ENTRIES} entries unset")
     return [entries.get(index, filler) for index in range(length)]
 
 

@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from opweave.errors import ModelError, one_line
-from opweave.formats.acuity.expressions import Expression, Fields, Place, is_type, split_list, value_of
+from opweave.formats.acuity.expressions import (
+    MOST_UNSET_ENTRIES,
+    Expression,
+    Fields,
+    Place,
+    is_type,
+    split_list,
+    value_of,
+)
 from opweave.formats.acuity.tokens import Cursor, Token
 
 _HARMLESS: dict[str, Any] = {
@@ -46,7 +54,7 @@ class Program:
         self.functions: dict[str, Function] = {}
         self._calls = calls
         self._globals = self._variables = Fields()
-        self._running: list[str] = []
+        self._called: set[str] = set()
 
     def define(self, tokens: Sequence[Token]) -> None:
         """Take in a file's functions and its global arrays."""
@@ -68,18 +76,17 @@ class Program:
     def run(self, name: str, arguments: Sequence[Any] = ()) -> Any:
         """Parameters that get no argument are null."""
         function, outer = self.functions[name], self._variables
-        if name in self._running:
-            raise ValueError(f"{name} calls itself")
+        if name in self._called:
+            raise ValueError(f"{name} calls itself, or is called twice")
         given = dict(zip(function.parameters, arguments, strict=False))
         self._variables = Fields(self._globals | dict.fromkeys(function.parameters, 0) | given)
-        self._running.append(name)
+        self._called.add(name)
         try:
             self._block(function.body)
         except _Return as returned:
             return returned.args[0]
         finally:
             self._variables = outer
-            self._running.pop()
         return 0
 
     def holds(self, condition: Sequence[Token]) -> bool:
@@ -154,7 +161,7 @@ class Program:
             self._variables[name.text] = Fields()
         elif isinstance(value, list) and bounds.peek() == "[":
             length = bounds.enclosed("[", "]")
-            value += [0] * (min(value_of(self._evaluate(length)), 1 << 20) - len(value) if length else 0)
+            value += [0] * (min(value_of(self._evaluate(length)) - len(value), MOST_UNSET_ENTRIES) if length else 0)
             value[:] = map(float, value) if "float" in kind else value
 
     def _evaluate(self, tokens: Sequence[Token]) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opweave.errors import ModelError
+from opweave.formats import folders
 
 _TOKEN = re.compile(
     r"""(?P<blank>[ \t\f\v]+|\\[ \t]*\n|/\*.*?\*/|//(?:\\\n|[^\n])*)
@@ -14,7 +15,7 @@ _TOKEN = re.compile(
     |/\* | -> | \+\+ | -- | && | \|\| | << | >> | [-+*/%&|^<>=!]= | .""",
     re.VERBOSE | re.DOTALL,
 )
-_MOST_EXPANDED_TOKENS = 10_000
+MOST_EXPANDED_TOKENS = 1_000_000
 
 
 class Token(NamedTuple):
@@ -33,8 +34,9 @@ class Token(NamedTuple):
 def beside(file: Path, name: str) -> Path | None:
     """A file in the same folder, in whatever letter case."""
     if (exact := file.parent / Path(name).name).is_file():
-        return exact
-    return next((path for path in sorted(file.parent.iterdir()) if path.name.lower() == name.lower()), None)
+        return folders.inside(exact, file)
+    alike = (path for path in sorted(file.parent.iterdir()) if path.name.lower() == name.lower())
+    return next((folders.inside(path, file) for path in alike), None)
 
 
 def _lines(file: Path) -> Iterator[list[Token]]:
@@ -61,6 +63,7 @@ class Preprocessor:
         self.macros: dict[str, list[Token] | None] = {}
         self._holds = holds
         self._seen: set[Path] = set()
+        self._expanded = 0
 
     def read(self, file: Path) -> list[Token]:
         if file in self._seen:
@@ -121,9 +124,10 @@ class Preprocessor:
             if (body := self.macros.get(token.text)) is None or token.text in active:
                 result.append(token)
                 continue
-            result += self.expanded([token._replace(text=each.text) for each in body], (*active, token.text))
-            if len(result) > len(tokens) + _MOST_EXPANDED_TOKENS:
-                raise token.error(f"a macro expands to more than {_MOST_EXPANDED_TOKENS} tokens")
+            self._expanded += len(body) + 1
+            if self._expanded > MOST_EXPANDED_TOKENS:
+                raise token.error(f"its macros expand past the limit of {MOST_EXPANDED_TOKENS} tokens")
+            result += self.expanded([Token(each.text, token.file, token.line) for each in body], (*active, token.text))
         return result
 
 

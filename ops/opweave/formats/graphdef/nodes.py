@@ -6,6 +6,7 @@ from typing import Any
 from opweave.errors import ModelError, one_line
 from opweave.formats.graphdef import schema
 from opweave.graph.ir import Graph, Node, Value, node_label
+from opweave.graph.limits import Claims
 from opweave.graph.registry import find_op
 from opweave.passes.dataflow import Role, Vertex
 
@@ -46,16 +47,21 @@ _TYPE_LISTS = {
     **dict.fromkeys(("If", "StatelessIf", "PartitionedCall", "StatefulPartitionedCall"), "Tout"),
     "ShapeN": "N",
 }
-_MOST_OUTPUTS = 1 << 16
 # Until this version of the format, a placeholder with an empty shape could have any shape.
 _LAST_WITHOUT_SCALARS = 21
 
 
 class Nodes:
     def __init__(
-        self, protos: Iterable[Any], arguments: Mapping[str, Value], function: Callable[[str], Graph], producer: int
+        self,
+        protos: Iterable[Any],
+        arguments: Mapping[str, Value],
+        function: Callable[[str], Graph],
+        producer: int,
+        claims: Claims,
     ) -> None:
         self._arguments, self._function, self._producer = arguments, function, producer
+        self._claims = claims
         self._by_name: dict[str, Vertex] = {}
         for proto in protos:
             if proto.name in self._by_name:
@@ -85,9 +91,10 @@ class Nodes:
         if len(path) == 2 and names and path[0] not in names:
             return None
         # How many outputs an unknown op has only shows in what is read.
-        if self._by_name[maker].role in ("op", "merge") and index < _MOST_OUTPUTS and (path or node.outputs):
+        if self._by_name[maker].role in ("op", "merge") and (path or node.outputs):
             known = find_op("tf", node.op) is not None or node.op == "Merge"
             if not known or node.op in _OPTIONAL_NAMES:
+                self._claims.ops(max(index + 1 - len(node.outputs), 0))
                 node.outputs += [Value(name=_tensor_name(maker, at)) for at in range(len(node.outputs), index + 1)]
         return node.outputs[index] if index < len(node.outputs) else None
 
@@ -106,8 +113,9 @@ class Nodes:
             if proto.op in _OUTPUT_NAMES
             else count
         )
-        if not 0 <= count <= _MOST_OUTPUTS:
+        if count < 0:
             raise ValueError(f"it has {count} outputs")
+        self._claims.ops(max(count - 1, 0))
         outputs = [Value(name=_tensor_name(proto.name, index)) for index in range(count)]
         node = Node("tf", proto.op, [], [*outputs], attributes, node_label("tf", proto.op, proto.name))
         vertex = Vertex(node, proto.name, _ROLES.get(proto.op, "op"), attributes.get("frame_name", ""))
@@ -118,7 +126,7 @@ class Nodes:
             if proto.attr["dtype"].type == schema.RESOURCE:
                 vertex.role, node.op = "op", "VarHandleOp"
         elif proto.op == "Const" and schema.dtype_of(proto.attr["value"].tensor.dtype) is not None:
-            array = outputs[0].const = schema.array_of(proto.attr["value"].tensor)
+            array = outputs[0].const = schema.array_of(proto.attr["value"].tensor, proto.name, self._claims)
             vertex.role, outputs[0].dtype, outputs[0].shape = "constant", array.dtype, array.shape
         return vertex
 

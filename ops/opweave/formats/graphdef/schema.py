@@ -8,8 +8,8 @@ import numpy as np
 from google.protobuf.message_factory import GetMessageClass
 
 from opweave.descriptors import private_pool
+from opweave.graph.limits import Claims
 from opweave.graph.types import Array, DType, Shape
-from opweave.kernels.limits import MOST_ELEMENTS
 
 GraphMessage: Any = GetMessageClass(
     private_pool("opweave.formats.graphdef", "graphdef.desc").FindMessageTypeByName("opweave.graphdef.Graph")
@@ -44,13 +44,15 @@ def shape_of(shape: Any) -> Shape | None:
     return None if shape.unknown_rank else tuple(dim.size if dim.size >= 0 else None for dim in shape.dim)
 
 
-def array_of(tensor: Any) -> Array:
+def array_of(tensor: Any, name: str, claims: Claims) -> Array:
     dtype, field = np.dtype(_TYPES[tensor.dtype][0]), _TYPES[tensor.dtype][1]
     shape, listed = [dim.size for dim in tensor.tensor_shape.dim], getattr(tensor, field)
     if content := tensor.tensor_content:
         return np.frombuffer(content, dtype).reshape(shape)
-    if min(shape, default=0) < 0 or math.prod(shape) > MOST_ELEMENTS:
-        raise ValueError(f"its shape {shape} is negative, or passes the limit of {MOST_ELEMENTS} elements")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"its shape {shape} is negative")
+    if math.prod(shape) > len(listed):
+        claims.unstored(name, shape)
     if dtype.hasobject:
         values = np.array([text.decode(errors="replace") for text in listed] or [""], object)
     elif field == "half_val":

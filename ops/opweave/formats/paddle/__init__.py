@@ -20,16 +20,9 @@ _OPTIONAL_OFFSETS = helper.make_optional_type_proto(helper.make_tensor_type_prot
 
 
 def read(file: Path, selection: Selection) -> SourceModel:
-    try:
-        if selection.signature is not None:
-            raise ModelError(f"there is no signature '{selection.signature}'; a Paddle model has none")
-        return _source_model(_program(file), selection.outputs)
-    except DamageError as error:
-        raise ModelError(f"{file} is truncated or damaged: {error}") from error
-    except UnknownTensorError:
-        raise
-    except ModelError as error:
-        raise ModelError(f"{file.name}: {error}") from error
+    if selection.signature is not None:
+        raise ModelError(f"there is no signature '{selection.signature}'; a Paddle model has none")
+    return _source_model(_program(file), selection.outputs)
 
 
 def _program(file: Path) -> Program:

@@ -13,12 +13,12 @@ from opweave.errors import ModelError
 from opweave.formats.flatbuffer import DamageError
 from opweave.formats.paddle.program import Block, Op, Program, Variable
 from opweave.graph.ir import Graph, Node, Value, node_label
+from opweave.graph.limits import Claims, check_nesting
 from opweave.kernels.lod import pack
 
 _KERNEL = "__@kernel_type_attr@__"
 # Inputs that inference has no use for.
 _UNUSED = {"MomentumTensor", "InState", "InAccum", "Iter", "Seed", "ZeroPoint", "DropoutStateIn"}
-_MOST_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Translator:
         self.fetched: dict[int, tuple[str, Held]] = {}
         self.uses = Uses()
         self._program, self._fed, self._open = program, fed, [program.blocks[0]]
-        self._any_rank = _indifferent_to_rank(program)
+        self._any_rank, self._claims = _indifferent_to_rank(program), Claims()
 
     def run(self, block: Block) -> None:
         special = {
@@ -183,13 +183,15 @@ class Translator:
 
     def _block(self, op: Op) -> Block:
         index: int = op.attributes["sub_block"]
-        if not 0 < index < len(self._program.blocks) or len(self._open) > _MOST_DEPTH:
-            raise DamageError(f"its block {index} is missing, or nested more than {_MOST_DEPTH} deep")
+        if not 0 < index < len(self._program.blocks):
+            raise DamageError(f"its block {index} is missing")
+        check_nesting(len(self._open))
         return self._program.blocks[index]
 
     def _subgraph(self, op: Op) -> None:
         """The part of a model that `opt` set aside for an accelerator still has its ops."""
         self._open.append(self._block(op))
+        self._claims.ops(len(self._open[-1].ops))
         self.run(self._open[-1])
         self._open.pop()
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from opweave.dialects.paddle.schema import DTYPES
 from opweave.errors import ModelError
+from opweave.formats import folders
 from opweave.formats.flatbuffer import DamageError, Table
 from opweave.formats.paddle.program import TENSOR_ARRAY, Block, Cursor, Op, Program, Variable, as_tensor
 from opweave.graph.types import Array
@@ -18,10 +19,9 @@ _OLD_TYPES = (*range(7), 19, 20, 21, *range(7, 16), 17, 18)
 
 def read_program(file: Path, content: bytes) -> Program:
     cursor = Cursor(content)
-    weights = file.with_name("param.nb")
     # The two-file form has no header. Its count of blocks comes first, where a header has the text of a version.
     if file.name.lower() == "__model__.nb" and content[2:8] == bytes(6):
-        program = _old_program(cursor)
+        program, weights = _old_program(cursor), folders.inside(file.with_name("param.nb"), file)
         if program.stored() and not weights.exists():
             raise ModelError(f"its weights are missing: there is no '{weights.name}' beside it")
         program.weights = dict(Cursor(weights.read_bytes()).each(_old_weight)) if weights.exists() else {}

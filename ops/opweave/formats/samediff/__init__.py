@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from opweave.dialects.nd4j.arguments import DTYPES
-from opweave.errors import ModelError, UnknownTensorError
+from opweave.errors import ModelError
 from opweave.formats import Selection, SourceModel
 from opweave.formats.flatbuffer import DamageError, Table
 from opweave.formats.samediff import names
 from opweave.formats.samediff.arrays import array_of
 from opweave.graph.ir import Node, Value, node_label
+from opweave.graph.limits import Claims
 from opweave.passes.dataflow import Dataflow, Vertex
 
 _RESULT, _PLACEHOLDER = 2, 3
-_MOST_OUTPUTS = 1 << 16
 _WITHOUT_MEANING = ("Assert", "noop", "create_list")
 """Ops whose results are never outputs by default."""
 
@@ -33,10 +33,6 @@ def read(file: Path, selection: Selection) -> SourceModel:
             idle = {value for v in vertices if v.node.op in _WITHOUT_MEANING for value in v.node.results}
             outputs = {name: value for name, value in outputs.items() if value not in idle}
         return SourceModel(flow.model_graph(outputs), advice=_advice)
-    except UnknownTensorError:
-        raise
-    except ModelError as error:
-        raise ModelError(f"{file.name}: {error}") from error
     except ValueError as error:
         raise ModelError(f"{file} is truncated or damaged, or is not a SameDiff graph: {error}") from error
 
@@ -55,8 +51,7 @@ def _vertices(graph: Table) -> tuple[list[Vertex], dict[str, Value]]:
     counts: dict[int, int] = defaultdict(int)
     for maker, index in values:
         counts[maker] = max(counts[maker], index + 1)
-    if max(counts.values()) > _MOST_OUTPUTS:
-        raise DamageError(f"a node has more than {_MOST_OUTPUTS} outputs")
+    Claims().ops(sum(max(count - 1, 0) for count in counts.values()))
     vertices = []
     for table in nodes:
         maker = table.number(0, "i")

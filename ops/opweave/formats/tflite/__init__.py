@@ -16,19 +16,8 @@ _DEFAULT_SIGNATURE = "serving_default"
 
 def read(file: Path, selection: Selection) -> SourceModel:
     content = file.read_bytes()
-    try:
-        if content[4:8] not in (b"TFL3", b"CIR0"):
-            raise DamageError("it lacks the identifier TFL3 or CIR0")
-        return _source_model(content, selection)
-    except DamageError as error:
-        raise ModelError(f"{file} is truncated or damaged: {error}") from error
-    except UnknownTensorError:
-        raise
-    except ModelError as error:
-        raise ModelError(f"{file.name}: {error}") from error
-
-
-def _source_model(content: bytes, selection: Selection) -> SourceModel:
+    if content[4:8] not in (b"TFL3", b"CIR0"):
+        raise DamageError("it lacks the identifier TFL3 or CIR0")
     model = Table(memoryview(content))
     reader = SubgraphReader(memoryview(content), model, circle=content[4:8] == b"CIR0")
     signature = _signature(model.tables(7), selection.signature)

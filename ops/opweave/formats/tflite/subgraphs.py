@@ -16,12 +16,11 @@ from opweave.formats import State
 from opweave.formats.flatbuffer import DamageError, Table, span
 from opweave.formats.tflite import schema, tensors
 from opweave.graph.ir import Graph, Node, Value, node_label
+from opweave.graph.limits import Claims, check_nesting
 from opweave.graph.registry import find_op
 from opweave.graph.types import Array
 
 DOMAIN = "tflite"
-MOST_NESTING = 16
-MOST_NODES = 200_000
 _RECURRENT = ("LSTM", "RNN", "SVDF")
 
 
@@ -63,7 +62,7 @@ class SubgraphReader:
         self._variables: dict[str, Value] = {}
         self._initial: dict[str, Value] = {}
         self._tables: dict[str, list[Value | None]] = {}
-        self._depth = self._node_count = 0
+        self._depth, self._claims = 0, Claims()
 
     @property
     def state(self) -> list[State]:
@@ -77,7 +76,7 @@ class SubgraphReader:
 
     def read(self, scope: Scope, index: int) -> Value:
         if index not in scope.values:
-            value = tensors.constant(scope.tensor(index), scope.name(index), self.buffers)
+            value = tensors.constant(scope.tensor(index), scope.name(index), self.buffers, self._claims)
             if value is None:
                 raise DamageError(f"the tensor '{scope.name(index)}' has no data, and no op writes it before its use")
             scope.values[index] = value
@@ -86,9 +85,9 @@ class SubgraphReader:
     def run(self, scope: Scope) -> list[Value]:
         """Add the subgraph's nodes to the scope, whose inputs are set, and give its outputs."""
         operators = scope.table.tables(3)
-        self._depth, self._node_count = self._depth + 1, self._node_count + len(operators)
-        if self._depth > MOST_NESTING or self._node_count > MOST_NODES:
-            raise ModelError(f"its subgraphs nest more than {MOST_NESTING} deep, or have over {MOST_NODES} ops")
+        check_nesting(self._depth)
+        self._claims.ops(len(operators) if self._depth else 0)
+        self._depth += 1
         for operator in operators:
             self._operator(scope, operator)
         self._depth -= 1

@@ -11,10 +11,9 @@ from opweave.errors import ModelError
 from opweave.formats.flatbuffer import DamageError, Table, span
 from opweave.formats.tflite.schema import TYPE_NAMES
 from opweave.graph.ir import Value
+from opweave.graph.limits import Claims
 from opweave.graph.types import Array, DType, Quantization, Shape
 
-MOST_UNSTORED_ELEMENTS = 1 << 28
-"""Sparse weights and state take memory that the file's size does not bound."""
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _HELD_AS = {"int4": "int8", "int2": "int8", "uint4": "uint8", "string": "object"}
 # Stands in for the scale 0 of a channel whose weights are all zero. The product of two still fits float32.
@@ -58,7 +57,7 @@ def described(tensor: Table, name: str) -> Value:
     return Value(dtype, shape or None, quantization=_quantization(tensor, dtype, name), name=name)
 
 
-def constant(tensor: Table, name: str, buffers: Sequence[Array]) -> Value | None:
+def constant(tensor: Table, name: str, buffers: Sequence[Array], claims: Claims) -> Value | None:
     """The tensor as the file stores it, or None if it gets its value at run time."""
     if tensor.number(10, "B"):
         raise ModelError(f"the tensor '{name}' is compressed or kept in another file; export with plain weights")
@@ -69,10 +68,10 @@ def constant(tensor: Table, name: str, buffers: Sequence[Array]) -> Value | None
     shape, sparsity = stored_shape(tensor), tensor.table(6)
     if value.dtype is None or not (content.size or sparsity or is_variable(tensor) or 0 in shape):
         return None
-    if (sparsity or not content.size) and math.prod(shape) > MOST_UNSTORED_ELEMENTS:
-        raise ModelError(f"the tensor '{name}' would unpack to more than {MOST_UNSTORED_ELEMENTS} elements")
+    if (sparsity or not content.size) and 0 not in shape:
+        claims.unstored(name, shape)
     if sparsity:
-        positions = _sparse_positions(sparsity, shape, name)
+        positions = _sparse_positions(sparsity, shape, name, content.size)
         value.const = np.zeros(shape, value.dtype)
         value.const.put(positions, _elements(tensor, value, content, len(positions)))
     elif content.size:
@@ -132,7 +131,7 @@ def _quantization(tensor: Table, dtype: DType, name: str) -> Quantization | None
         raise DamageError(f"in the tensor '{name}', {error}") from error
 
 
-def _sparse_positions(sparsity: Table, shape: tuple[int, ...], name: str) -> Array:
+def _sparse_positions(sparsity: Table, shape: tuple[int, ...], name: str, stored_bytes: int) -> Array:
     """Where each stored element goes in the flat dense tensor.
 
     The elements are the leaves of a tree with one level for each axis, then one for each axis of a block. A level is
@@ -154,6 +153,9 @@ def _sparse_positions(sparsity: Table, shape: tuple[int, ...], name: str) -> Arr
     positions = np.zeros(1, np.int64)
     for axis, level in zip(order, levels, strict=True):
         if level.number(0, "B") == 0:
+            # Each position needs a stored element, or else an index on a later level.
+            if len(positions) * sizes[axis] > 4 * (stored_bytes + sparsity.file_size):
+                raise damage
             positions = (positions[:, None] + np.arange(sizes[axis]) * strides[axis]).ravel()
             continue
         counts, children = np.diff(_index_vector(level, 2)), _index_vector(level, 4)

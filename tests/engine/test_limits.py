@@ -1,0 +1,196 @@
+"""Small files that claim much. Each is loaded in one child process, under a cap on memory and CPU time."""
+
+import json
+import re
+import subprocess
+import sys
+
+import flatbuffers
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import opweave
+from tests.support import nd4j, ovx, paddle_models, tflite
+from tests.support.graphdef import X, text_node
+from tests.support.models import parse, with_header
+
+CHILD = """
+import json, resource, sys, time
+resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+import opweave
+for path in sys.argv[1:]:
+    try:
+        opweave.load(path, threads=1)
+        print(json.dumps("it loaded"), flush=True)
+    except opweave.ModelError as error:
+        print(json.dumps(str(error)), flush=True)
+"""
+ELEMENTS, NESTING, OPS = "limit of 268435456 elements", "limit of 30", "limit of 200000 ops"
+HUGE = [1 << 20, 1 << 20]
+
+
+def saved(file, content):
+    file.write_bytes(content.encode() if isinstance(content, str) else content.SerializeToString())
+    return file
+
+
+def onnx_weight(folder, op, sparse):
+    model = parse(f"g (float[1] x) => (y) {{ y = {op}(x, w) }}")
+    if sparse:
+        parts = numpy_helper.from_array(np.float32([1]), "w"), numpy_helper.from_array(np.int64([0]))
+        model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, HUGE))
+    else:
+        model.graph.initializer.add(name="w", data_type=onnx.TensorProto.FLOAT, dims=HUGE, raw_data=b"1234")
+    return saved(folder / "m.onnx", model)
+
+
+def nested_ifs(depth):
+    body = "y0 = Neg(x)"
+    for n in range(depth):
+        other = f"else_branch = e{n} () => (float[1] z{n}) {{ z{n} = Abs(x) }}"
+        body = f"y{n + 1} = If(c) <then_branch = t{n} () => (float[1] y{n}) {{ {body} }}, {other}>"
+    return f"g (float[1] x) => (float[1] y{depth}) {{ c = Cast <to = 9> (x)  {body} }}"
+
+
+def doubling_functions(depth):
+    header = '<domain: "test", opset_import: ["": 21, "test": 1]>'
+    calls = [f"{header} f{n} (x) => (y) {{ a = test.f{n + 1}(x)  y = test.f{n + 1}(a) }}" for n in range(depth)]
+    return " ".join(
+        ["g (float[1] x) => (y) { y = test.f0(x) }", *calls, f"{header} f{depth} (x) => (y) {{ y = Neg(x) }}"]
+    )
+
+
+def tf_functions(folder, depth, calls):
+    def call(name, given, n):
+        return text_node(name, "PartitionedCall", given, f=f'func {{ name: "f{n}" }}', Tout="list { type: DT_FLOAT }")
+
+    def function(n):
+        nodes = [call(f"c{at}", "x", n + 1) for at in range(calls)] if n < depth else [text_node("c0", "Neg", "x")]
+        inputs = [f"c{at}:output:0" for at in range(len(nodes))]
+        body = "".join([*nodes, text_node("y", "AddN", *inputs)]).replace("node {", "node_def {")
+        signature = f'signature {{ name: "f{n}" input_arg {{ name: "x" }} output_arg {{ name: "y" }} }}'
+        return f'function {{ {signature} {body} ret {{ key: "y" value: "y:sum:0" }} }}'
+
+    return saved(folder / "m.pbtxt", f"{X}{call('y', 'x', 0)} library {{ {''.join(map(function, range(depth + 1)))} }}")
+
+
+def tf_fills(folder):
+    """Each is within the limit, and together they are not."""
+    fill = "tensor { dtype: DT_INT8 tensor_shape { dim { size: 100000000 } } int_val: 1 }"
+    return saved(folder / "m.pbtxt", "".join(text_node(f"c{n}", "Const", value=fill) for n in range(99)))
+
+
+def tf_switches(folder):
+    chain = [text_node(f"s{n + 1}", "Switch", f"s{n}", "s0") for n in range(40)]
+    return saved(folder / "m.pbtxt", "".join([text_node("s0", "Placeholder", dtype="type: DT_BOOL"), *chain]))
+
+
+def tflite_aliases(folder):
+    """Each of its 20,000 op codes is the same table, with the same long name."""
+    builder = flatbuffers.Builder()
+    name = builder.CreateString("a" * 1_000_000)
+    builder.StartObject(4)
+    builder.PrependInt8Slot(0, 32, 0)
+    builder.PrependUOffsetTRelativeSlot(1, name, 0)
+    code = builder.EndObject()
+    builder.StartVector(4, 20_000, 4)
+    for _ in range(20_000):
+        builder.PrependUOffsetTRelative(code)
+    codes = builder.EndVector()
+    builder.StartObject(2)
+    builder.PrependUOffsetTRelativeSlot(1, codes, 0)
+    builder.Finish(builder.EndObject(), b"TFL3")
+    (folder / "m.tflite").write_bytes(builder.Output())
+    return folder
+
+
+def tflite_tensor(folder, weight):
+    x, y = tflite.Tensor(np.float32, [1]), tflite.Tensor(np.float32, [1])
+    return tflite.save(folder / "m.tflite", tflite.Subgraph([x], [y], [tflite.Op("ADD", [x, weight], [y])]))
+
+
+def paddle_weight(folder):
+    ops, weights = [paddle_models.op("elementwise_add", "X=x Y=w", "Out=y")], {"w": np.float32([1])}
+    paddle_models.save(folder, {"x": ("f4", [1])}, ops, ["y"], weights)
+    described = paddle_models.message("Tensor", dtype=5, dims=HUGE).SerializeToString()
+    (folder / "w").write_bytes(bytes(16) + len(described).to_bytes(4, "little") + described + bytes(4))
+    return folder
+
+
+def paddle_blocks(folder, depth, uses):
+    paddle_models.save(folder, {"x": ("f4", [1])}, [paddle_models.op("subgraph", "", "", sub_block=1)], ["x"])
+    program = paddle_models.message("Program").FromString((folder / "__model__").read_bytes())
+    for index in range(1, depth + 1):
+        program.blocks.add(ops=[paddle_models.op("subgraph", "", "", sub_block=index + 1)] * uses * (index < depth))
+    return saved(folder / "__model__", program)
+
+
+def samediff_weight(folder):
+    file = nd4j.save_samediff(folder / "m.fb", {}, {"w": np.ones(777, np.float32)}, nd4j.node("y", (1, 3), "w"))
+    file.write_bytes(file.read_bytes().replace(np.int64([1, 777]).tobytes(), np.int64([1, 1 << 40]).tobytes()))
+    return file
+
+
+def acuity(folder, old, new):
+    x, y = ovx.Tensor(np.float32, (7,)), ovx.Tensor(np.float32, (7,))
+    file = ovx.save_export(folder, [x], [y], [ovx.Op("ADD", [x, ovx.const(np.ones(7, np.float32))], [y])])
+    file.write_text(file.read_text().replace(old, new))
+    return file
+
+
+MACROS = "".join(f"\n#define M{n} M{n + 1} M{n + 1}" for n in range(40)) + "\n#define M40\nM0 return graph;"
+CLAIMS = {
+    "onnx dense": (lambda f: onnx_weight(f, "Add", sparse=False), "damaged.*1048576"),
+    "onnx sparse": (lambda f: onnx_weight(f, "Add", sparse=True), ELEMENTS),
+    "mixed dense": (lambda f: onnx_weight(f, "mir.add", sparse=False), "damaged.*1048576"),
+    "mixed sparse": (lambda f: onnx_weight(f, "mir.add", sparse=True), ELEMENTS),
+    "onnx nesting": (lambda f: saved(f / "m.onnx", parse(nested_ifs(31))), NESTING),
+    "onnxtxt nesting": (lambda f: saved(f / "m.onnxtxt", with_header(nested_ifs(40))), NESTING),
+    "onnx functions": (lambda f: saved(f / "m.onnx", parse(doubling_functions(25))), OPS),
+    "onnxtxt functions": (lambda f: saved(f / "m.onnxtxt", with_header(doubling_functions(25))), OPS),
+    "onnx calls": (lambda f: saved(f / "m.onnx", parse(doubling_functions(2000))), NESTING),
+    "graphdef fills": (tf_fills, ELEMENTS),
+    "graphdef functions": (lambda f: tf_functions(f, 25, 2), OPS),
+    "graphdef calls": (lambda f: tf_functions(f, 40, 1), NESTING),
+    "graphdef switches": (tf_switches, NESTING),
+    "graphdef results": (lambda f: saved(f / "m.pbtxt", X + text_node("y", "Unpack", "x", num="i: 9999999999")), OPS),
+    "tflite aliases": (tflite_aliases, "limit of 16 times"),
+    "tflite state": (
+        lambda f: tflite_tensor(f, tflite.Tensor(np.float32, HUGE, fields={"isVariable": True})),
+        ELEMENTS,
+    ),
+    "tflite dense": (lambda f: tflite_tensor(f, tflite.Tensor(np.float32, HUGE, np.float32([1]))), "buffer has 4"),
+    "paddle weight": (paddle_weight, "needs 4398046511104 bytes"),
+    "paddle nesting": (lambda f: paddle_blocks(f, 40, 1), NESTING),
+    "paddle blocks": (lambda f: paddle_blocks(f, 20, 9), OPS),
+    "samediff weight": (samediff_weight, "has 777 elements"),
+    "acuity weight": (lambda f: acuity(f, "size[0] = 7", "size[0] = 1 << 40"), "needs 4398046511104 bytes"),
+    "acuity macros": (lambda f: acuity(f, "return graph;", MACROS), "limit of 1000000 tokens"),
+    "acuity squares": (lambda f: acuity(f, "return graph;", "int a = 3;" + "a = a * a;" * 99), "64 bits"),
+    "acuity index": (lambda f: acuity(f, "input.tensors[1]", "input.tensors[999999999]"), "limit of 4096"),
+}
+
+
+@pytest.fixture(scope="module")
+def verdicts(tmp_path_factory):
+    paths = [make(tmp_path_factory.mktemp("claim")) for make, _ in CLAIMS.values()]
+    done = subprocess.run([sys.executable, "-c", CHILD, *paths], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return dict(zip(CLAIMS, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_a_claim_is_refused_by_name_under_a_cap(verdicts, name):
+    assert re.search(CLAIMS[name][1], verdicts[name])
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_nesting_up_to_the_limit_runs(load_text, binary):
+    assert load_text(nested_ifs(30), binary=binary).run({"x": [2.0]})["y30"] == -2
+
+
+def test_functions_within_the_limit_run(tmp_path):
+    assert opweave.load(tf_functions(tmp_path, 4, 2)).run({"x": [1.0]})["y"] == -16
