@@ -1,14 +1,16 @@
 """config.pbtxt: reading it, and pointing at a line of it."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from google.protobuf import json_format, text_format
 
 from opweave import ModelError
 from opweave.errors import one_line
+from opweave.formats import folders
 from opweave_server.protocol.messages import Message, message_class
 from opweave_server.repository.discovery import CONFIG_FILE
 
@@ -60,9 +62,12 @@ class Config:
 
     def file(self, field: str, name: str, near: str = "") -> Path:
         """A file that the config names, which must be inside the model's folder."""
-        if self.folder is None or PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        if self.folder is None or not folders.is_plain_relative(name):
             raise self.error(field, f"'{name}' is outside the model's folder", near)
-        if not (self.folder / name).is_file():
+        if folders.leads_outside(self.folder / name, self.folder, self.folder / CONFIG_FILE):
+            raise self.error(field, f"'{name}' {folders.LEADS_OUTSIDE}", near)
+        # Unlike Path's, this takes a name that is too long for a missing file.
+        if not os.path.isfile(self.folder / name):  # noqa: PTH113
             raise self.error(field, f"there is no file '{name}'", near)
         return self.folder / name
 
@@ -78,6 +83,8 @@ def read_config(folder: Path | None) -> Config:
         text_format.Merge(text, message)
     except text_format.ParseError as error:
         raise ModelError(f"{file}:{one_line(error).replace(' : ', ': ', 1)}") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{file} is not a valid config: {one_line(error)}") from None
     return _config(message, folder, str(file), text)
 
 

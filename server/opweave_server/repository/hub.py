@@ -1,47 +1,50 @@
 """`hf://OWNER/REPO[@REVISION]/FILE`: a model from the Hugging Face hub, through its own cache."""
 
+import os
 import posixpath
-import re
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote
 
 from opweave import ModelError
 from opweave.errors import one_line
-from opweave.formats import ONNX, identify, is_model_file, onnx_outline
+from opweave.formats import ONNX, identify, is_model_file, onnx_outline, weights_name
 from opweave_server.repository.discovery import Found
 
 PREFIX = "hf://"
 TOKENIZER_FILE = "tokenizer.json"
-_ADDRESS = re.compile(r"hf://([^/@]+/([^/@]+))(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
 
 
 def download(address: str) -> Found:
     """The model, named after its repository. With no network, what the cache has is used."""
-    from huggingface_hub import errors, hf_hub_download
+    # Read once, at the import. Otherwise the library makes a request of its own, and reports who runs it.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import errors, hf_hub_download, parse_hf_uri
 
-    parts = _ADDRESS.fullmatch(address)
-    if parts is None:
-        raise ModelError(f"{address} is not of the form hf://OWNER/REPO[@REVISION]/FILE")
-    repository, name, revision, filename = parts[1], parts[2], parts[3] and unquote(parts[3]), parts[4] or ""
     try:
-        if not filename or filename.endswith("/"):
+        place = parse_hf_uri(address.rstrip("/"))
+    except errors.HfUriError:
+        place = None
+    if place is None or place.type != "model":
+        raise ModelError(f"{address} is not of the form hf://OWNER/REPO[@REVISION]/FILE, for a model's repository")
+    repository, revision, filename = place.id, place.revision, place.path_in_repo
+    try:
+        if not filename or address.endswith("/"):
             raise ModelError(f"{address} names no file. {_candidates(repository, revision)}")
         try:
             file = Path(hf_hub_download(repository, filename, revision=revision))
         except errors.RemoteEntryNotFoundError:
             raise ModelError(f"{address} does not exist. {_candidates(repository, revision)}") from None
         # The weights must come from the same commit, even if the branch moves meanwhile.
-        commit = file.parents[filename.count("/")].name
-        for location in (
-            onnx_outline.external_locations(onnx_outline.read(file), file) if identify(file) is ONNX else ()
-        ):
+        commit, kind = file.parents[filename.count("/")].name, identify(file)
+        for location in onnx_outline.external_locations(onnx_outline.read(file), file) if kind is ONNX else ():
             hf_hub_download(repository, posixpath.normpath(posixpath.join(filename, "..", location)), revision=commit)
+        if kind.name.startswith("paddle"):
+            _download_if_there(repository, commit, posixpath.join(posixpath.dirname(filename), weights_name(file)))
         for location in tokenizer_names(filename):
             # Most models have none, and any model is of use without.
             with suppress(errors.EntryNotFoundError, errors.HfHubHTTPError):
-                hf_hub_download(repository, location, revision=commit)
-                break
+                if _download_if_there(repository, commit, location):
+                    break
     except ModelError:
         raise
     except errors.GatedRepoError:
@@ -52,7 +55,20 @@ def download(address: str) -> Found:
         raise ModelError(f"{repository} has no revision '{revision}'") from None
     except Exception as error:
         raise ModelError(f"cannot download {address}: {one_line(error)}") from error
-    return Found(name, {1: file})
+    return Found(posixpath.basename(repository), {1: file})
+
+
+def _download_if_there(repository: str, commit: str, filename: str) -> bool:
+    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
+
+    # `hf_hub_download` notes a missing file, and asks for it again all the same: with no network, through all retries.
+    if try_to_load_from_cache(repository, filename, revision=commit) is _CACHED_NO_EXIST:
+        return False
+    try:
+        hf_hub_download(repository, filename, revision=commit)
+    except errors.RemoteEntryNotFoundError:
+        return False
+    return True
 
 
 def tokenizer_names(model_file: str) -> list[str]:

@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from opweave import Array, TensorSpec
+from opweave.graph.limits import MOST_UNSTORED_ELEMENTS
 from opweave.model import Variable
 from opweave_server.protocol.binary import read_binary
 from opweave_server.protocol.datatypes import configured_datatype, dtype_of
 from opweave_server.protocol.errors import Refusal
 from opweave_server.protocol.messages import Message, enum_name
-from opweave_server.protocol.signature import Incoming, Port
+from opweave_server.protocol.signature import MOST_AXES, Incoming, Port
 from opweave_server.repository.config import Config
 from opweave_server.scheduling.policy import DEFAULT_MAX_BATCH_SIZE, DEFAULT_QUEUE_SIZE, Policy, QueuePolicy
 from opweave_server.scheduling.sequences import Control, SequencePolicy
@@ -141,6 +142,9 @@ def configured_tensor(
     """Zeros of the entry's type, or the contents of a file in the binary layout."""
     if not entry.data_type or min(dims, default=0) < 0:
         raise config.error(field, f"'{name}' needs a data_type, and dims with no free size", name)
+    if len(dims) > MOST_AXES or math.prod(max(size, 1) for size in dims) > MOST_UNSTORED_ELEMENTS:
+        limits = f"{MOST_AXES} axes or {MOST_UNSTORED_ELEMENTS} elements"
+        raise config.error(field, f"'{name}' has the shape {list(dims)}, which passes the limit of {limits}", name)
     datatype = configured_datatype(entry)
     if file is None:
         return np.full(dims, b"" if datatype == "BYTES" else 0, dtype_of(datatype))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opweave import TensorSpec
+from opweave.formats import folders
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.signature import Port
 from opweave_server.repository.config import Config
@@ -26,6 +27,8 @@ def tokenizing(config: Config, inputs: Sequence[TensorSpec], places: Sequence[Pa
         problem = "does not go with sequence_batching"
     elif file is None:
         problem = "needs a tokenizer.json beside the model"
+    elif all(folders.leads_outside(file, home) for home in (file.parent, config.folder or file.parent)):
+        problem = f"needs a tokenizer, and {file} {folders.LEADS_OUTSIDE}"
     else:
         return _checked(config, file, tokens, given)
     if given:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from opweave import Array, ModelError
+from opweave.graph.limits import MOST_UNSTORED_ELEMENTS
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.datatypes import configured_datatype
 from opweave_server.protocol.errors import Refusal
@@ -42,11 +43,15 @@ def _warmup_input(config: Config, sample: Message, name: str) -> Array:
     entry = sample.inputs[name]
     file = f"warmup/{entry.input_data_file}" if entry.input_data_file else None
     row = policies.configured_tensor(config, "model_warmup.inputs", name, entry, entry.dims, file)
+    rows = sample.batch_size or 1
+    if config.max_batch_size and rows * row.size > MOST_UNSTORED_ELEMENTS:
+        problem = f"{rows} rows of '{name}' pass the limit of {MOST_UNSTORED_ELEMENTS} elements"
+        raise config.error("model_warmup.batch_size", problem, sample.name)
     if entry.random_data and row.dtype.kind != "O":
         rng = np.random.default_rng(0)
         # Integers are often indices, so they stay small.
         row = np.asarray(rng.integers(0, 2, row.shape) if row.dtype.kind in "biu" else rng.random(row.shape), row.dtype)
-    return np.stack([row] * (sample.batch_size or 1)) if config.max_batch_size else row
+    return np.repeat(row[None], rows, 0) if config.max_batch_size else row
 
 
 async def verify(pipeline: Pipeline, config: Config, file: Path) -> None:
