@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime as ort
 
 from opweave.runtime.outline import OutlineModel
+from opweave.runtime.pool import session_options
 
 _UINT8_CODE, _INT8_CODE = 2, 3
 
@@ -22,8 +23,6 @@ def signed_weights_saturate() -> bool:
     model.graph.output.add(name="sums")
     for name, code in ("x", _UINT8_CODE), ("weights", _INT8_CODE):
         model.graph.input.add(name=name).type.tensor_type.elem_type = code
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = ort.InferenceSession(model.SerializeToString(), session_options(1), ["CPUExecutionProvider"])
     (sums,) = session.run(None, {"x": np.full((8, 64), 255, np.uint8), "weights": np.full((64, 16), 127, np.int8)})
     return bool((sums != 64 * 255 * 127).any())

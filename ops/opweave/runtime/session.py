@@ -12,7 +12,9 @@ import onnxruntime as ort
 
 from opweave.errors import InputError, ModelError, one_line
 from opweave.graph.types import Array, DType, TensorSpec
+from opweave.runtime.cancel import current
 from opweave.runtime.outline import Outline, OutlineModel
+from opweave.runtime.pool import session_options
 from opweave.runtime.profile import Profiler
 from opweave.runtime.saturation import signed_weights_saturate
 
@@ -112,14 +114,15 @@ class Session:
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
         try:
-            results: Sequence[Any] = (self._run_converted if self._converts else self._session.run)(outputs, feeds)
+            run = self._run_converted if self._converts else self._session.run
+            results: Sequence[Any] = run(outputs, feeds, current.options)
         except InputError:
             raise
         except Exception as error:
             raise InputError(explain(error)) from error
         return results
 
-    def _run_converted(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
+    def _run_converted(self, outputs: Sequence[str], feeds: Mapping[str, Any], options: Any) -> Sequence[Any]:
         converted = dict(feeds)
         for name in converted.keys() & self._text_inputs:
             converted[name] = _as_text(name, feeds[name])
@@ -127,7 +130,8 @@ class Session:
             bits = np.require(feeds[name], requirements="C").view(f"u{feeds[name].itemsize}")
             converted[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, self._narrow_inputs[name])
         narrow = self._narrow_outputs
-        results = self._session.run([_as_float32(name) if name in narrow else name for name in outputs], converted)
+        names = [_as_float32(name) if name in narrow else name for name in outputs]
+        results = self._session.run(names, converted, options)
         return [r.astype(narrow[name]) if name in narrow else r for name, r in zip(outputs, results, strict=True)]
 
 
@@ -150,8 +154,7 @@ _FAILED_NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' Status Messa
 
 def _open(source: Source, settings: Settings) -> Any:
     _share_one_arena()
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.inter_op_num_threads = settings.threads, 1
+    options = session_options(settings.threads)
     options.log_severity_level = _LOG_ONLY_FATAL
     config = {"session.use_env_allocators": "1", "session.intra_op.allow_spinning": "0"}
     if source.lowered:

@@ -1,16 +1,24 @@
 """Runs a graph's batches, in the shared workers or, if they are very short, on the event loop."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
+from opweave.runtime.cancel import Cancellation
+from opweave_server.protocol.errors import Cancelled
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.merging import Merger, Run, Tensors
 from opweave_server.scheduling.policy import Policy
 from opweave_server.scheduling.scheduler import Scheduler, total_rows
 from opweave_server.scheduling.workers import Workers
+
+# A shorter run gains less from other cores than it takes to wake them.
+_WORTH_HELP_SECONDS = 4e-4
+# A batch that goes on this long after one of its clients has left may be held up by that client's request.
+_PATIENCE_SECONDS = 1
 
 
 class _Execution(NamedTuple):
@@ -20,11 +28,26 @@ class _Execution(NamedTuple):
     ended: float
 
 
+class _Job:
+    """A batch in a worker, and the part of it that is running now."""
+
+    def __init__(self, batch: Sequence[Request]) -> None:
+        self.running = batch, Cancellation()
+
+    def on_abandon(self, gone: Request) -> None:
+        requests, cancellation = self.running
+        if all(request.abandoned for request in requests):
+            cancellation.cancel()
+        elif gone in requests:
+            asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, cancellation.cancel)
+
+
 class Batcher(Scheduler):
     def __init__(self, run: Run, merger: Merger | None, policy: Policy, cost: Cost, workers: Workers) -> None:
         super().__init__(policy, cost)
         self._run, self._merger, self._workers = run, merger, workers
         self._running = 0
+        self._seconds_per_byte = 1.0
 
     def classify(self, request: Request) -> None:
         if self._merger:
@@ -33,32 +56,49 @@ class Batcher(Scheduler):
             request.rows = request.first_size()
 
     def room(self) -> int:
-        free = min(self._workers.free, (self._policy.most_running or self._workers.budget) - self._running)
-        if free <= 0 and self._running:
-            self._workers.when_free(self.dispatch)
-            return 0
-        # A model may always run one batch, even past the budget, so that a slow model starves no other.
-        return 1 if self._cost.inline_rows else max(free, 1)
+        if self._cost.inline_rows and not self._running:
+            return 1
+        allowed = (self._policy.most_running or self._workers.budget) - self._running
+        return allowed and min(allowed, self._workers.room(self._running > 0, self.dispatch))
 
     def launch(self, batch: list[Request]) -> None:
         if self._cost.inline_rows and total_rows(batch) <= self._cost.inline_rows:
-            self._deliver(self._execute(batch))
-        else:
-            self._running += 1
-            self._workers.run(partial(self._execute, batch), self._finish)
+            return self._deliver([self._execute(batch)])
+        self._running += 1
+        job = _Job(batch)
+        for request in batch:
+            request.on_abandon = job.on_abandon
+        is_long = _size(batch) * self._seconds_per_byte > _WORTH_HELP_SECONDS
+        return self._workers.run(partial(self._work, job), partial(self._finish, batch), is_long and not self.depth)
 
     async def close(self) -> None:
         # The stages refer to each other, so the model would otherwise wait for the garbage collector.
         del self._run
 
-    def _finish(self, executions: Sequence[_Execution]) -> None:
+    def _work(self, job: _Job) -> list[_Execution]:
+        """Run a batch. If it fails, its requests run again alone, so that only the faulty one fails."""
+        batch, cancellation = job.running
+        with cancellation:
+            executions = [self._execute(batch)]
+        if len(batch) > 1 and isinstance(executions[0].outcome, Exception):
+            executions.clear()
+            for request in batch:
+                job.running = [request], Cancellation()
+                if request.abandoned:
+                    job.running[1].cancel()
+                executions += self._work(job)
+        return executions
+
+    def _finish(self, batch: Sequence[Request], executions: Sequence[_Execution]) -> None:
         self._running -= 1
+        self._seconds_per_byte = (executions[-1].ended - executions[0].started) / _size(batch)
+        for request in batch:
+            request.on_abandon = None
         # Models that were already waiting for a worker come first.
         self._workers.when_free(self.dispatch)
         self._deliver(executions)
 
-    def _execute(self, batch: Sequence[Request]) -> list[_Execution]:
-        """Run a batch. If it fails, its requests run again alone, so that only the faulty one fails."""
+    def _execute(self, batch: Sequence[Request]) -> _Execution:
         started = perf_counter()
         outcome: Sequence[Tensors] | Exception
         try:
@@ -68,16 +108,25 @@ class Batcher(Scheduler):
             else:
                 outcome = [self._run(batch[0].inputs, outputs)]
         except Exception as error:
-            if len(batch) > 1:
-                return [execution for request in batch for execution in self._execute([request])]
             outcome = error
-        return [_Execution(batch, outcome, started, perf_counter())]
+        return _Execution(batch, outcome, started, perf_counter())
 
     def _deliver(self, executions: Sequence[_Execution]) -> None:
         for requests, outcome, started, ended in executions:
             if isinstance(outcome, Exception):
-                self.outer.fail(requests[0], outcome)
+                self._fail(requests, outcome)
                 continue
             self.pipeline.stats.record_batch(total_rows(requests), ended - started)
             for request, answers in zip(requests, outcome, strict=True):
                 self.outer.succeed(request, answers, started, ended)
+
+    def _fail(self, requests: Sequence[Request], error: Exception) -> None:
+        if len(requests) > 1:
+            # Only a batch that ran on the event loop comes back whole.
+            self._deliver([self._execute([request]) for request in requests])
+        else:
+            self.outer.fail(requests[0], Cancelled("the client has gone") if requests[0].abandoned else error)
+
+
+def _size(batch: Sequence[Request]) -> int:
+    return sum([array.nbytes for request in batch for array in request.inputs.values()]) or 1

@@ -32,14 +32,11 @@ class Preparing(Layer):
         self._dispatch()
 
     def _dispatch(self) -> None:
-        # As with batches, each model may always have one running.
-        while (self._workers.free > 0 or not self._running) and (waiting := self._queue.oldest_group(None)):
+        while (waiting := self._queue.oldest_group(None)) and self._workers.room(self._running > 0, self._dispatch):
             (request,) = self._queue.take(waiting, most_rows=1, most_requests=1)
             self._running += 1
             self._workers.run(partial(self._prepared, request), partial(self._finish, request))
         self.depth = self._queue.depth
-        if self.depth:
-            self._workers.when_free(self._dispatch)
 
     def _prepared(self, request: Request) -> dict[str, Array] | Exception:
         try:
