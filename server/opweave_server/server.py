@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import ipaddress
 import signal
 import socket
 from collections.abc import Callable, Mapping
@@ -9,11 +10,13 @@ from dataclasses import dataclass, field
 
 from opweave import Error
 from opweave_server.grpc.listener import GrpcListener, GrpcSettings
-from opweave_server.http.app import create_app
-from opweave_server.http.listener import HttpListener, metrics_app
+from opweave_server.http.app import create_app, metrics_app
+from opweave_server.http.listener import HttpListener
 from opweave_server.observe.logs import log
 from opweave_server.observe.metrics import Metrics
 from opweave_server.observe.nv_metrics import NvMetrics, OptIn
+from opweave_server.protocol.access import Tls
+from opweave_server.protocol.lifetimes import Lifetimes
 from opweave_server.service import Service
 
 # How long gRPC gets to send the replies that are ready, once no work is left. Idle streams never end by themselves.
@@ -33,13 +36,16 @@ class Address:
 class Network:
     addresses: Mapping[str, Address]
     """Under any of the keys HTTP, gRPC and metrics. Port 0 takes a free one."""
+    tls: Tls | None
+    lifetimes: Lifetimes
     grpc: GrpcSettings = field(default_factory=GrpcSettings)
     metrics: OptIn = field(default_factory=OptIn)
 
 
 class Server:
-    def __init__(self, service: Service, network: Network, drain_seconds: float) -> None:
-        self._service, self._network, self._drain_seconds = service, network, drain_seconds
+    def __init__(self, service: Service, network: Network, drain_delay: float, drain_seconds: float) -> None:
+        self._service, self._network = service, network
+        self._drain_delay, self._drain_seconds = drain_delay, drain_seconds
         self.addresses = dict(network.addresses)
         self._http: list[HttpListener] = []
         self._grpc: GrpcListener | None = None
@@ -60,27 +66,44 @@ class Server:
         stop.clear()
         # A second signal does not wait.
         ends = [asyncio.ensure_future(self._drain()), asyncio.ensure_future(stop.wait())]
-        await asyncio.wait(ends, timeout=self._drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(ends, timeout=self._drain_delay + self._drain_seconds, return_when=asyncio.FIRST_COMPLETED)
         if not ends[0].done():
             log.warning("stopping without waiting any longer for work in flight")
 
     async def _listen(self) -> None:
-        service = self._service
+        service, network = self._service, self._network
         sockets = {name: self._bind(name) for name in self.addresses}
+        self._warn_if_open(sockets)
         if "gRPC" in sockets:
             # grpcio binds for itself, and says little when it cannot. This socket has shown that it can.
             sockets.pop("gRPC").close()
             try:
-                self._grpc = GrpcListener(service, str(self.addresses["gRPC"]), self._network.grpc)
+                self._grpc = GrpcListener(
+                    service, str(self.addresses["gRPC"]), network.tls, network.lifetimes, network.grpc
+                )
             except RuntimeError as error:
                 raise Error(f"cannot listen for gRPC on {self.addresses['gRPC']}") from error
             await self._grpc.start()
         if "HTTP" in sockets:
-            self._http.append(HttpListener(create_app(service), service, sockets["HTTP"]))
+            self._http.append(
+                HttpListener(create_app(service), service, sockets["HTTP"], network.lifetimes, network.tls)
+            )
         if "metrics" in sockets:
             ours = Metrics(service.repository.all_stats, service.repository.unrouted)
             tritons = NvMetrics(service.repository.all_stats, self._network.metrics)
-            self._http.append(HttpListener(metrics_app(ours.text, tritons.text), None, sockets["metrics"]))
+            app = metrics_app(service, ours.text, tritons.text)
+            self._http.append(HttpListener(app, None, sockets["metrics"], network.lifetimes, None))
+
+    def _warn_if_open(self, sockets: Mapping[str, socket.socket]) -> None:
+        tls = {"HTTP": self._network.tls, "gRPC": self._network.grpc.tls or self._network.tls}
+        exposed = [
+            f"{name} on {self.addresses[name]}"
+            for name, secured in tls.items()
+            if name in sockets and not ipaddress.ip_address(sockets[name].getsockname()[0]).is_loopback
+            if not (secured and secured.client_authority)
+        ]
+        if exposed and not self._service.access.keys:
+            log.warning("anyone who can reach %s may use and change this server; see --api-keys", " or ".join(exposed))
 
     def _bind(self, name: str) -> socket.socket:
         address = self.addresses[name]
@@ -101,6 +124,11 @@ class Server:
         on_loaded()
 
     async def _drain(self) -> None:
+        self._service.leaving = True
+        if self._drain_delay:
+            for listener in self._http:
+                listener.turn_clients_away()
+            await asyncio.sleep(self._drain_delay)
         self._service.close()
         self._service.control.stop()
         await self._service.repository.drain()

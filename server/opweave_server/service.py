@@ -7,7 +7,8 @@ from time import perf_counter
 from typing import Any
 
 from opweave_server.observe.logs import LogSettings
-from opweave_server.protocol.errors import BadRequest, Unavailable, shown
+from opweave_server.protocol.access import Access
+from opweave_server.protocol.errors import BadRequest, Refusal, Unavailable, shown
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.request import Request
 from opweave_server.repository.control import Control
@@ -30,11 +31,14 @@ NO_CUDA = "CUDA shared memory is not supported"
 
 
 class Service:
-    def __init__(self, control: Control, logs: LogSettings, max_request_bytes: int, strict_readiness: bool) -> None:
+    def __init__(
+        self, control: Control, logs: LogSettings, access: Access, max_request_bytes: int, strict_readiness: bool
+    ) -> None:
         """With `strict_readiness`, the server is only ready while every model that was asked for is."""
         self.control, self.repository, self.max_request_bytes = control, control.repository, max_request_bytes
         self.regions = self.repository.resources.regions
-        self.started = False
+        self.access = access
+        self.started = self.leaving = False
         self._logs, self._strict = logs, strict_readiness
         self._closed_at: float | None = None
 
@@ -47,10 +51,15 @@ class Service:
     @property
     def ready(self) -> bool:
         broken = self._strict and any(e.failure and not e.serving for e in self.repository.entries.values())
-        return self.started and self._closed_at is None and not broken
+        return self.started and not self.leaving and not broken
+
+    def count(self, refusal: Refusal) -> Refusal:
+        """For a refusal that a transport makes itself."""
+        self.repository.unrouted[refusal.outcome] += 1
+        return refusal
 
     def close(self) -> None:
-        """Turn not ready, and take no new inference."""
+        """Take no new inference."""
         self._closed_at = perf_counter()
 
     def server_metadata(self) -> dict[str, Any]:
@@ -59,7 +68,7 @@ class Service:
     def why_not_ready(self, name: str, version: str) -> str | None:
         if reason := self.repository.why_not_ready(name, version):
             return reason
-        return None if self._closed_at is None else "the server is shutting down"
+        return "the server is shutting down" if self.leaving else None
 
     async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
         found = await self.repository.acquire(name, version)

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import secrets
-import shutil
 import socket
 import subprocess
 
@@ -16,6 +15,7 @@ import tritonclient.grpc.aio
 import tritonclient.http.aio
 from tritonclient.utils import InferenceServerException, shared_memory
 
+from tests.support.certificates import self_signed
 from tests.support.models import assert_same, parse
 from tests.support.server import (
     CLIENTS,
@@ -79,12 +79,7 @@ def test_a_failed_upload_leaves_the_server_ready(root):
 
 
 def test_grpc_over_mutual_tls(root, tmp_path):
-    if not shutil.which("openssl"):
-        unavailable("openssl is not installed")
-    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject]
-    subprocess.run(make, check=True, capture_output=True)
+    certificate, key = self_signed(tmp_path / "server")
     flags = ["--grpc-server-cert", certificate, "--grpc-server-key", key, "--grpc-root-cert", certificate]
     with triton("--model-repository", root, "--grpc-use-ssl-mutual=true", *flags) as server:
         secure = {"ssl": True, "root_certificates": certificate}

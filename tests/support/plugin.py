@@ -1,5 +1,6 @@
 """A user's ops, as `--plugin` loads them."""
 
+import threading
 import time
 from pathlib import Path
 
@@ -69,3 +70,8 @@ def gate(x: Array, *, folder: str) -> Array:
     if (x == 666).any():
         raise ValueError("666 is not allowed")
     return x
+
+
+@test.kernel(returns=like("x", same_shape=True))
+def thread_id(x: Array) -> Array:
+    return np.full_like(x, threading.get_native_id())

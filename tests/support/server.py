@@ -62,7 +62,7 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        found = dict(re.findall(r"^(HTTP|gRPC|metrics) +(?:http://)?([\d.]+:\d+)", self.output, re.MULTILINE))
+        found = dict(re.findall(r"^(HTTP|gRPC|metrics) +(?:https?://)?([\d.]+:\d+)", self.output, re.MULTILINE))
         self.addresses = {name.lower(): address for name, address in found.items()}
 
     @property

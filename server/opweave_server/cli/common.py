@@ -34,6 +34,13 @@ class Size(click.ParamType[int]):
         return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " kmgt".index(parts[2] or " "))
 
 
+def server_option(flag: str, help: str, **settings: Any) -> Decorator:
+    """An option that is also a variable."""
+    variable = "OPWEAVE_" + flag.removeprefix("--").replace("-", "_").upper()
+    settings.setdefault("show_default", True)
+    return click.option(flag, help=help, envvar=variable, **settings)
+
+
 def comma_separated(ctx: click.Context, param: click.Parameter, value: str | None) -> list[str] | None:
     return [item.strip() for item in value.split(",")] if value else None
 

@@ -18,6 +18,7 @@ from opweave.runtime.session import Settings, resolve_providers
 from opweave_server.cli.common import echo_table, warn_if_no_c
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
+from opweave_server.protocol.access import Access
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.repository.control import Control, ControlSettings
 from opweave_server.repository.repository import Repository
@@ -39,8 +40,10 @@ class Launch:
     control: ControlSettings
     max_request_bytes: int
     drain_seconds: float
+    access: Access
     allow_python: bool
     allow_shared_memory: bool
+    drain_delay: float = 0
     threads: int | None = None
     providers: Sequence[str] | None = None
     memory_budget: int | None = None
@@ -70,8 +73,11 @@ def launch(settings: Launch) -> None:
         control = Control(repository, Sources(settings.paths, scratch), settings.control, scratch)
         if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
             raise Error(f"there is no model ({', '.join(SUFFIXES)}) in {', '.join(settings.paths)}")
-        service = Service(control, settings.logs, settings.max_request_bytes, settings.strict_readiness)
-        uvloop.run(_serve(Server(service, settings.network, settings.drain_seconds), repository, settings, scratch))
+        service = Service(
+            control, settings.logs, settings.access, settings.max_request_bytes, settings.strict_readiness
+        )
+        server = Server(service, settings.network, settings.drain_delay, settings.drain_seconds)
+        uvloop.run(_serve(server, repository, settings, scratch))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -82,7 +88,7 @@ async def _serve(server: Server, repository: Repository, settings: Launch, scrat
         hopeless = settings.control.mode == "none" and not repository.versions()
         if failures and (hopeless if settings.exit_on_error is None else settings.exit_on_error):
             raise Error("; ".join(failures))
-        _announce(repository, server.addresses)
+        _announce(repository, server.addresses, settings.network.tls is not None)
 
     status = 0
     try:
@@ -92,12 +98,13 @@ async def _serve(server: Server, repository: Repository, settings: Launch, scrat
         status = 1
     # A load or a run that is still going cannot be interrupted, and an ordinary exit would wait for its thread.
     shutil.rmtree(scratch, ignore_errors=True)
+    settings.tracer.close()
     sys.stdout.flush()
     logging.shutdown()
     os._exit(status)
 
 
-def _announce(repository: Repository, addresses: Mapping[str, Address]) -> None:
+def _announce(repository: Repository, addresses: Mapping[str, Address], secure: bool) -> None:
     rows = [("Model", "Version", "State", "Batching")]
     for name, entry in repository.entries.items():
         rows += [(name, str(number), "ready", version.batching) for number, version in entry.serving.items()]
@@ -106,5 +113,5 @@ def _announce(repository: Repository, addresses: Mapping[str, Address]) -> None:
     warn_if_no_c()
     echo_table(rows)
     click.echo()
-    forms = {"HTTP": "http://{0}  (API docs: http://{0}/docs)", "gRPC": "{0}", "metrics": "http://{0}/metrics"}
-    echo_table((name, forms[name].format(address)) for name, address in addresses.items())
+    forms = {"HTTP": "{1}://{0}  (page: /ui, API docs: /docs)", "gRPC": "{0}", "metrics": "http://{0}/metrics"}
+    echo_table((name, forms[name].format(at, "https" if secure else "http")) for name, at in addresses.items())

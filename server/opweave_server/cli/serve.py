@@ -5,58 +5,60 @@ from typing import Any
 
 import click
 
-from opweave_server.cli.common import Decorator, Size, comma_separated, plugin_option
+from opweave_server.cli.access import access_options, take_access
+from opweave_server.cli.common import Size, comma_separated, plugin_option, server_option
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
 from opweave_server.repository.control import MODES, ControlSettings
 from opweave_server.server import Address, Network
 
-
-def _option(flag: str, help: str, **settings: Any) -> Decorator:
-    variable = "OPWEAVE_" + flag.removeprefix("--").replace("-", "_").upper()
-    settings.setdefault("show_default", True)
-    return click.option(flag, help=help, envvar=variable, **settings)
-
-
 _PORT = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 
 
 @click.command("serve", epilog="Every option is also a variable: --http-port is OPWEAVE_HTTP_PORT.")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
-@_option("--host", "The address to listen on; 0.0.0.0 for all.", default="127.0.0.1", metavar="ADDRESS")
-@_option("--http-port", "The port for HTTP.", default=8000, **_PORT)
-@_option("--grpc-port", "The port for gRPC.", default=8001, **_PORT)
-@_option("--metrics-port", "The port for Prometheus's /metrics.", default=8002, **_PORT)
-@_option(
+@server_option("--host", "The address to listen on; 0.0.0.0 for all.", default="127.0.0.1", metavar="ADDRESS")
+@server_option("--http-port", "The port for HTTP.", default=8000, **_PORT)
+@server_option("--grpc-port", "The port for gRPC.", default=8001, **_PORT)
+@server_option("--metrics-port", "The port for Prometheus's /metrics.", default=8002, **_PORT)
+@server_option(
     "--threads",
     "Compute threads that all models share.",
     type=click.IntRange(1),
     metavar="N",
     show_default="usable cores",
 )
-@_option("--providers", "onnxruntime execution providers.", metavar="A,B", callback=comma_separated, show_default="CPU")
-@_option(
+@server_option(
+    "--providers", "onnxruntime execution providers.", metavar="A,B", callback=comma_separated, show_default="CPU"
+)
+@server_option(
     "--max-request-bytes", "The largest request, once decompressed.", type=Size(), default=DEFAULT_MAX_REQUEST_BYTES
 )
-@_option(
+@server_option(
     "--drain-seconds", "How long SIGTERM waits for work in flight.", type=click.FloatRange(0), default=30, metavar="S"
 )
-@_option("--model-control", "When models load; see above.", type=click.Choice(MODES), default="none")
-@_option("--poll-seconds", "How often `poll` looks.", type=click.FloatRange(0, min_open=True), default=5, metavar="S")
-@_option(
+@server_option(
+    "--drain-delay", "After SIGTERM, go on answering this long.", type=click.FloatRange(0), default=0, metavar="S"
+)
+@access_options
+@server_option("--model-control", "When models load; see above.", type=click.Choice(MODES), default="none")
+@server_option(
+    "--poll-seconds", "How often `poll` looks.", type=click.FloatRange(0, min_open=True), default=5, metavar="S"
+)
+@server_option(
     "--load-model",
     "With `explicit` or `lazy`: load this model at start, or * for all. Repeatable.",
     multiple=True,
     metavar="NAME",
 )
-@_option("--memory-budget", "Evict idle models, least recently used first, to stay under this.", type=Size())
-@_option("--allow-python", "Run model.py models.", is_flag=True)
-@_option("--allow-shared-memory", "Let clients pass tensors in system shared memory.", is_flag=True)
-@_option("--plan-cache", "Keep compiled models in this folder, to load them faster.", type=Path, metavar="FOLDER")
-@_option("--log-format", "The form of each line of the log.", type=click.Choice(["text", "json"]), default="text")
-@_option("--log-requests", "Log each inference request.", is_flag=True)
-@_option("--otlp-endpoint", "Send OpenTelemetry traces to this collector, over OTLP/HTTP.", metavar="URL")
+@server_option("--memory-budget", "Evict idle models, least recently used first, to stay under this.", type=Size())
+@server_option("--allow-python", "Run model.py models.", is_flag=True)
+@server_option("--allow-shared-memory", "Let clients pass tensors in system shared memory.", is_flag=True)
+@server_option("--plan-cache", "Keep compiled models in this folder, to load them faster.", type=Path, metavar="FOLDER")
+@server_option("--log-format", "The form of each line of the log.", type=click.Choice(["text", "json"]), default="text")
+@server_option("--log-requests", "Log each inference request.", is_flag=True)
+@server_option("--otlp-endpoint", "Send OpenTelemetry traces to this collector, over OTLP/HTTP.", metavar="URL")
 @plugin_option
 def command(host: str, model_control: str, poll_seconds: float, load_model: list[str], **flags: Any) -> None:
     """Serve models over HTTP and gRPC. No config is needed.
@@ -80,4 +82,6 @@ def command(host: str, model_control: str, poll_seconds: float, load_model: list
     logs = LogSettings(as_json=flags.pop("log_format") == "json")
     tracer = Tracer(log_requests=flags.pop("log_requests"), otlp_endpoint=flags.pop("otlp_endpoint"))
     control = ControlSettings(model_control, poll_seconds, load_model)
-    launch(Launch(network=Network(addresses), control=control, logs=logs, tracer=tracer, **flags))
+    access, tls, lifetimes = take_access(flags)
+    network = Network(addresses, tls, lifetimes)
+    launch(Launch(network=network, access=access, control=control, logs=logs, tracer=tracer, **flags))

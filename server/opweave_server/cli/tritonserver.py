@@ -1,17 +1,18 @@
 """`opweave tritonserver`."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
+from opweave_server.cli.access import FILE, access_options, take_access
 from opweave_server.cli.common import Decorator, Size, comma_separated, plugin_option
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
-from opweave_server.grpc.listener import GrpcSettings, Tls
+from opweave_server.grpc.listener import GrpcSettings
 from opweave_server.observe.logs import LogSettings, log
 from opweave_server.observe.nv_metrics import OptIn
 from opweave_server.observe.traces import Tracer
+from opweave_server.protocol.access import Tls
 from opweave_server.repository.control import ControlSettings
 from opweave_server.server import Address, Network
 
@@ -45,7 +46,6 @@ _OLD_TRACE_FLAGS = {
     "--trace-file": "triton,file",
 }
 _OLD_CACHE_FLAG = "--response-cache-byte-size"
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def _switch(flag: str, default: bool, help: str = "") -> Decorator:
@@ -110,9 +110,9 @@ class _Command(click.Command):
 @click.option("--http-max-input-size", type=Size(), default=DEFAULT_MAX_REQUEST_BYTES, show_default=True)
 @_switch("--grpc-use-ssl", False)
 @_switch("--grpc-use-ssl-mutual", False)
-@click.option("--grpc-server-cert", type=_FILE)
-@click.option("--grpc-server-key", type=_FILE)
-@click.option("--grpc-root-cert", type=_FILE)
+@click.option("--grpc-server-cert", type=FILE)
+@click.option("--grpc-server-key", type=FILE)
+@click.option("--grpc-root-cert", type=FILE)
 @click.option("--log-verbose", default="0", is_flag=False, flag_value="1", metavar="LEVEL")
 @_switch("--log-info", True)
 @_switch("--log-warning", True)
@@ -124,6 +124,7 @@ class _Command(click.Command):
 @click.option("--trace-config", multiple=True, metavar="[triton,]KEY=VALUE", help="level, rate, count, file.")
 @click.option("--threads", type=click.IntRange(1), envvar="OPWEAVE_THREADS", help="As for `serve`.")
 @click.option("--providers", callback=comma_separated, envvar="OPWEAVE_PROVIDERS", help="As for `serve`.")
+@access_options
 @plugin_option
 def command(**flags: Any) -> None:
     """`serve`, under Triton's flags and defaults.
@@ -145,13 +146,15 @@ def command(**flags: Any) -> None:
         for name in _PORTS
         if flags[f"allow_{name.lower()}"]
     }
+    access, tls, lifetimes = take_access(flags)
     launch(
         Launch(
             flags["paths"],
-            Network(addresses, _grpc_settings(flags), _opt_in(_pairs(flags["metrics_config"]))),
+            Network(addresses, tls, lifetimes, _grpc_settings(flags), _opt_in(_pairs(flags["metrics_config"]))),
             ControlSettings(flags["model_control_mode"].lower(), flags["repository_poll_secs"], flags["load_model"]),
             flags["http_max_input_size"],
             flags["exit_timeout_secs"],
+            access=access,
             allow_python=True,
             allow_shared_memory=flags["allow_client_shm"],
             threads=flags["threads"],
@@ -196,7 +199,7 @@ def _grpc_settings(flags: Mapping[str, Any]) -> GrpcSettings:
     needed = ["--grpc-server-cert", "--grpc-server-key", *["--grpc-root-cert"] * mutual]
     if missing := [flag for flag in needed if not flags[_key(flag)]]:
         raise click.UsageError(f"TLS needs {missing[0]}")
-    return GrpcSettings(options, Tls(*(flags[_key(flag)].read_bytes() for flag in needed)))
+    return GrpcSettings(options, Tls(*(flags[_key(flag)] for flag in needed)))
 
 
 def _opt_in(settings: dict[str, str]) -> OptIn:

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from opweave.graph.types import Array
 from opweave_server.protocol import grpc_codec
-from opweave_server.protocol.errors import BadRequest, Refusal, encodable
+from opweave_server.protocol.errors import BadRequest, Refusal, TooLarge, encodable
 from opweave_server.protocol.messages import Message, message_class
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
@@ -21,13 +21,15 @@ _MOST_UNANSWERED = 512
 
 
 class _GrpcRequest(Request):
-    def __init__(self, data: bytes, context: Any) -> None:
+    def __init__(self, service: Service, data: bytes, context: Any) -> None:
         super().__init__(len(data))
+        if len(data) > service.max_request_bytes:
+            raise service.count(TooLarge(service.max_request_bytes))
         self._context = context
         try:
             self.message: Message = _InferRequest.FromString(data)
         except DecodeError:
-            raise BadRequest("the request is not a valid ModelInferRequest") from None
+            raise service.count(BadRequest("the request is not a valid ModelInferRequest")) from None
 
     @property
     def headers(self) -> Mapping[str, str]:
@@ -55,7 +57,7 @@ class _UnaryRequest(_GrpcRequest):
 
 
 async def infer(service: Service, data: bytes, context: Any) -> Message:
-    request = _UnaryRequest(data, context)
+    request = _UnaryRequest(service, data, context)
     request.outcome = asyncio.get_running_loop().create_future()
     request.submit_to(service)
     try:
@@ -125,7 +127,7 @@ class _Stream:
 
     def _take(self, service: Service, data: bytes) -> None:
         try:
-            request = _StreamedRequest(data, self._context)
+            request = _StreamedRequest(service, data, self._context)
         except Refusal as refusal:
             return self.outbox.put_nowait(_StreamResponse(error_message=str(refusal)))
         request.stream = self

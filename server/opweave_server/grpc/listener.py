@@ -1,6 +1,7 @@
 """The gRPC port: inference, health and reflection."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,30 +12,27 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from opweave_server.grpc.guard import Guard, abort
 from opweave_server.grpc.infer import infer, stream_infer
 from opweave_server.grpc.methods import METHODS
-from opweave_server.protocol.errors import BadRequest, as_refusal, encodable
+from opweave_server.protocol.access import Tls
+from opweave_server.protocol.errors import BadRequest, TooLarge, as_refusal
+from opweave_server.protocol.lifetimes import Lifetimes
 from opweave_server.protocol.messages import POOL, Message, message_class
 from opweave_server.service import Service
 
 SERVICE_NAME = "inference.GRPCInferenceService"
 _WATCH_SECONDS = 0.2
 _MOST_MESSAGE_BYTES = 2**31 - 1
-# Error texts travel in a header, of which clients take about 8 kB, with each byte past ASCII written as three.
-_MOST_ERROR_BYTES = 2000
-
-
-@dataclass(frozen=True)
-class Tls:
-    certificate: bytes
-    key: bytes
-    client_authority: bytes | None = None
+# grpcio refuses a larger message without telling us. One that is only this far over the limit is ours to refuse.
+_SLACK_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class GrpcSettings:
     options: Mapping[str, int] = field(default_factory=dict)
     tls: Tls | None = None
+    """For this port alone."""
 
 
 class _Health:
@@ -61,18 +59,26 @@ class _Health:
 
 
 class GrpcListener:
-    def __init__(self, service: Service, address: str, settings: GrpcSettings) -> None:
+    def __init__(
+        self, service: Service, address: str, tls: Tls | None, lifetimes: Lifetimes, settings: GrpcSettings
+    ) -> None:
         """Raises RuntimeError if the address cannot be bound."""
         options = {
-            "grpc.max_receive_message_length": min(service.max_request_bytes, _MOST_MESSAGE_BYTES),
+            "grpc.max_receive_message_length": min(service.max_request_bytes + _SLACK_BYTES, _MOST_MESSAGE_BYTES),
             "grpc.max_send_message_length": _MOST_MESSAGE_BYTES,
             # Otherwise a second server binds the same port without a word, and takes half of the calls.
             "grpc.so_reuseport": 0,
             # grpcio cancels calls at random once a thousand wait to be picked up. Our queues refuse with a reason.
             "grpc.server.max_pending_requests": 1 << 16,
             "grpc.server.max_pending_requests_hard_limit": 1 << 16,
+            "grpc.server_handshake_timeout_ms": _milliseconds(lifetimes.greeting),
+            "grpc.max_connection_idle_ms": _milliseconds(lifetimes.idle),
+            # A connection with an open call is never idle. Pings find out whether its client is still there.
+            "grpc.keepalive_time_ms": _milliseconds(lifetimes.idle),
+            **({"grpc.max_connection_age_ms": _milliseconds(lifetimes.age)} if lifetimes.age else {}),
         }
-        self._server = grpc.aio.server(options=list({**options, **settings.options}.items()))
+        guards = [Guard(service, keys)] if (keys := service.access.keys) else None
+        self._server = grpc.aio.server(interceptors=guards, options=list({**options, **settings.options}.items()))
         handlers = {name: _unary(partial(_call, service, name)) for name in METHODS}
         handlers["ModelInfer"] = _unary(partial(infer, service))
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(stream_infer, service))
@@ -83,10 +89,10 @@ class GrpcListener:
         reflection.enable_server_reflection(
             [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server, POOL
         )
-        if tls := settings.tls:
-            mutual = tls.client_authority is not None
-            credentials = grpc.ssl_server_credentials([(tls.key, tls.certificate)], tls.client_authority, mutual)
-            self._server.add_secure_port(address, credentials)
+        if tls := settings.tls or tls:
+            authority = tls.client_authority.read_bytes() if tls.client_authority else None
+            pair = tls.key.read_bytes(), tls.certificate.read_bytes()
+            self._server.add_secure_port(address, grpc.ssl_server_credentials([pair], authority, bool(authority)))
         else:
             self._server.add_insecure_port(address)
 
@@ -97,7 +103,13 @@ class GrpcListener:
         await self._server.stop(grace)
 
 
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(seconds * 1000)
+
+
 async def _call(service: Service, name: str, data: bytes, _: Any) -> Message:
+    if len(data) > service.max_request_bytes:
+        raise service.count(TooLarge(service.max_request_bytes))
     try:
         request = message_class(f"{name}Request").FromString(data)
     except DecodeError:
@@ -111,7 +123,6 @@ def _unary(call: Callable[[bytes, Any], Awaitable[Message]]) -> "grpc.RpcMethodH
             return (await call(data, context)).SerializeToString()
         except Exception as error:
             refusal = as_refusal(error)
-        details = encodable(str(refusal)).encode()[:_MOST_ERROR_BYTES].decode(errors="ignore")
-        return await context.abort(grpc.StatusCode[refusal.grpc_code], details)
+        return await abort(context, refusal)
 
     return grpc.unary_unary_rpc_method_handler(handle)

@@ -1,19 +1,27 @@
 """The FastAPI application: every route of the Open Inference Protocol, and its documentation."""
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from opweave_server.http import schemas
 from opweave_server.http.admin_routes import repository_routes, settings_routes, shared_memory_routes
-from opweave_server.http.infer import HttpRequest, Options, error_reply
+from opweave_server.http.guard import KeyGuard, admin_guard
+from opweave_server.http.infer import HttpRequest, Options, refusal_reply
 from opweave_server.http.routing import Waiter, as_response, body_of, model_route
 from opweave_server.http.ui import ui_routes
 from opweave_server.http.v1_routes import v1_routes
 from opweave_server.protocol.errors import Refusal
 from opweave_server.protocol.messages import to_json_form
 from opweave_server.service import Service
+
+_NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -22,16 +30,33 @@ def create_app(service: Service) -> FastAPI:
         summary="The Open Inference Protocol, with Triton's extensions.",
         version=service.server_metadata()["version"],
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         responses=schemas.ERRORS,
+        # This only tells the API docs to ask for a key.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if service.access.keys else None,
         # Swagger UI would otherwise show a badge from its makers' site.
         swagger_ui_parameters={"validatorUrl": None},
-        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        telemetry=_NO_TELEMETRY,
     )
-    for routes in _server_routes, _model_routes, repository_routes, shared_memory_routes, settings_routes, v1_routes:
+    app.include_router(_health_routes(service))
+    for routes in _model_routes, v1_routes, ui_routes:
         app.include_router(routes(service))
+    for routes in repository_routes, shared_memory_routes, settings_routes:
+        app.include_router(routes(service), dependencies=[Depends(admin_guard(service))])
+    app.add_middleware(KeyGuard, service)
+    if origins := service.access.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Inference-Header-Content-Length", "Retry-After"],
+        )
 
-    app.include_router(ui_routes(service))
+    @app.get("/v2", tags=["Server"])
+    async def server_metadata() -> Response:
+        return JSONResponse(service.server_metadata())
 
     @app.get("/", include_in_schema=False)
     async def kserve_liveness() -> Response:
@@ -40,7 +65,7 @@ def create_app(service: Service) -> FastAPI:
     # Clients read `error`, where FastAPI would write `detail`.
     @app.exception_handler(Refusal)
     async def refused(_: Request, refusal: Refusal) -> Response:
-        return as_response(error_reply(refusal.http_status, str(refusal)))
+        return as_response(refusal_reply(refusal))
 
     @app.exception_handler(HTTPException)
     async def unrouted(_: Request, error: HTTPException) -> Response:
@@ -49,12 +74,22 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _server_routes(service: Service) -> APIRouter:
-    router = APIRouter(prefix="/v2", tags=["Server"])
+def metrics_app(service: Service, *sources: Callable[[], bytes]) -> FastAPI:
+    """The probes are here too, for a prober that has no certificate."""
+    app = FastAPI(openapi_url=None, telemetry=_NO_TELEMETRY)
+    app.include_router(_health_routes(service))
 
-    @router.get("")
-    async def server_metadata() -> Response:
-        return JSONResponse(service.server_metadata())
+    # Asynchronous, so that it reads the counters on the event loop, which owns them.
+    @app.get("/metrics")
+    @app.get("/metrics/")
+    async def metrics() -> Response:
+        return Response(b"".join(source() for source in sources), media_type="text/plain; version=0.0.4")
+
+    return app
+
+
+def _health_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v2", tags=["Server"])
 
     @router.get("/health/live")
     async def live() -> Response:

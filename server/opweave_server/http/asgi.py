@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Message
@@ -11,7 +12,7 @@ from opweave_server.observe.logs import log
 
 
 async def call_app(
-    app: ASGIApp, method: str, url: bytes, headers: Mapping[str, str], body: bytes, began: float
+    app: ASGIApp, method: str, url: bytes, headers: Mapping[str, str], body: bytes, state: dict[str, Any]
 ) -> Reply:
     path, _, query = url.partition(b"?")
     scope = {
@@ -20,7 +21,7 @@ async def call_app(
         "http_version": "1.1",
         "method": method,
         "scheme": "http",
-        "state": {"began": began},
+        "state": state,
         "path": unquote(path),
         "raw_path": path,
         "root_path": "",

@@ -5,40 +5,50 @@ to the application. Replies leave in the order of the requests, whichever way ea
 """
 
 import asyncio
-import re
+from dataclasses import dataclass
 from http import HTTPStatus
 from time import perf_counter
 from typing import Any, NamedTuple, cast
-from urllib.parse import unquote
 
 import httptools
 from starlette.types import ASGIApp
 
 from opweave_server.http.asgi import call_app
-from opweave_server.http.infer import HttpRequest, Options, Reply, error_reply
-from opweave_server.protocol.errors import TooLarge
+from opweave_server.http.head import Head, read_head
+from opweave_server.http.infer import HttpRequest, Reply, error_reply, refusal_reply
+from opweave_server.protocol.access import Keys, Role
+from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, TooLarge, Unavailable
 from opweave_server.protocol.request import Request
 from opweave_server.service import Service
 
 MOST_HEADER_BYTES = 1 << 16
+MOST_BYTES_ARRIVING = 1 << 30
 _MOST_PIPELINED = 64
 # Closing while a client still sends would reset the connection, and lose the refusal on its way.
 _LINGER_SECONDS = 10
-_INFER_URL = re.compile(rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?/infer(?:\?.*)?")
 _HEAD = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n%scontent-length: %d\r\n\r\n".encode() for s in HTTPStatus}
 
 
-class _Head(NamedTuple):
-    """A request line and its headers. A client tends to repeat them, so the last ones are kept."""
+@dataclass
+class Intake:
+    """The large bodies that a port's connections are in the middle of receiving."""
 
-    method: bytes
-    url: bytes
-    raw_headers: dict[bytes, bytes]
-    headers: dict[str, str]
-    route: tuple[str, str, Options] | None
-    """The model, version and options of a request that takes the short path."""
-    needs_attention: bool
-    is_last: bool
+    limit: int
+    """The most bytes of one."""
+    held: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.held > max(MOST_BYTES_ARRIVING, 2 * self.limit)
+
+
+class Progress(NamedTuple):
+    began: float
+    """When its latest request did."""
+    received: int
+    in_body: bool
+    owes: int
+    unsent: int
 
 
 class _Stop(Exception):
@@ -46,19 +56,21 @@ class _Stop(Exception):
 
 
 class HttpConnection(asyncio.Protocol):
-    def __init__(self, app: ASGIApp, service: Service | None, limit: int, *, server_state: Any, **_: Any) -> None:
-        """Without a `service` there is no short path. `limit` is the most bytes of a body."""
-        self._app, self._service, self._limit, self._connections = app, service, limit, server_state.connections
+    def __init__(self, app: ASGIApp, service: Service | None, intake: Intake, *, server_state: Any, **_: Any) -> None:
+        """Without a `service` there is no short path, and there are no keys."""
+        self._app, self._service, self._connections = app, service, server_state.connections
+        self._intake, self._limit, self._held = intake, intake.limit, 0
+        self._keys, self._role = service and service.access.keys, Role.ADMIN
         self._raw_headers: dict[bytes, bytes] = {}
         self._chunks: list[bytes] = []
         # The parser calls these two directly, with no Python frame between.
         self.on_header, self.on_body = self._raw_headers.__setitem__, self._chunks.append
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
-        self._head: _Head | None = None
+        self._head: Head | None = None
         self._in_body = self._upgrading = False
         self._received = 0
-        self._began = 0.0
+        self.opened = self._began = perf_counter()
         self._replies: dict[object, Reply | None] = {}
         """What is owed, in order, under the request or task that will give it."""
         self._headless: set[object] = set()
@@ -78,7 +90,7 @@ class HttpConnection(asyncio.Protocol):
                 source.abandon()
             elif isinstance(source, asyncio.Task):
                 source.cancel()
-        self._chunks.clear()
+        self._drop_body()
         # It refers back to this object, which would otherwise wait for the garbage collector.
         del self._parser
 
@@ -94,12 +106,9 @@ class HttpConnection(asyncio.Protocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             if not self._deaf:
-                self._give_up(error_reply(400, f"the request is not valid HTTP: {error}"))
+                self._give_up(BadRequest(f"the request is not valid HTTP: {error}"))
         if self._received > MOST_HEADER_BYTES and not self._deaf:
-            if not self._in_body:
-                self._give_up(error_reply(431, f"the headers are larger than the limit of {MOST_HEADER_BYTES} bytes"))
-            elif self._received > self._limit and sum(map(len, self._chunks)) > self._limit:
-                self._refuse_size()
+            self._check_large()
 
     def pause_writing(self) -> None:
         self._writing_paused = True
@@ -115,33 +124,53 @@ class HttpConnection(asyncio.Protocol):
         if not self._replies and (self._deaf or not self._received):
             self._transport.close()
 
+    # The watch calls these.
+
+    def progress(self) -> Progress:
+        unsent = self._transport.get_write_buffer_size()
+        return Progress(self._began, self._received * (not self._deaf), self._in_body, len(self._replies), unsent)
+
+    def close_after_next_reply(self) -> None:
+        self._closing = True
+
+    def time_out(self) -> None:
+        if self._transport.get_write_buffer_size() or self._deaf:
+            self._transport.abort()
+        elif self._received:
+            self._give_up(BadRequest("the request took too long to arrive"), 408)
+        else:
+            self._transport.close()
+
     # The parser calls these.
 
     def on_url(self, part: bytes) -> None:
         self._url += part
-        self._received = self._received or 1
+        if not self._received:
+            self._received, self._began = 1, perf_counter()
 
     def on_headers_complete(self) -> None:
+        if self._keys:
+            self._role = self._take_role(self._keys)
         head, method = self._head, self._parser.get_method()
         if head is None or head.url != self._url or head.raw_headers != self._raw_headers or head.method != method:
-            head = self._head = self._read_head(method)
+            head = self._head = read_head(self._parser, self._url, self._raw_headers, self._limit)
         self._in_body = True
         if head.needs_attention:
             self._attend_to(head)
 
     def on_message_complete(self) -> None:
-        head, body = cast(_Head, self._head), b"".join(self._chunks)
-        self._chunks.clear()
+        head, body = cast(Head, self._head), b"".join(self._chunks)
+        self._drop_body()
         self._raw_headers.clear()
         self._url, self._received, self._in_body = b"", 0, False
         if self._upgrading:
             return
         if len(body) > self._limit:
-            self._refuse_size()
+            self._give_up(TooLarge(self._limit))
             raise _Stop
         if head.is_last:
             self._closing = self._deaf = True
-        if head.route and self._service:
+        if head.route and self._role and self._service:
             name, version, options = head.route
             request = HttpRequest(body, options, self)
             self._replies[request] = None
@@ -153,21 +182,15 @@ class HttpConnection(asyncio.Protocol):
 
     # Requests
 
-    def _read_head(self, method: bytes) -> _Head:
-        headers = {
-            name.decode("latin-1").lower(): value.decode("latin-1").strip() for name, value in self._raw_headers.items()
-        }
-        match = _INFER_URL.fullmatch(self._url) if method == b"POST" and "content-encoding" not in headers else None
-        route = (unquote(match[1]), unquote(match[2] or b""), Options.of(headers)) if match else None
-        unusual = "expect" in headers or "upgrade" in headers or int(headers.get("content-length", 0)) > self._limit
-        # An HTTP/1.0 client only keeps a connection if the reply says so, and ours do not.
-        is_last = not self._parser.should_keep_alive() or self._parser.get_http_version() == "1.0"
-        return _Head(method, self._url, dict(self._raw_headers), headers, route, unusual, is_last)
+    def _take_role(self, keys: Keys) -> Role:
+        """The key leaves the headers, so that nothing else compares, keeps or logs it."""
+        names = [name for name in self._raw_headers if name.lower() == b"authorization"]
+        return keys.role_of(b",".join(map(self._raw_headers.pop, names)))
 
-    def _attend_to(self, head: _Head) -> None:
+    def _attend_to(self, head: Head) -> None:
         self._upgrading = self._parser.should_upgrade()
         if int(head.headers.get("content-length", 0)) > self._limit:
-            self._refuse_size()
+            self._give_up(TooLarge(self._limit) if self._role else NoKey())
             raise _Stop
         # Behind other requests an interim reply would be out of order; the client then sends its body unasked.
         if head.headers.get("expect", "").lower() == "100-continue" and not self._replies and not self._upgrading:
@@ -176,31 +199,49 @@ class HttpConnection(asyncio.Protocol):
     def _decline_upgrade(self, rest: bytes) -> None:
         """Some clients offer HTTP/2 with their first request. The parser then skips its body, so parse it again."""
         if not self._upgrading or self._head is None:
-            return self._give_up(error_reply(405, "Method Not Allowed"))
+            return self._give_up(BadRequest("Method Not Allowed"), 405)
         head, self._upgrading = self._head, False
         lines = [b"%s: %s\r\n" % header for header in head.raw_headers.items() if header[0].lower() != b"upgrade"]
         self._parser = httptools.HttpRequestParser(self)
-        return self.data_received(b"%s %s HTTP/1.1\r\n%s\r\n%s" % (head.method, head.url, b"".join(lines), rest))
+        # Its key has been taken out, so its role stands for this one head.
+        keys, self._keys = self._keys, None
+        self.data_received(b"%s %s HTTP/1.1\r\n%s\r\n" % (head.method, head.url, b"".join(lines)))
+        self._keys = keys
+        return self.data_received(rest)
 
-    def _call_app(self, head: _Head, body: bytes) -> None:
-        task = asyncio.ensure_future(
-            call_app(self._app, head.method.decode(), head.url, head.headers, body, self._began)
-        )
+    def _call_app(self, head: Head, body: bytes) -> None:
+        state = {"began": self._began, "role": self._role}
+        task = asyncio.ensure_future(call_app(self._app, head.method.decode(), head.url, head.headers, body, state))
         self._replies[task] = None
         if head.method == b"HEAD":
             self._headless.add(task)
         task.add_done_callback(lambda _: None if task.cancelled() else self.answer(task, task.result()))
 
-    def _refuse_size(self) -> None:
-        refusal = TooLarge(self._limit)
-        if self._service:
-            self._service.repository.unrouted[refusal.outcome] += 1
-        self._give_up(error_reply(refusal.http_status, str(refusal)))
+    def _check_large(self) -> None:
+        self._intake.held += self._received - self._held
+        self._held = self._received
+        if not self._in_body:
+            self._give_up(BadRequest(f"the headers are larger than the limit of {MOST_HEADER_BYTES} bytes"), 431)
+        elif not self._role:
+            self._give_up(NoKey())
+        elif self._received > self._limit and sum(map(len, self._chunks)) > self._limit:
+            self._give_up(TooLarge(self._limit))
+        elif self._intake.is_full:
+            self._give_up(Unavailable("too many large requests are arriving at once"))
 
-    def _give_up(self, reply: Reply) -> None:
+    def _drop_body(self) -> None:
+        self._chunks.clear()
+        if self._held:
+            self._intake.held -= self._held
+            self._held = 0
+
+    def _give_up(self, refusal: Refusal, status: int | None = None) -> None:
         """Send one last reply, and drop whatever else the client sends."""
         self._closing = self._deaf = self._lingering = True
-        self._chunks.clear()
+        self._drop_body()
+        if self._service:
+            self._service.count(refusal)
+        reply = error_reply(status, str(refusal)) if status else refusal_reply(refusal)
         self._replies[reply] = None
         self.answer(reply, reply)
 

@@ -9,7 +9,7 @@ import orjson
 from opweave.graph.types import Array
 from opweave_server.http.compression import deflate, preferred_encoding
 from opweave_server.protocol import http_codec
-from opweave_server.protocol.errors import BadRequest, Refusal, encodable, shown
+from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, encodable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
 
@@ -76,11 +76,18 @@ class HttpRequest(Request):
             compressing.add_done_callback(lambda done: self._client.answer(self, done.result()))
 
     def refuse(self, refusal: Refusal) -> None:
-        self._client.answer(self, error_reply(refusal.http_status, str(refusal)))
+        self._client.answer(self, refusal_reply(refusal))
 
 
 def error_reply(status: int, message: str) -> Reply:
     return Reply(status, JSON_HEADERS, orjson.dumps({"error": encodable(message)}))
+
+
+def refusal_reply(refusal: Refusal) -> Reply:
+    reply = error_reply(refusal.http_status, str(refusal))
+    if refusal.retry_seconds:
+        return reply._replace(headers=reply.headers + b"retry-after: %d\r\n" % refusal.retry_seconds)
+    return reply._replace(headers=reply.headers + b"www-authenticate: Bearer\r\n" * isinstance(refusal, NoKey))
 
 
 def _compressed(reply: Reply, encoding: str) -> Reply:

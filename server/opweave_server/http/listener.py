@@ -2,19 +2,19 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator
+import ssl
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
 import uvicorn
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from opweave_server.http.connection import HttpConnection
+from opweave_server.http.connection import HttpConnection, Intake
+from opweave_server.http.watch import Watch
+from opweave_server.protocol.access import Tls
+from opweave_server.protocol.lifetimes import Lifetimes
 from opweave_server.service import Service
 
 
@@ -26,23 +26,30 @@ class _Server(uvicorn.Server):
 
 
 class HttpListener:
-    def __init__(self, app: ASGIApp, service: Service | None, listening: socket.socket) -> None:
-        protocol = partial(HttpConnection, app, service, service.max_request_bytes if service else 0)
+    def __init__(
+        self, app: ASGIApp, service: Service | None, listening: socket.socket, lifetimes: Lifetimes, tls: Tls | None
+    ) -> None:
         config = uvicorn.Config(
-            app, http=cast(Any, protocol), ws="none", lifespan="off", log_config=None, proxy_headers=False
+            app,
+            http=cast(Any, partial(HttpConnection, app, service, Intake(service.max_request_bytes if service else 0))),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            proxy_headers=False,
+            ssl_certfile=tls.certificate if tls else None,
+            ssl_keyfile=tls.key if tls else None,
+            ssl_ca_certs=tls.client_authority if tls else None,
+            ssl_cert_reqs=ssl.CERT_REQUIRED if tls and tls.client_authority else ssl.CERT_NONE,
         )
         self._server = _Server(config)
+        self._watch = Watch(cast(Any, self._server.server_state.connections), lifetimes)
         self._serving = asyncio.ensure_future(self._server.serve([listening]))
+
+    def turn_clients_away(self) -> None:
+        """End each connection with its next reply, so that its client moves to another replica."""
+        self._watch.most_age = 0
 
     async def stop(self) -> None:
         """Stop accepting, and wait until every connection has had its replies."""
         self._server.should_exit = True
         await self._serving
-
-
-def metrics_app(*sources: Callable[[], bytes]) -> ASGIApp:
-    # Asynchronous, so that it reads the counters on the event loop, which owns them.
-    async def metrics(_: Request) -> Response:
-        return Response(b"".join(source() for source in sources), media_type="text/plain; version=0.0.4")
-
-    return Starlette(routes=[Route("/metrics", metrics), Route("/metrics/", metrics)])

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from opweave_server.http.compression import inflate
 from opweave_server.http.infer import Reply
-from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.errors import BadRequest, Refusal
 from opweave_server.protocol.json_tensors import parse
 from opweave_server.protocol.request import Request as InferRequest
 from opweave_server.service import Service
@@ -30,7 +30,10 @@ def model_route(router: APIRouter, method: str, tail: str, **options: Any) -> Ca
 async def body_of(request: Request, service: Service) -> bytes:
     body = await request.body()
     if encoding := request.headers.get("content-encoding"):
-        return await asyncio.to_thread(inflate, body, encoding, service.max_request_bytes)
+        try:
+            return await asyncio.to_thread(inflate, body, encoding, service.max_request_bytes)
+        except Refusal as refusal:
+            raise service.count(refusal) from None
     return body
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 STAGES = ("decode", "queue", "compute", "encode")
-OUTCOMES = ("success", "invalid", "rejected", "cancelled", "error")
+OUTCOMES = ("success", "invalid", "denied", "rejected", "cancelled", "error")
 LATENCY_BUCKETS = (50e-6, *(round(m * 10.0**e, 6) for e in range(-4, 1) for m in (1, 2.5, 5)), 10, 20, 30, 60)
 Moments = tuple[float, float, float, float, float]
 """When a request arrived, and when each stage ended."""

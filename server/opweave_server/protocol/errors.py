@@ -11,6 +11,7 @@ class Refusal(Exception):
     http_status: ClassVar[int] = 500
     grpc_code: ClassVar[str] = "INTERNAL"
     outcome: ClassVar[str] = "error"
+    retry_seconds: ClassVar[int | None] = None
 
     def within(self, context: str) -> "Refusal":
         refusal = type(self).__new__(type(self))
@@ -30,6 +31,17 @@ class AlreadyExists(Refusal):
     http_status, grpc_code, outcome = 400, "ALREADY_EXISTS", "invalid"
 
 
+class NoKey(Refusal):
+    http_status, grpc_code, outcome = 401, "UNAUTHENTICATED", "denied"
+
+    def __init__(self) -> None:
+        super().__init__("the request needs a valid key, as `Authorization: Bearer KEY`")
+
+
+class Forbidden(Refusal):
+    http_status, grpc_code, outcome = 403, "PERMISSION_DENIED", "denied"
+
+
 class TooLarge(Refusal):
     http_status, grpc_code, outcome = 413, "RESOURCE_EXHAUSTED", "invalid"
 
@@ -43,6 +55,7 @@ class Unsupported(Refusal):
 
 class Unavailable(Refusal):
     http_status, grpc_code, outcome = 503, "UNAVAILABLE", "rejected"
+    retry_seconds = 1
 
 
 class Cancelled(Refusal):

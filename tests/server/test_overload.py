@@ -1,0 +1,193 @@
+"""Clients that are slow, silent, too many or gone."""
+
+import json
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import InferenceServerException
+
+from tests.support.server import (
+    PLUGIN,
+    Gate,
+    Server,
+    adder,
+    ask,
+    data,
+    read_reply,
+    row,
+    send,
+    tensor,
+    wait_for,
+    write_files,
+)
+
+HEAD = b"POST /v2/models/m/infer HTTP/1.1\r\nContent-Length: 1000\r\n"
+LOOP = """g (int64[] trips) => (float[] y) <float zero = {0}, bool going = {1}> {
+    y = Loop(trips, going, zero) <body = step (int64 i, bool go, float sum) => (bool on, float next) {
+        on = Identity(go)  one = Constant <value = float {1}> ()  next = %s }> }"""
+FOREVER = 2**62
+ESTABLISHED = "01"
+
+
+@pytest.fixture(scope="module")
+def gate(tmp_path_factory):
+    return Gate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory, gate):
+    files = {
+        "m.onnx": adder(1),
+        "big.onnx": "g (int64[1] size) => (float[n] y) { y = ConstantOfShape(size) }",
+        "held/1/model.onnxtxt": f"g (float[n, 1] x) => (float[n, 1] y) {{ y = {gate.node}(x) }}",
+        "held/config.pbtxt": "max_batch_size: 4 dynamic_batching { default_queue_policy { max_queue_size: 1 } }",
+        "loop.onnx": LOOP % "Add(sum, one)",
+        "kernel_loop.onnxtxt": LOOP % "test.negated(sum)",
+    }
+    root = write_files(tmp_path_factory.mktemp("models"), files)
+    with Server(root, *PLUGIN, "--idle-seconds", 2, "--threads", 1, "--max-request-bytes", "1MB") as server:
+        yield server
+
+
+def connect(server, port="http"):
+    return socket.create_connection(tuple(server.addresses[port].split(":")), timeout=60)
+
+
+def until_closed(link):
+    with suppress(ConnectionResetError):
+        return link.makefile("rb").read()
+    return b""
+
+
+def test_silent_and_stalled_connections_are_closed(strict):
+    before = strict.metric("opweave_unrouted_requests_total", outcome="invalid")
+    silent = [connect(strict, port) for port in ("http", "metrics", "grpc")]
+    stalled = [connect(strict), connect(strict)]
+    stalled[0].sendall(HEAD)
+    stalled[1].sendall(HEAD + b"\r\n{")
+    assert all(b"HTTP/1.1" not in until_closed(link) for link in silent)
+    assert all(until_closed(link).startswith(b"HTTP/1.1 408") for link in stalled)
+    assert strict.metric("opweave_unrouted_requests_total", outcome="invalid") == before + 2
+
+
+@pytest.mark.parametrize("start", [HEAD + b"X: ", HEAD + b"\r\n"], ids=["headers", "body"])
+def test_a_trickle_does_not_keep_a_connection(strict, start):
+    with connect(strict) as link:
+        link.sendall(start)
+        link.settimeout(0.1)
+        for _ in range(600):
+            link.sendall(b" ")
+            with suppress(TimeoutError):
+                assert link.recv(100).startswith(b"HTTP/1.1 408")
+                return
+    pytest.fail("it was never refused")
+
+
+def test_a_client_that_reads_no_reply_is_dropped(strict):
+    connection = send(strict, "big", tensor([8_000_000], datatype="INT64", name="size"))
+    port = f":{connection.sock.getsockname()[1]:04X}"
+    wait_for(lambda: f"{port} {ESTABLISHED}" not in Path("/proc/net/tcp").read_text())
+    assert len(until_closed(connection.sock)) < 8_000_000 * len("0.0,")
+
+
+def test_a_client_that_waits_for_a_slow_model_is_not_idle_and_the_surplus_is_told_to_retry(strict, gate):
+    gate.close()
+    running = send(strict, "held", row(1))
+    gate.wait_until_entered()
+    queued = send(strict, "held", row(2))
+    wait_for(lambda: strict.metric("opweave_queue_depth", model="held"))
+    refused = ask(strict, "held", row(3))
+    assert (refused.status, refused.headers["retry-after"]) == (503, "1")
+    with grpc.insecure_channel(strict.addresses["grpc"]) as channel, pytest.raises(grpc.RpcError) as raised:
+        service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(service_pb2.ModelInferRequest(model_name="held"))
+    assert raised.value.code() == grpc.StatusCode.UNAVAILABLE
+    assert ("grpc-retry-pushback-ms", "1000") in raised.value.trailing_metadata()
+    assert strict.metric("opweave_requests_total", model="held", outcome="rejected") == 2
+    with connect(strict) as later:
+        until_closed(later)
+    gate.open()
+    assert [data(read_reply(connection)) for connection in (running, queued)] == [[1], [2]]
+
+
+@pytest.mark.parametrize("model", ["loop", "kernel_loop"])
+def test_a_runaway_loop_stops_when_its_client_goes(strict, model):
+    def cancelled():
+        return strict.metric("opweave_requests_total", model=model, outcome="cancelled")
+
+    with closing(send(strict, model, tensor([FOREVER], [], "INT64", "trips"))):
+        behind = send(strict, model, tensor([4], [], "INT64", "trips"))
+        wait_for(lambda: strict.metric("opweave_queue_depth", model=model) == 1)
+        assert data(ask(strict, "m", row(1))) == [2]
+    assert data(read_reply(behind)) == [4 if model == "loop" else 0]
+    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+        strict.infer("grpc", model, {"trips": np.array(FOREVER)}, client_timeout=0.5)
+    wait_for(lambda: cancelled() == 2)
+
+
+def test_refusals_that_reach_no_model_are_counted(strict):
+    before = strict.metric("opweave_unrouted_requests_total")
+    with connect(strict) as link:
+        link.sendall(b"not HTTP\r\n\r\n")
+        until_closed(link)
+    assert strict.post("/v2/models/m/infer", bytes(2_000_000)).status == 413
+    assert strict.post("/v2/models/m/infer", b"x", {"Content-Encoding": "gzip"}).status == 400
+    with grpc.insecure_channel(strict.addresses["grpc"]) as channel:
+        for body, cause in (b"\xff", "not a valid"), (bytes(2_000_000), "--max-request-bytes"):
+            with pytest.raises(grpc.RpcError, match=cause):
+                channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(body)
+    assert strict.metric("opweave_unrouted_requests_total") == before + 5
+
+
+def test_old_connections_are_ended_with_no_request_lost(tmp_path):
+    with Server(write_files(tmp_path, {"m.onnx": adder(1)}), "--max-connection-age", 0.5) as server:
+        with closing(server.connection()) as connection:
+
+            def is_last():
+                connection.request("POST", "/v2/models/m/infer", json.dumps({"inputs": [row(1)]}))
+                reply = read_reply(connection)
+                return data(reply) == [2] and reply.headers["connection"] == "close"
+
+            wait_for(is_last)
+        with grpc.insecure_channel(server.addresses["grpc"]) as channel:
+            states, stub = [], service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            channel.subscribe(states.append)
+            ready = grpc.ChannelConnectivity.READY
+            wait_for(lambda: stub.ServerLive(service_pb2.ServerLiveRequest()).live and states.count(ready) > 1)
+
+
+def test_the_drain_delay_goes_on_answering_while_not_ready(tmp_path):
+    with Server(write_files(tmp_path, {"m.onnx": adder(1)}), "--drain-delay", 60) as server:
+        server.process.send_signal(signal.SIGTERM)
+        wait_for(lambda: server.request("GET", "/v2/health/ready", port="metrics").status == 400)
+        assert data(ask(server, "m", row(1))) == [2]
+        assert server.infer("grpc", "m", {"x": np.ones((1, 1), np.float32)})["y"] == 2
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("budget", [1, 2, 4])
+def test_twenty_models_compute_on_no_more_threads_than_the_budget(tmp_path, budget):
+    graph = "g (float[n, 1] x) => (float[n, 1] y) { y = test.thread_id(x) }"
+    with Server(
+        write_files(tmp_path, {f"m{n}.onnxtxt": graph for n in range(20)}), *PLUGIN, "--threads", budget
+    ) as server:
+        tasks = Path(f"/proc/{server.process.pid}/task")
+        before, start = {task.name for task in tasks.iterdir()}, threading.Barrier(20)
+
+        def call(number):
+            start.wait()
+            return {data(ask(server, f"m{number}", row(0)))[0] for _ in range(10)}
+
+        with ThreadPoolExecutor(20) as pool:
+            used = set().union(*pool.map(call, range(20)))
+        assert len(used) <= budget
+        # All but one of them are the threads that onnxruntime started.
+        assert len({str(int(thread)) for thread in used} - before) <= 1
