@@ -40,7 +40,7 @@ BODY = json.dumps({"inputs": [row(1)]})
 INFER = "/v2/models/m/infer"
 # What is not listed here must ask for an admin, so a new route fails the walk until it is guarded or listed.
 OPEN = (
-    r"GET (/|/v2/health/\w+|/docs|/openapi.json|/static-offline-docs/.*|/ui/?|/ui/static/.*)"
+    r"GET (/|/v2/health/\w+|/docs.*|/openapi.json|/static-offline-docs/.*|/ui/?|/ui/static/.*)"
     r"|Server(Live|Ready)|Check|Watch"
 )
 FOR_INFER = (

@@ -30,7 +30,6 @@ def create_app(service: Service) -> FastAPI:
         summary="The Open Inference Protocol, with Triton's extensions.",
         version=service.server_metadata()["version"],
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         redirect_slashes=False,
         responses=schemas.ERRORS,
         # This only tells the API docs to ask for a key.
