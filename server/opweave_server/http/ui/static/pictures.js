@@ -1,0 +1,73 @@
+// A picture as a tensor, for a model that takes pixels and not files.
+
+const LONGEST_FREE_SIDE = 512;
+const IMAGENET = { mean: [0.485, 0.456, 0.406], deviation: [0.229, 0.224, 0.225] };
+const FRAMES = { rgb: [0, 1, 2], rgb_planar: [0, 1, 2], gray: [0], bgr: [2, 1, 0], bgra: [2, 1, 0, 3] };
+
+/** From a level of 0 to 255, and its channel. */
+const SCALES = {
+  "0 to 1": (level) => level / 255,
+  "−1 to 1": (level) => level / 127.5 - 1,
+  "0 to 255": (level) => level,
+  "−128 to 127": (level) => level - 128,
+  "ImageNet mean and deviation": (level, at) => (level / 255 - IMAGENET.mean[at]) / IMAGENET.deviation[at],
+};
+
+export function scalesFor(datatype) {
+  const names = Object.keys(SCALES).filter((name) => name !== "−128 to 127");
+  return { UINT8: ["0 to 255"], INT8: ["−128 to 127"] }[datatype] ?? (datatype.includes("F") ? names : []);
+}
+
+/** Which axes of an input are its height and width, and which channels it has. Null if it is not like a picture. */
+export function pictureLayout({ shape, datatype }, { max_batch_size, image_format }) {
+  const isFrame = image_format && datatype === "UINT8";
+  if (!scalesFor(datatype).length || (isFrame && !FRAMES[image_format])) return null;
+  const rank = shape.length;
+  const layouts = [
+    { height: rank - 3, width: rank - 2, count: shape[rank - 1], planar: false },
+    { height: rank - 2, width: rank - 1, count: shape[rank - 3], planar: true },
+    // Without a channel axis, only a square or a free size suggests a picture.
+    shape[rank - 1] === shape[rank - 2] && { height: rank - 2, width: rank - 1, count: 1, planar: true, bare: true },
+  ];
+  const fits = ({ height, width, count, planar, bare }) => {
+    const first = planar && !bare ? height - 1 : height;
+    const sidesFit = [shape[height], shape[width]].every((size) => size === -1 || size > 4);
+    const restIsOne = shape.slice(0, first).every((size) => Math.abs(size) === 1);
+    const counts = isFrame ? [FRAMES[image_format].length] : [1, 3];
+    return first >= (max_batch_size ? 1 : 0) && sidesFit && restIsOne && counts.includes(count);
+  };
+  const layout = layouts.filter(Boolean).find(fits);
+  return layout ? { ...layout, channels: isFrame ? FRAMES[image_format] : [0, 1, 2].slice(0, layout.count) } : null;
+}
+
+/** The picture on a canvas, stretched to the size that the input takes. */
+export async function drawPicture(file, { height, width }, shape) {
+  const picture = await createImageBitmap(file).catch(() => {
+    throw new Error(`${file.name} is not a picture that this browser can read`);
+  });
+  const shrink = Math.min(1, LONGEST_FREE_SIDE / Math.max(picture.width, picture.height));
+  const size = (axis, own) => (shape?.[axis] > 0 ? shape[axis] : Math.ceil(own * shrink));
+  const canvas = document.createElement("canvas");
+  Object.assign(canvas, { width: size(width, picture.width), height: size(height, picture.height) });
+  const context = canvas.getContext("2d");
+  context.imageSmoothingQuality = "high";
+  context.drawImage(picture, 0, 0, canvas.width, canvas.height);
+  return canvas;
+}
+
+export function pictureTensor(canvas, layout, portShape, scale) {
+  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  const { channels, planar } = layout;
+  const pixels = canvas.width * canvas.height;
+  const grey = (at) => Math.round(0.299 * data[at] + 0.587 * data[at + 1] + 0.114 * data[at + 2]);
+  const values = new Array(pixels * channels.length);
+  channels.forEach((channel, place) => {
+    for (let pixel = 0; pixel < pixels; pixel++) {
+      const level = channels.length === 1 ? grey(4 * pixel) : data[4 * pixel + channel];
+      const at = planar ? place * pixels + pixel : pixel * channels.length + place;
+      values[at] = Math.round(SCALES[scale](level, channel) * 1e5) / 1e5;
+    }
+  });
+  const shape = portShape.map(Math.abs).with(layout.height, canvas.height).with(layout.width, canvas.width);
+  return { shape, values };
+}
