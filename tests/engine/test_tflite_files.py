@@ -219,7 +219,10 @@ def setting(path, **fields):
         ),
         (model_bytes(passing_on(Tensor(shape=(3,), name="w"))), "'w' has no data"),
         (model_bytes(passing_on(block_sparse([2, 0]))), "sparse tensor 'w' does not fit"),
-        (model_bytes(passing_on(Tensor(shape=(2**30, 2**30), fields={"isVariable": True}))), "limit of 268435456 elements"),
+        (
+            model_bytes(passing_on(Tensor(shape=(2**30, 2**30), fields={"isVariable": True}))),
+            "limit of 268435456 elements",
+        ),
         (model_bytes(passing_on(const(np.int8([1, 2, 3]), scale=[1, 2]))), "has 2 scales along axis 0"),
         (model_bytes(passing_on(const(np.int8([1]), scale=-1))), "scale must be positive"),
         (with_data_after(model_bytes(passing_on(const(floats(2)))), 2**40), "refers to bytes 1099511627776"),

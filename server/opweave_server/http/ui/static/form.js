@@ -24,7 +24,8 @@ export function requestForm(name, version, isHighest) {
   const command = h("pre", { class: "curl", tabindex: 0 });
   const save = h("button", { type: "button", onclick: () => download(request.toSave) }, `Save ${SAVED_AS}`);
   const copy = h("button", { type: "button", onclick: copyCommand }, "Copy");
-  const curl = h("div", {}, h("div", { class: "title" }, h("h3", {}, "As curl"), h("span", {}, save, " ", copy)), command);
+  const title = h("div", { class: "title" }, h("h3", {}, "As curl"), h("span", {}, save, " ", copy));
+  const curl = h("div", {}, title, command);
 
   function update() {
     try {
@@ -68,7 +69,8 @@ export function requestForm(name, version, isHighest) {
 
   showKind(Object.keys(kinds)[0]);
   const more = h("details", { open: version.in_sequences }, h("summary", {}, "Parameters"), parameters);
-  const form = h("form", { class: "stack", onsubmit: submit }, inputs, more, h("div", { class: "inline" }, send, advice));
+  const actions = h("div", { class: "inline" }, send, advice);
+  const form = h("form", { class: "stack", onsubmit: submit }, inputs, more, actions);
   const kind = version.text && choice("Kind of input", Object.keys(kinds), showKind);
   return card("Send a request", kind, h("div", { class: "stack" }, form, answer, curl));
 }
@@ -123,7 +125,8 @@ function outputView({ name, datatype, shape, data = [] }, labels) {
 }
 
 function bestClasses(scores, labels) {
-  const ranked = scores.map((score, at) => ({ score, label: labels[at] || `class ${at}` })).sort((a, b) => b.score - a.score);
+  const ranked = scores.map((score, at) => ({ score, label: labels[at] || `class ${at}` }));
+  ranked.sort((a, b) => b.score - a.score);
   const lowest = Math.min(0, ranked.at(-1).score);
   const row = ({ score, label }) => {
     const width = `${(100 * (score - lowest)) / (ranked[0].score - lowest || 1)}%`;
