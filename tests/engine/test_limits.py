@@ -55,6 +55,14 @@ def nested_ifs(depth):
     return f"g (float[1] x) => (float[1] y{depth}) {{ c = Cast <to = 9> (x)  {body} }}"
 
 
+def growing_loops(depth):
+    body = "w0 = Concat <axis = 0> (v0, v0)"
+    for n in range(depth):
+        edges = f"(int64 i{n}, bool c{n}, float[] v{n}) => (bool d{n}, float[] w{n})"
+        body = f"w{n + 1} = Loop(one, , x) <body = b{n} {edges} {{ d{n} = Identity(c{n})  {body} }}>"
+    return with_header(f"g (float[1] x) => (w{depth}) <int64 one = {{1}}> {{ {body} }}")
+
+
 def doubling_functions(depth):
     header = '<domain: "test", opset_import: ["": 21, "test": 1]>'
     calls = [f"{header} f{n} (x) => (y) {{ a = test.f{n + 1}(x)  y = test.f{n + 1}(a) }}" for n in range(depth)]
@@ -149,6 +157,7 @@ CLAIMS = {
     "mixed sparse": (lambda f: onnx_weight(f, "mir.add", sparse=True), ELEMENTS),
     "onnx nesting": (lambda f: saved(f / "m.onnx", parse(nested_ifs(31))), NESTING),
     "onnxtxt nesting": (lambda f: saved(f / "m.onnxtxt", with_header(nested_ifs(40))), NESTING),
+    "growing loops": (lambda f: saved(f / "m.onnxtxt", growing_loops(28)), "limit of 8"),
     "onnx functions": (lambda f: saved(f / "m.onnx", parse(doubling_functions(25))), OPS),
     "onnxtxt functions": (lambda f: saved(f / "m.onnxtxt", with_header(doubling_functions(25))), OPS),
     "onnx calls": (lambda f: saved(f / "m.onnx", parse(doubling_functions(2000))), NESTING),

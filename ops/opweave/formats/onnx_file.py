@@ -32,7 +32,8 @@ def read_text(file: Path, selection: Selection) -> SourceModel:
         raise ModelError(f"{file} nests deeper than the limit of {MOST_NESTING}") from None
     except (onnx.parser.ParseError, ValueError, RuntimeError, IndexError) as error:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
-        raise ModelError(f"{file} is not valid ONNX text: {' '.join(reason.split())[:300]}") from error
+        hint = "" if reason.isascii() else " A name that is not ASCII must be in double quotes."
+        raise ModelError(f"{file} is not valid ONNX text: {' '.join(reason.split())[:300]}{hint}") from error
     check_claims(model)
     return _source_model(model, file, selection, annotate_by_name=True)
 

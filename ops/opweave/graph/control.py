@@ -8,6 +8,7 @@ from onnx import TypeProto
 
 from opweave.graph.builder import Builder
 from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.limits import MOST_RESHAPING_LOOPS
 from opweave.graph.types import common_shape
 
 Body: TypeAlias = Callable[..., Sequence[Value]]
@@ -47,10 +48,17 @@ def loop(
         relaxed = list(map(_either, carried, graph.outputs[1:]))
         if all(before.shape == after.shape for before, after in zip(carried, relaxed, strict=True)):
             break
+        if _loop_depth(graph) >= MOST_RESHAPING_LOOPS:
+            raise ValueError(f"loops that change a shape nest deeper than the limit of {MOST_RESHAPING_LOOPS}")
         carried = relaxed
     scanned = [stacked(value, 0) for value in graph.outputs[1 + len(carried) :]]
     results = [builder.value(value) for value in (*relaxed, *scanned)]
     return builder.append(Node("", "Loop", [trips, condition, *initial], [*results], {"body": graph})).results
+
+
+def _loop_depth(graph: Graph) -> int:
+    inner = ((node.op == "Loop") + _loop_depth(body) for node in graph.nodes for body in node.bodies.values())
+    return max(inner, default=0)
 
 
 def while_loop(builder: Builder, initial: Sequence[Value], condition: Body, body: Body) -> list[Value]:

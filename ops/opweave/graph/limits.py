@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from opweave.errors import ModelError
 
 MOST_NESTING = 30
+MOST_RESHAPING_LOOPS = 8
+"""Such a loop's body is built twice, and with it every loop inside."""
 MOST_REPEATED_OPS = 200_000
 MOST_UNSTORED_ELEMENTS = 1 << 28
 

@@ -1,5 +1,6 @@
 """Tensor types: dtypes, shapes, quantisation, and what a model says of its inputs and outputs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -84,6 +85,14 @@ class TensorSpec:
 
 def _plain(array: Array) -> Any:
     return array if array.ndim else array.item()
+
+
+def text_array(items: Sequence[bytes]) -> Array:
+    """A file's strings, as text if all are UTF-8, and otherwise as the bytes that they are."""
+    try:
+        return np.array([item.decode() for item in items], object)
+    except UnicodeDecodeError:
+        return np.array(items, object)
 
 
 def shapes_agree(first: Shape, second: Shape) -> bool:

@@ -44,6 +44,8 @@ def _lines(file: Path) -> Iterator[list[Token]]:
     line, tokens = 1, list[Token]()
     for match in _TOKEN.finditer(file.read_text("utf-8-sig", errors="replace") + "\n"):
         text = match[0]
+        if text == "\0":
+            raise Token(text, file.name, line).error("it holds a NUL, as UTF-16 does; save the file as UTF-8")
         if text == "/*":
             raise Token(text, file.name, line).error("a comment never ends")
         if text == "\n" and tokens:

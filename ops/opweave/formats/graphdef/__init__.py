@@ -1,5 +1,6 @@
 """Reads frozen TensorFlow graphs, binary or text."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,9 @@ def read_text(file: Path, selection: Selection) -> SourceModel:
     try:
         message = text_format.Parse(file.read_text("utf-8-sig"), GraphMessage(), allow_unknown_field=True)
     except (text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
-        raise ModelError(f"{file} is truncated or damaged: {one_line(error)[:200]}") from error
+        # The parser quotes the whole line, which may hold a weight, between the place and the cause.
+        cause = re.sub(r" : '.*?': (?=[A-Z])", ": ", one_line(error), count=1)
+        raise ModelError(f"{file} is truncated or damaged: {cause[:200]}") from error
     return _source_model(message, selection)
 
 

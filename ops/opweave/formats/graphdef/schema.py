@@ -9,7 +9,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from opweave.descriptors import private_pool
 from opweave.graph.limits import Claims
-from opweave.graph.types import Array, DType, Shape
+from opweave.graph.types import Array, DType, Shape, text_array
 
 GraphMessage: Any = GetMessageClass(
     private_pool("opweave.formats.graphdef", "graphdef.desc").FindMessageTypeByName("opweave.graphdef.Graph")
@@ -54,7 +54,7 @@ def array_of(tensor: Any, name: str, claims: Claims) -> Array:
     if math.prod(shape) > len(listed):
         claims.unstored(name, shape)
     if dtype.hasobject:
-        values = np.array([text.decode(errors="replace") for text in listed] or [""], object)
+        values = text_array(listed or [b""])
     elif field == "half_val":
         values = np.array(listed or [0]).astype(np.uint16).view(dtype)
     elif dtype.kind == "c":

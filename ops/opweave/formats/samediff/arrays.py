@@ -7,7 +7,7 @@ import numpy as np
 
 from opweave.dialects.nd4j.arguments import DTYPES
 from opweave.formats.flatbuffer import DamageError, Table
-from opweave.graph.types import Array
+from opweave.graph.types import Array, text_array
 
 _EMPTY_FLAG = 8
 _ENCODINGS = {50: "utf-8", 51: "utf-16", 52: "utf-32"}
@@ -45,5 +45,6 @@ def _texts(content: Array, count: int, encoding: str) -> Array:
         offsets = content[start:end].view(f"{order}i8").tolist() if end <= len(content) else []
         if offsets and offsets[0] == 0 and offsets == sorted(offsets) and end + offsets[-1] <= len(content):
             text = content[end:].tobytes()
-            return np.array([text[a:b].decode(encoding, "replace") for a, b in itertools.pairwise(offsets)], object)
+            items = [text[a:b] for a, b in itertools.pairwise(offsets)]
+            return text_array(items if encoding == "utf-8" else [item.decode(encoding).encode() for item in items])
     raise DamageError("an array of strings has broken offsets")

@@ -12,7 +12,7 @@ from opweave.formats.flatbuffer import DamageError, Table, span
 from opweave.formats.tflite.schema import TYPE_NAMES
 from opweave.graph.ir import Value
 from opweave.graph.limits import Claims
-from opweave.graph.types import Array, DType, Quantization, Shape
+from opweave.graph.types import Array, DType, Quantization, Shape, text_array
 
 _PACKED_BITS = {"int4": 4, "uint4": 4, "int2": 2}
 _HELD_AS = {"int4": "int8", "int2": "int8", "uint4": "uint8", "string": "object"}
@@ -102,11 +102,7 @@ def _strings(content: Array, count: int, name: str) -> Array:
     header = np.frombuffer(span(content.data, 0, 4 * (count + 2)), "<i4").tolist()
     if header[0] != count or header[1:] != sorted(header[1:]):
         raise DamageError(f"the tensor '{name}' does not hold {count} strings")
-    items = [bytes(span(content.data, start, end - start)) for start, end in itertools.pairwise(header[1:])]
-    try:
-        return np.array([item.decode() for item in items], object)
-    except UnicodeDecodeError:
-        return np.array(items, object)
+    return text_array([bytes(span(content.data, start, end - start)) for start, end in itertools.pairwise(header[1:])])
 
 
 def _quantization(tensor: Table, dtype: DType, name: str) -> Quantization | None:
