@@ -57,6 +57,14 @@ MISTAKES = {
     "output_name": ('\noutput { name: "w" }', "2: output.name: the model has no tensor 'w'"),
     "model_name": ('name: "other"', "1: name: it is 'other'"),
     "labels": ('output { name: "y" label_filename: "../shape/config.pbtxt" }', "label_filename: .*outside the model's"),
+    "warmup_size": (
+        'model_warmup { inputs { key: "x" value { data_type: TYPE_FP32 dims: [99999, 99999] zero_data: true } } }',
+        "model_warmup.inputs: 'x' .* passes the limit",
+    ),
+    "warmup_file": (
+        'model_warmup { inputs { key: "x" value { data_type: TYPE_FP32 input_data_file: "../../shape/1" } } }',
+        "model_warmup.inputs: .*outside the model's",
+    ),
     "required": ('input { name: "x" optional: true }', "input.optional: the model cannot run without 'x'"),
     "reshape": ('input { name: "x" dims: [2] reshape { shape: [1] } }', "input.reshape: .*do not hold the same"),
     "gpu": ("instance_group { kind: KIND_GPU }", "instance_group.kind: it is KIND_GPU"),

@@ -14,6 +14,7 @@ import onnxruntime as ort
 import pytest
 from huggingface_hub import hf_hub_download
 
+from tests.support import paddle_models
 from tests.support.models import assert_same, parse
 from tests.support.server import Server, opweave, unavailable
 
@@ -24,6 +25,7 @@ class Hub(BaseHTTPRequestHandler):
     """One private repository, acme/adder, whose revisions add different numbers."""
 
     def do_GET(self):
+        self.server.asked.append(self.path)
         url = re.fullmatch(
             r"/(?:api/models/(\w+/\w+)(?:/revision/([^?]+))?|(\w+/\w+)/resolve/([^/]+)/([^?]+)).*", self.path
         )
@@ -60,7 +62,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as http:
-        http.files = {}
+        http.files, http.asked = {}, []
         for addend, commit in enumerate(COMMITS.values(), 1):
             folder = tmp_path / commit
             folder.mkdir()
@@ -86,6 +88,16 @@ def test_tokens_revisions_external_data_and_a_restart_without_the_hub(hub, revis
         hub.server_close()
 
 
+def test_paddle_weights_come_along_and_nothing_is_asked_for_twice(hub, tmp_path):
+    ops, weights = [paddle_models.op("elementwise_add", "X=x Y=w", "Out=y")], {"w": np.float32([5])}
+    folder = paddle_models.save(tmp_path / "paddle", {"x": ("f4", [1])}, ops, ["y"], weights)
+    for name, source in {"net.pdmodel": "__model__", "net.pdiparams": "w"}.items():
+        hub.files[COMMITS["main"]][name] = (folder / source).read_bytes()
+    for _ in range(2):
+        assert "elementwise_add" in opweave("inspect", "hf://acme/adder/net.pdmodel", env=hub.env).stdout
+    assert sum(path.endswith("tokenizer.json") for path in hub.asked) == 1
+
+
 @pytest.mark.parametrize(
     ("address", "env", "cause"),
     [
@@ -94,6 +106,8 @@ def test_tokens_revisions_external_data_and_a_restart_without_the_hub(hub, revis
         ("acme/adder@v9/onnx/model.onnx", {}, "no revision 'v9'"),
         ("acme/adder/onnx/model.onnx", {"HF_TOKEN": "wrong"}, "if it is private, set HF_TOKEN"),
         ("acme/adder/onnx/model.onnx", {"HF_HUB_OFFLINE": "1"}, "cannot download"),
+        ("models/acme/adder/model.onnx", {}, "does not exist.*are:"),
+        ("datasets/acme/adder/model.onnx", {}, "not of the form"),
         ("acme", {}, "not of the form"),
     ],
 )

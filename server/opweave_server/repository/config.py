@@ -107,5 +107,8 @@ def _config(message: Message, folder: Path | None, source: str, text: str) -> Co
 def read_text(file: Path) -> str:
     try:
         return file.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ModelError(f"{file}:{line}: this is not UTF-8; save the file in that encoding") from error
+    except OSError as error:
         raise ModelError(f"cannot read {file}: {one_line(error)}") from error

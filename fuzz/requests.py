@@ -1,0 +1,94 @@
+"""Inference requests in each encoding. Each is decoded, and its input is encoded again as the answer."""
+
+import gzip
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from fuzz.samples import Sample
+from opweave.graph.types import Quantization
+from opweave_server.http.compression import inflate
+from opweave_server.protocol import grpc_codec, http_codec, v1_codec
+from opweave_server.protocol.binary import write_binary
+from opweave_server.protocol.datatypes import dtype_of
+from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.messages import message_class
+from opweave_server.protocol.request import Request
+from opweave_server.protocol.shared_memory import Regions
+from opweave_server.protocol.signature import Port, Signature
+
+_DATATYPES = ("BOOL", "UINT8", "INT8", "INT64", "UINT64", "FP16", "BF16", "FP32", "FP64", "BYTES")
+_Message = message_class("ModelInferRequest")
+Codec = Callable[[Request, Signature, bytes], object]
+
+
+def _v2(request: Request, signature: Signature, content: bytes) -> object:
+    """A NUL parts the JSON from the binary tensors, in place of the header."""
+    text, parted, binary = content.partition(b"\0")
+    http_codec.decode(request, signature, text + binary, len(text) if parted else None)
+    return http_codec.encode(request, signature, request.inputs)
+
+
+def _compressed(request: Request, signature: Signature, content: bytes) -> object:
+    return _v2(request, signature, inflate(content, "gzip", 1 << 20))
+
+
+def _v1(request: Request, signature: Signature, content: bytes) -> object:
+    in_rows = v1_codec.decode(request, signature, content)
+    return v1_codec.encode(request, request.inputs, in_rows)
+
+
+def _grpc(request: Request, signature: Signature, content: bytes) -> object:
+    try:
+        message = _Message.FromString(content)
+    except DecodeError:
+        return None
+    grpc_codec.decode(request, signature, message)
+    return grpc_codec.encode(request, signature, request.inputs)
+
+
+def _consume(codec: Codec, signature: Signature, content: bytes) -> None:
+    with suppress(Refusal):
+        codec(Request(len(content)), signature, content)
+
+
+def _bodies(datatype: str) -> Iterator[tuple[Codec, bytes]]:
+    rows = {"BOOL": [[True, False]], "BYTES": [["a", ""]]}.get(datatype, [[1, 2]])
+    head, raw = {"name": "x", "datatype": datatype, "shape": [1, 2]}, write_binary(np.array(rows, dtype_of(datatype)))
+    wanted = {"classification": int(datatype not in ("BOOL", "BYTES")), "binary_data": False, "dequantize": True}
+    options = {"id": "i", "parameters": {"priority": 1}, "outputs": [{"name": "x", "parameters": wanted}]}
+    plain = json.dumps({"inputs": [head | {"data": rows[0]}]}).encode()
+    yield from ((_v2, body) for body in (plain, plain + b" " * 4096, b"\0" + raw))
+    yield _compressed, gzip.compress(plain, mtime=0)
+    for padding in b"", b" " * 4096:
+        yield _v2, json.dumps({"inputs": [head | {"data": rows}], **options}).encode() + padding
+    yield _v2, json.dumps({"inputs": [head | {"parameters": {"binary_data_size": len(raw)}}]}).encode() + b"\0" + raw
+    for document in {"instances": [{"x": rows[0]}]}, {"inputs": rows, "signature_name": "serving_default"}:
+        yield _v1, json.dumps(document).encode()
+    outputs = [{"name": "x", "parameters": {"classification": {"int64_param": wanted["classification"]}}}]
+    yield _grpc, _Message(inputs=[head], raw_input_contents=[raw], outputs=outputs).SerializeToString()
+    if datatype == "INT8":
+        yield _grpc, _Message(inputs=[head | {"contents": {"int_contents": rows[0]}}]).SerializeToString()
+        yield _v2, plain.replace(b"INT8", b"FP32")
+
+
+def _requests(codecs: tuple[Codec, ...], _folder: Path) -> Iterator[Sample]:
+    for datatype in _DATATYPES:
+        quantization = Quantization.of(0.5, 3, np.int8) if datatype == "INT8" else None
+        ports = [Port("x", datatype, None, quantization=quantization, labels=["a"])]
+        signature = Signature("m", "1", ports, ports, Regions(allowed=True), batched=datatype.startswith("FP"))
+        for codec, body in _bodies(datatype):
+            if codec in codecs:
+                yield Sample(f"{codec.__name__[1:]} {datatype}", body, partial(_consume, codec, signature))
+
+
+TARGETS = {
+    "v2": partial(_requests, (_v2, _compressed)),
+    "v1": partial(_requests, (_v1,)),
+    "grpc": partial(_requests, (_grpc,)),
+}
