@@ -46,8 +46,8 @@ class Report:
     variables: Sequence[Variable] = ()
     lengths_input: str | None = None
     """A hidden, optional input of a packed encoder: each row's true length. The tokens past it are skipped."""
-    quantized_at_load: bool = False
-    """Whether `precision: int8` changed it. Its roundings can then turn a difference in the last bit into a step."""
+    int8_products: int = 0
+    """How many `precision: int8` changed. Their roundings can turn a difference in the last bit into a step."""
     notes: Sequence[str] = ()
     """What a user should be told at load."""
 

@@ -130,7 +130,7 @@ def test_minilm_gives_onnxruntimes_answers_to_32_clients(transport):
     sentences[5]["attention_mask"][:] = 0
     sentences[6]["attention_mask"][:, -1] = 0
     with Server("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx") as server, ThreadPoolExecutor(32) as pool:
-        assert "padded along 'attention_mask'" in server.output
+        assert "padded along 'attention_mask' and packed" in server.output
         answers = list(pool.map(lambda inputs: server.infer(transport, "all-MiniLM-L6-v2", inputs), sentences))
     for inputs, answer in zip(sentences, answers, strict=True):
         assert_same(answer["last_hidden_state"], reference.run(None, inputs)[0], rtol=1e-4, atol=2e-5)

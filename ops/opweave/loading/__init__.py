@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from opweave import formats
 from opweave.errors import ModelError, one_line
 from opweave.loading.plain import load_plain
 from opweave.model import Model
+from opweave.passes.int8 import summary
 from opweave.runtime.cpus import available_cpus
-from opweave.runtime.session import Settings, resolve_providers
+from opweave.runtime.session import CPU, Settings, resolve_providers
 
 
 def load(
@@ -32,18 +34,30 @@ def load(
 
 
 def load_with(path: Path, selection: formats.Selection, settings: Settings) -> Model:
+    int8 = settings.precision == "int8"
+    if int8 and list(settings.providers) != [CPU]:
+        raise ModelError(f"precision int8 only runs on {CPU}, and the providers are {', '.join(settings.providers)}")
     try:
-        file = formats.find_model_file(path)
-        file_format = formats.identify(file)
-        model = load_plain(file, selection, settings) if file_format is formats.ONNX else None
-        if model:
-            return model
-        # Imported only now: it needs the `onnx` package, which a plain model is served without.
-        from opweave.loading.lowered import load_lowered
-
-        return load_lowered(file, file_format, selection, settings)
+        model = _load(formats.find_model_file(path), selection, settings)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror or one_line(error)}") from error
+    if int8:
+        model.report = replace(model.report, notes=[*model.report.notes, summary(model.report.int8_products)])
+    return model
+
+
+def _load(file: Path, selection: formats.Selection, settings: Settings) -> Model:
+    file_format = formats.identify(file)
+    if model := load_plain(file, selection, settings) if file_format is formats.ONNX else None:
+        return model
+    # Imported only now: they need the `onnx` package, which a plain model is served without.
+    if settings.precision == "int8":
+        from opweave.loading.int8 import load_lowered_as_int8
+
+        return load_lowered_as_int8(file, file_format, selection, settings)
+    from opweave.loading.lowered import load_lowered
+
+    return load_lowered(file, file_format, selection, settings)
 
 
 def _listed(names: Sequence[str] | None) -> list[str] | None:

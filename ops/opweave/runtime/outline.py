@@ -13,6 +13,7 @@ Outline: TypeAlias = Any
 _POOL = private_pool("opweave.runtime", "onnx_outline.desc")
 OutlineModel: Any = GetMessageClass(_POOL.FindMessageTypeByName("opweave.outline.Model"))
 OutlineIntegers: Any = GetMessageClass(_POOL.FindMessageTypeByName("opweave.outline.Integers"))
+OutlineContent: Any = GetMessageClass(_POOL.FindMessageTypeByName("opweave.outline.Content"))
 
 
 def without_unknown_fields(model: Outline) -> Outline:

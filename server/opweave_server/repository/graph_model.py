@@ -69,9 +69,9 @@ def examine(config: Config, path: Path, settings: Settings) -> Examined:
         model.report.traits.mixes_rows,
         _sample_inputs(config, model, file.with_name(SAMPLES_FILE)),
         model.report.lengths_input,
-        model.report.quantized_at_load,
+        model.report.int8_products > 0,
     )
-    if model.report.quantized_at_load:
+    if model.report.int8_products:
         measured = describe_error(subject, load_with(file, selection, replace(settings, precision="float32")))
         model.report = replace(model.report, notes=[*model.report.notes, measured])
     return Examined(model, subject, _verdict(config, subject))

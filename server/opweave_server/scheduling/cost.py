@@ -3,7 +3,7 @@
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from opweave import Error
 from opweave_server.scheduling import trial_data
@@ -19,20 +19,38 @@ _NOISE = 1.03
 # How far past the largest size that there was time to measure a gain is taken to go on.
 _UNMEASURED_GROWTH = 4
 _TYPICAL_LENGTH = 32
+# In a packed encoder, padding only goes through attention, whose share of a token's cost grows with the length.
+# These follow MiniLM's profile. In wider models the share is smaller.
+_PACKED_SHARE, _PACKED_SHARE_PER_POSITION = 0.05, 1 / 700
+# Below this many tokens, reading an encoder's weights is a large part of a run, whatever a noisy timing says.
+_LEAST_PACKED_LOAD, _LEAST_PACKED_FREE_PADDING = 256, 8
 
 
 @dataclass(frozen=True)
 class Cost:
     best_load: float = math.inf
-    """The most rows that a batch should have; for a padded model, the most rows times length."""
+    """The most rows that a batch should have; for a padded model, the most tokens, padding included."""
     free_padding: float = 16
-    """How many positions of padding cost as much as one more run would."""
+    """How many tokens cost as much as one more run would."""
     inline_rows: int = 0
     """Up to this many rows run on the event loop."""
+    packed: bool = False
+
+    def of_padding(self, positions: int, length: int) -> float:
+        """What so many padded positions, in rows of this length, cost in true tokens."""
+        return positions * min(1, _PACKED_SHARE + length * _PACKED_SHARE_PER_POSITION) if self.packed else positions
 
 
 def measure(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
     """The cost of a model whose time follows from its input shapes."""
+    cost = _timed(subject, verdict, most_rows)
+    if not (verdict.merger and verdict.merger.padding and verdict.merger.padding.lengths_input):
+        return cost
+    free_padding = max(cost.free_padding, _LEAST_PACKED_FREE_PADDING)
+    return replace(cost, best_load=max(cost.best_load, _LEAST_PACKED_LOAD), free_padding=free_padding, packed=True)
+
+
+def _timed(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
     padded = bool(verdict.merger and verdict.merger.padding)
     if not (padded or (subject.uniform and all(spec.dtype != object for spec in subject.inputs))):
         return Cost()

@@ -62,13 +62,15 @@ class Queue:
 
     def _add_similar_lengths(self, batch: list[Request], group: deque[Request], most_rows: int, most: int) -> None:
         """Add requests, nearest length first, while the padding that each brings costs less than its own run would."""
-        rows, longest = batch[0].rows, batch[0].length
+        rows, longest, cost = batch[0].rows, batch[0].length, self._cost
+        tokens, waste = rows * longest, 0.0
         for request in sorted(islice(group, _LOOKAHEAD), key=lambda request: abs(request.length - batch[0].length)):
             new_rows, new_longest = rows + request.rows, max(longest, request.length)
-            padding = new_rows * new_longest - rows * longest - request.rows * request.length
-            fits = new_rows <= most_rows and new_rows * new_longest <= self._cost.best_load and len(batch) < most
-            if fits and padding <= self._cost.free_padding:
-                rows, longest = new_rows, new_longest
+            new_tokens = tokens + request.rows * request.length
+            new_waste = cost.of_padding(new_rows * new_longest - new_tokens, new_longest)
+            fits = new_rows <= most_rows and new_tokens + new_waste <= cost.best_load and len(batch) < most
+            if fits and new_waste - waste <= cost.free_padding:
+                rows, longest, tokens, waste = new_rows, new_longest, new_tokens, new_waste
                 batch.append(request)
                 group.remove(request)
 
