@@ -25,14 +25,25 @@ class Found:
     uploaded: bool = False
 
 
-def discover(paths: Sequence[Path | Found]) -> dict[str, Found]:
+Place = Path | Found
+
+
+def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, Found]:
+    """A place may come with a name for its model."""
     models: dict[str, Found] = {}
-    for found in (found for path in paths for found in ([path] if isinstance(path, Found) else _models_in(path))):
+    for found in (found for path in paths for found in _named(*(path if isinstance(path, tuple) else ("", path)))):
         if other := models.get(found.name):
             places = [str(each.folder or each.versions[1]) for each in (other, found)]
             found = replace(found, problem=f"two models have this name: {' and '.join(places)}")
         models[found.name] = found
     return models
+
+
+def _named(name: str, place: Place) -> list[Found]:
+    """A repository, or a folder of several files, keeps its own names."""
+    models = [place] if isinstance(place, Found) else list(_models_in(place))
+    is_one_model = len(models) == 1 and models[0].folder in (None, place)
+    return [replace(models[0], name=name)] if name and is_one_model else models
 
 
 def _models_in(path: Path) -> Iterator[Found]:

@@ -1,11 +1,13 @@
 """The places that the server was pointed at, as they are now."""
 
+import os
+import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from opweave_server.repository import hub
-from opweave_server.repository.discovery import Found, discover
+from opweave_server.repository.discovery import Found, Place, discover
 from opweave_server.repository.remote import Mirror, is_remote
 
 
@@ -13,20 +15,26 @@ class Sources:
     def __init__(self, addresses: Sequence[str], scratch: Path) -> None:
         """Models on the hub are downloaded now. Object stores are copied under `scratch` at each scan."""
         self._mirrors: list[Mirror] = []
-        self._places: list[Path | Found] = []
+        self._places: list[tuple[str, Place]] = []
         self._scanning = threading.Lock()
-        for index, address in enumerate(addresses):
+        for index, (name, address) in enumerate(map(_split_name, addresses)):
             if address.startswith(hub.PREFIX):
-                self._places.append(hub.download(address))
+                self._places.append((name, hub.download(address)))
             elif is_remote(address):
                 scratch.mkdir(0o700, exist_ok=True)
                 self._mirrors.append(Mirror(address, scratch / f"remote{index}"))
-                self._places.append(self._mirrors[-1].folder)
+                self._places.append((name, self._mirrors[-1].folder))
             else:
-                self._places.append(Path(address))
+                self._places.append((name, Path(address)))
 
     def scan(self) -> dict[str, Found]:
         with self._scanning:
             for mirror in self._mirrors:
                 mirror.update()
             return discover(self._places)
+
+
+def _split_name(address: str) -> tuple[str, str]:
+    """`NAME=PATH`, unless that is itself a path, as `date=2024/model.onnx` may be."""
+    named = re.fullmatch(r"([^/=]+)=(.+)", address)
+    return (named[1], named[2]) if named and not os.path.lexists(address.partition("/")[0]) else ("", address)
