@@ -3,13 +3,21 @@ BIN := .venv/bin
 C_SOURCES := setup.py $(wildcard ops/opweave/kernels/c/*)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test lint dev tools lock proto docs samples
+.PHONY: serve test lint dev tools lock proto docs samples test-sanitizers test-arm64 test-image
 
 serve: .venv/.installed  ## Serve models/. Pass flags as ARGS="--http-port 9000".
 	exec $(BIN)/opweave serve models $(ARGS)
 
 test: dev
 	$(BIN)/pytest -q $(ARGS)
+
+test-sanitizers test-arm64: dev
+	scripts/check_kernels.sh $(@:test-%=%) $(ARGS)
+
+# Needs root and buildah. BASE=IMAGE builds on another base than the Dockerfile's.
+test-image: dev
+	buildah build --isolation chroot --format docker $(if $(BASE),--build-arg BASE=$(BASE)) -t localhost/opweave .
+	$(BIN)/pytest -q tests/deploy/built_image.py $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
@@ -19,8 +27,8 @@ lint: dev
 
 dev: .venv/.dev-installed
 
-# Outside programs for a few tests, which skip without them. MinIO comes from conda-forge, through micromamba.
-tools: dev .tools/kserve/bin/python .tools/minio/bin/minio .tools/ocr/rapidocr_paddle
+# Outside programs for a few tests, which skip without them. Some come from conda-forge, through micromamba.
+tools: dev .tools/kserve/bin/python .tools/minio/bin/minio .tools/ocr/rapidocr_paddle .tools/deploy/bin/helm
 
 .tools/kserve/bin/python:
 	$(BIN)/uv venv -q --python $(BIN)/python .tools/kserve
@@ -31,6 +39,9 @@ tools: dev .tools/kserve/bin/python .tools/minio/bin/minio .tools/ocr/rapidocr_p
 
 .tools/minio/bin/minio:
 	micromamba create -y -q -p $(CURDIR)/.tools/minio -c conda-forge minio-server
+
+.tools/deploy/bin/helm:
+	micromamba create -y -q -p $(CURDIR)/.tools/deploy -c conda-forge kubernetes-helm docker-compose
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -50,6 +61,7 @@ LOCK := $(BIN)/uv pip compile -q --universal --python-version 3.11 --generate-ha
 lock:
 	$(LOCK) --group dev -o requirements-dev.lock
 	$(LOCK) -c requirements-dev.lock -o requirements.lock
+	$(LOCK) -c requirements-dev.lock --all-extras -o deploy/image/requirements.lock
 
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto --include_imports
 
