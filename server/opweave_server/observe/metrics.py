@@ -28,8 +28,10 @@ class Metrics(Collector):
         batches = Metric("opweave_batch_size", "Rows in each run of a model.", "histogram")
         whole = Metric("opweave_request_duration_seconds", "Time from a whole request to its reply.", "histogram")
         stages = Metric("opweave_stage_duration_seconds", "Time that a request spends in each stage.", "histogram")
+        loads = Metric("opweave_load_duration_seconds", "Time that a model's latest load and warm-up took.", "gauge")
         for stats in self._models():
             labels = model_labels(stats)
+            loads.add_sample(loads.name, labels, stats.load_seconds)
             for outcome in OUTCOMES:
                 count = stats.successes if outcome == "success" else stats.failures[outcome]
                 requests.add_sample("opweave_requests_total", labels | {"outcome": outcome}, count)
@@ -44,7 +46,7 @@ class Metrics(Collector):
         unrouted = Metric("opweave_unrouted_requests", "Inference requests that reached no model.", "counter")
         for outcome in OUTCOMES[1:]:
             unrouted.add_sample("opweave_unrouted_requests_total", {"outcome": outcome}, self._unrouted[outcome])
-        yield from (requests, depth, batches, whole, stages, unrouted)
+        yield from (requests, depth, batches, whole, stages, loads, unrouted)
 
 
 def model_labels(stats: ModelStats) -> dict[str, str]:

@@ -1,0 +1,77 @@
+rule_files: [../../deploy/prometheus/alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: a replica that is down or keeps restarting, and other jobs that do not count
+    interval: 1m
+    input_series:
+      - {series: 'up{job="shop-opweave", instance="a"}', values: 1 0x10}
+      - {series: 'up{job="shop-opweave", instance="b"}', values: 1 0 1x9}
+      - {series: 'up{job="node", instance="c"}', values: 0x11}
+      - {series: 'process_start_time_seconds{job="opweave", instance="a"}', values: 0 60 120 180x5}
+      - {series: 'process_start_time_seconds{job="opweave", instance="b"}', values: 0 60x7}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: OpweaveDown}
+      - eval_time: 4m
+        alertname: OpweaveDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: shop-opweave, instance: a}
+            exp_annotations: {summary: a does not answer scrapes}
+      - eval_time: 5m
+        alertname: OpweaveRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, job: opweave, instance: a}
+            exp_annotations: {summary: a restarted 3 times in 15 minutes}
+
+  - name: shares are taken over all replicas, and bad requests raise nothing
+    interval: 1m
+    input_series:
+      - {series: 'opweave_requests_total{model="m", instance="a", outcome="success"}', values: 0+25x20}
+      - {series: 'opweave_requests_total{model="m", instance="b", outcome="success"}', values: 0+40x20}
+      - {series: 'opweave_requests_total{model="m", instance="a", outcome="error"}', values: 0+10x20}
+      - {series: 'opweave_requests_total{model="m", instance="a", outcome="rejected"}', values: 0+25x20}
+      - {series: 'opweave_requests_total{model="fine", outcome="invalid"}', values: 0+1000x20}
+      - {series: 'opweave_requests_total{model="fine", outcome="error"}', values: 0+1x20}
+      - {series: 'opweave_requests_total{model="idle", outcome="error"}', values: 7x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: OpweaveErrors}
+      - eval_time: 15m
+        alertname: OpweaveErrors
+        exp_alerts:
+          - exp_labels: {severity: critical, model: m}
+            exp_annotations: {summary: m fails 10% of its requests}
+      - eval_time: 15m
+        alertname: OpweaveOverloaded
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations: {summary: m turns away 25% of its requests}
+
+  - name: long waits, but not slow runs
+    interval: 1m
+    input_series:
+      - {series: 'opweave_stage_duration_seconds_bucket{model="m", stage="queue", le="0.5"}', values: 0+90x20}
+      - {series: 'opweave_stage_duration_seconds_bucket{model="m", stage="queue", le="1.0"}', values: 0+100x20}
+      - {series: 'opweave_stage_duration_seconds_bucket{model="m", stage="queue", le="+Inf"}', values: 0+100x20}
+      - {series: 'opweave_stage_duration_seconds_bucket{model="slow", stage="compute", le="1.0"}', values: 0x20}
+      - {series: 'opweave_stage_duration_seconds_bucket{model="slow", stage="compute", le="+Inf"}', values: 0+100x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: OpweaveQueueing
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m}
+            exp_annotations: {summary: One request in 20 waits over half a second for m}
+
+  - name: a stuck model, but neither a busy one nor an idle one
+    interval: 1m
+    input_series:
+      - {series: 'opweave_queue_depth{model="m", instance="a"}', values: 3x20}
+      - {series: 'opweave_batch_size_count{model="m", instance="a"}', values: 9x20}
+      - {series: 'opweave_queue_depth{model="busy", instance="a"}', values: 3x20}
+      - {series: 'opweave_batch_size_count{model="busy", instance="a"}', values: 0+9x20}
+      - {series: 'opweave_queue_depth{model="idle", instance="a"}', values: 0x20}
+      - {series: 'opweave_batch_size_count{model="idle", instance="a"}', values: 9x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: OpweaveStuck
+        exp_alerts:
+          - exp_labels: {severity: critical, model: m, instance: a}
+            exp_annotations: {summary: "m on a has requests waiting, and finishes no batch"}
