@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["opweave", "opweave_server"]):
     from fuzz.targets import TARGETS
 
 FINDINGS = Path("build/fuzz")
-MOST_CPU_SECONDS, MOST_GROWTH_KB, MOST_ADDRESS_BYTES = 5, 1 << 20, 8 << 30
+MOST_CPU_SECONDS, MOST_GROWTH_KB, MOST_ADDRESS_BYTES = 5, 3 << 19, 5 << 30
 
 
 class Hang(BaseException):

@@ -27,23 +27,23 @@ _Message = message_class("ModelInferRequest")
 Codec = Callable[[Request, Signature, bytes], object]
 
 
-def _v2(request: Request, signature: Signature, content: bytes) -> object:
+def echo_v2(request: Request, signature: Signature, content: bytes) -> object:
     """A NUL parts the JSON from the binary tensors, in place of the header."""
     text, parted, binary = content.partition(b"\0")
     http_codec.decode(request, signature, text + binary, len(text) if parted else None)
     return http_codec.encode(request, signature, request.inputs)
 
 
-def _compressed(request: Request, signature: Signature, content: bytes) -> object:
-    return _v2(request, signature, inflate(content, "gzip", 1 << 20))
+def echo_compressed(request: Request, signature: Signature, content: bytes) -> object:
+    return echo_v2(request, signature, inflate(content, "gzip", 1 << 24))
 
 
-def _v1(request: Request, signature: Signature, content: bytes) -> object:
+def echo_v1(request: Request, signature: Signature, content: bytes) -> object:
     in_rows = v1_codec.decode(request, signature, content)
     return v1_codec.encode(request, request.inputs, in_rows)
 
 
-def _grpc(request: Request, signature: Signature, content: bytes) -> object:
+def echo_grpc(request: Request, signature: Signature, content: bytes) -> object:
     try:
         message = _Message.FromString(content)
     except DecodeError:
@@ -63,18 +63,21 @@ def _bodies(datatype: str) -> Iterator[tuple[Codec, bytes]]:
     wanted = {"classification": int(datatype not in ("BOOL", "BYTES")), "binary_data": False, "dequantize": True}
     options = {"id": "i", "parameters": {"priority": 1}, "outputs": [{"name": "x", "parameters": wanted}]}
     plain = json.dumps({"inputs": [head | {"data": rows[0]}]}).encode()
-    yield from ((_v2, body) for body in (plain, plain + b" " * 4096, b"\0" + raw))
-    yield _compressed, gzip.compress(plain, mtime=0)
+    yield from ((echo_v2, body) for body in (plain, plain + b" " * 4096, b"\0" + raw))
+    yield echo_compressed, gzip.compress(plain, mtime=0)
     for padding in b"", b" " * 4096:
-        yield _v2, json.dumps({"inputs": [head | {"data": rows}], **options}).encode() + padding
-    yield _v2, json.dumps({"inputs": [head | {"parameters": {"binary_data_size": len(raw)}}]}).encode() + b"\0" + raw
+        yield echo_v2, json.dumps({"inputs": [head | {"data": rows}], **options}).encode() + padding
+    yield (
+        echo_v2,
+        json.dumps({"inputs": [head | {"parameters": {"binary_data_size": len(raw)}}]}).encode() + b"\0" + raw,
+    )
     for document in {"instances": [{"x": rows[0]}]}, {"inputs": rows, "signature_name": "serving_default"}:
-        yield _v1, json.dumps(document).encode()
+        yield echo_v1, json.dumps(document).encode()
     outputs = [{"name": "x", "parameters": {"classification": {"int64_param": wanted["classification"]}}}]
-    yield _grpc, _Message(inputs=[head], raw_input_contents=[raw], outputs=outputs).SerializeToString()
+    yield echo_grpc, _Message(inputs=[head], raw_input_contents=[raw], outputs=outputs).SerializeToString()
     if datatype == "INT8":
-        yield _grpc, _Message(inputs=[head | {"contents": {"int_contents": rows[0]}}]).SerializeToString()
-        yield _v2, plain.replace(b"INT8", b"FP32")
+        yield echo_grpc, _Message(inputs=[head | {"contents": {"int_contents": rows[0]}}]).SerializeToString()
+        yield echo_v2, plain.replace(b"INT8", b"FP32")
 
 
 def _requests(codecs: tuple[Codec, ...], _folder: Path) -> Iterator[Sample]:
@@ -84,11 +87,11 @@ def _requests(codecs: tuple[Codec, ...], _folder: Path) -> Iterator[Sample]:
         signature = Signature("m", "1", ports, ports, Regions(allowed=True), batched=datatype.startswith("FP"))
         for codec, body in _bodies(datatype):
             if codec in codecs:
-                yield Sample(f"{codec.__name__[1:]} {datatype}", body, partial(_consume, codec, signature))
+                yield Sample(f"{codec.__name__} {datatype}", body, partial(_consume, codec, signature))
 
 
 TARGETS = {
-    "v2": partial(_requests, (_v2, _compressed)),
-    "v1": partial(_requests, (_v1,)),
-    "grpc": partial(_requests, (_grpc,)),
+    "v2": partial(_requests, (echo_v2, echo_compressed)),
+    "v1": partial(_requests, (echo_v1,)),
+    "grpc": partial(_requests, (echo_grpc,)),
 }

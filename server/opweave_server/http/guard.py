@@ -15,7 +15,9 @@ from opweave_server.protocol.errors import Forbidden, NoKey
 from opweave_server.service import Service
 
 # Probes, and pages that say nothing of this server until a key is typed into them.
-_OPEN = re.compile(r"/|/v2/health/(live|ready)|/ui/?|/docs(/oauth2-redirect)?|/openapi\.json|/(ui/static|static-offline-docs)/.*")
+_OPEN = re.compile(
+    r"/|/v2/health/(live|ready)|/ui/?|/docs(/oauth2-redirect)?|/openapi\.json|/(ui/static|static-offline-docs)/.*"
+)
 _READ_ONLY = "/v2/repository/index"
 
 
