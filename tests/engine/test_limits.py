@@ -203,3 +203,44 @@ def test_nesting_up_to_the_limit_runs(load_text, binary):
 
 def test_functions_within_the_limit_run(tmp_path):
     assert opweave.load(tf_functions(tmp_path, 4, 2)).run({"x": [1.0]})["y"] == -16
+
+
+BIG = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes", "attributes"),
+    [
+        ("nearest_interp X=x OutSize=n", [BIG, BIG], {}),
+        ("bilinear_interp_v2 X=x OutSize=n", [BIG, BIG], {}),
+        ("fill_constant ShapeTensor=n", [BIG, BIG], {}),
+        ("uniform_random ShapeTensor=n", [BIG, BIG], {}),
+        ("tile X=x RepeatTimes=n", [BIG, BIG], {}),
+        ("expand_v2 X=x Shape=n", [BIG, BIG, 2, 2], {}),
+        ("pad2d X=x Paddings=n", [BIG] * 4, {"mode": "edge"}),
+        ("range Start=zero End=n Step=one", [BIG], {}),
+        ("linspace Start=zero Stop=one Num=n", [BIG], {}),
+    ],
+)
+def test_a_size_that_a_request_gives_to_a_paddle_op(tmp_path, op, sizes, attributes):
+    kind, slots = op.split(" ", 1)
+    inputs, weights = (
+        {"x": ("f4", [1, 1, 2, 2]), "n": ("i4", [len(sizes)])},
+        {"zero": np.int32([0]), "one": np.int32([1])},
+    )
+    model = opweave.load(
+        paddle_models.save(tmp_path, inputs, [paddle_models.op(kind, slots, "Out=y", **attributes)], ["y"], weights)
+    )
+    with pytest.raises(opweave.InputError, match=f"paddle.{kind}.*{ELEMENTS}"):
+        model.run({"x": np.ones((1, 1, 2, 2), np.float32), "n": sizes})
+
+
+@pytest.mark.parametrize(
+    ("op", "sizes", "cause"),
+    [("SEGMENT_SUM", [0, BIG], ELEMENTS), ("BROADCAST_TO", [1 << 26, 1, 1], "does not broadcast")],
+)
+def test_a_size_that_a_request_gives_to_a_tflite_op(tmp_path, op, sizes, cause):
+    x, n, y = tflite.Tensor(shape=(2, 9999), name="x"), tflite.Tensor(np.int32, [len(sizes)], name="n"), tflite.Tensor()
+    model = opweave.load(tflite.save(tmp_path / "m.tflite", tflite.Subgraph([x, n], [y], [tflite.Op(op, [x, n], [y])])))
+    with pytest.raises(opweave.InputError, match=f"tflite.{op}.*{cause}"):
+        model.run({"x": np.ones((2, 9999), np.float32), "n": sizes})

@@ -15,14 +15,15 @@ def fill(shape: Value, value: Value) -> Value:
 
 def broadcast_to(x: Value, shape: Value) -> Value:
     """ONNX's Expand would also grow the shape to fit `x`."""
-    y = fill(shape, x)
-    if shape.const is not None and y.shape == tuple(shape.const.tolist()):
+    if shape.const is not None and (y := fill(shape, x)).shape == tuple(shape.const.tolist()):
         return y
-    lengths, rank = sizes.longs(shape), op.Size(op.Shape(y))
+    lengths, rank = sizes.longs(shape), op.Size(op.Shape(x))
     lengths = sizes.require(lengths, op.Less(op.Size(lengths), rank), "its shape has fewer axes than its input")
-    own = op.Slice(op.Shape(y), [0], op.Shape(lengths))
-    lengths = sizes.require(lengths, op.Not(op.Equal(own, lengths)), "its input does not broadcast to its shape")
-    checked, listed = op.Reshape(y, lengths, allowzero=1), sizes.listed(shape)
+    padded = op.Concat(lengths * 0 + 1, op.Shape(x), axis=0)
+    own = op.Slice(padded, op.Shape(op.Shape(x)), op.Shape(padded))
+    fits = op.Or(op.Equal(own, lengths), op.Equal(own, 1))
+    lengths = sizes.require(lengths, op.Not(fits), "its input does not broadcast to its shape")
+    checked, listed = fill(lengths, x), sizes.listed(shape)
     return checked if listed is None else sizes.sized(checked, listed)
 
 

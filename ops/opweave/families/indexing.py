@@ -82,7 +82,7 @@ def _scatter_rows(rows: Value, updates: Value, count: Size, inner: Sequence[Size
     # onnxruntime's ScatterND shares its updates among threads, which race where an index repeats.
     shape = [extent(rows, 0), sizes.product(inner)]
     filler = filler if isinstance(filler, Value) else updates.builder.constant(np.array(filler, updates.dtype))
-    base, at = expand(filler, [count, shape[1]]), expand(op.Unsqueeze(rows, [1]), shape)
+    base, at = expand(filler, sizes.bounded([count, shape[1]])), expand(op.Unsqueeze(rows, [1]), shape)
     return op.ScatterElements(base, at, reshape(updates, shape), reduction=combiner)
 
 

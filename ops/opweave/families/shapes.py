@@ -112,15 +112,20 @@ def flip(x: Value, axes: Sequence[Size]) -> Value:
     return sized(op.Slice(x, back, [TO_THE_START] * len(axes), vector(x, axes), back), extents(x)) if axes else x
 
 
+def pad_widths(x: Value, before: Sequence[Size], after: Sequence[Size]) -> Value:
+    """The operand of ONNX's Pad, unless the result would be too large."""
+    widths = vector(x, [*before, *after])
+    if widths.const is not None:
+        return widths
+    front, back = (cast(vector(x, side), np.float64) for side in (before, after))
+    return sizes.within_limit(widths, cast(op.Shape(x), np.float64) + front + back)
+
+
 def pad(x: Value, before: Sequence[Size], after: Sequence[Size], value: Any = None) -> Value:
     """A negative amount crops."""
     if all(amount == 0 for amount in (*before, *after)):
         return x
-    widths = vector(x, [*before, *after])
-    if widths.const is None:
-        front, back = (cast(vector(x, side), np.float64) for side in (before, after))
-        widths = sizes.within_limit(widths, cast(op.Shape(x), np.float64) + front + back)
-    y = op.Pad(x, widths, value)
+    y = op.Pad(x, pad_widths(x, before, after), value)
     if x.shape is None:
         return y
     added = (sizes.known(pair) for pair in zip(before, after, strict=True))

@@ -177,3 +177,27 @@ def allowed_count(count: Size, each: Size = 1) -> Size:
     beside = count if isinstance(count, Value) else each
     assert isinstance(beside, Value)
     return within_limit(scalar(beside, count), cast(vector(beside, [count, each]), np.float64))
+
+
+def bounded(shape: Sequence[Size]) -> list[Size]:
+    """A result's sizes, held against the limit. Those that only follow other shapes need no check at run time."""
+    if (numbers := known(shape)) is not None:
+        return list(limits.allowed_shape(numbers))
+    chosen = {size: axis for axis, size in enumerate(shape) if isinstance(size, Value) and _follows_values(size)}
+    if not chosen:
+        return list(shape)
+    allowed = allowed_shape(vector(next(iter(chosen)), shape))
+    return [op.Gather(allowed, np.int64(chosen[n])) if isinstance(n, Value) and n in chosen else n for n in shape]
+
+
+def _follows_values(size: Value) -> bool:
+    """Whether it depends on what an input holds, or on anything outside the current body."""
+    unexplained = {size} if size.const is None else set()
+    for node in reversed(size.builder.graph.nodes):
+        if not unexplained:
+            break
+        if not unexplained.isdisjoint(node.results):
+            unexplained.difference_update(node.results)
+            if node.kernel or node.op not in ("Shape", "Size"):
+                unexplained.update(value for value in node.reads() if value.const is None)
+    return bool(unexplained)

@@ -13,9 +13,8 @@ from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
 from opweave.graph.registry import Kernel
 from opweave.graph.types import Array, DType
+from opweave.kernels.limits import allowed_shape
 from opweave.kernels.lod import SEQUENCE_COUNT_AT
-
-MOST_RANDOM_NUMBERS = 1 << 28
 
 
 def scalar(x: Value) -> Value:
@@ -47,7 +46,7 @@ def fill_constant(
     site: Site,
 ) -> Value:
     filler = scalar(ValueTensor) if ValueTensor else site.builder.constant(_number(value, str_value, dtype_of(dtype)))
-    return _filled(cast(filler, dtype_of(dtype)), listed(shape, ShapeTensor, ShapeTensorList))
+    return _filled(cast(filler, dtype_of(dtype)), sizes.bounded(listed(shape, ShapeTensor, ShapeTensorList)))
 
 
 @operator()
@@ -86,27 +85,30 @@ def assign_value(*, shape: Sequence[int], dtype: int, **attributes: Any) -> Arra
 @operator("range")
 def range_(Start: Value, End: Value, Step: Value, *, dtype: int = -1) -> Value:
     start, end, step = (scalar(x if dtype < 0 else cast(x, dtype_of(dtype))) for x in (Start, End, Step))
-    return op.Range(start, end, step)
+    step = sizes.require(step, op.Equal(step, 0), "its step is 0")
+    count = op.Max(op.Ceil((cast(end, np.float64) - cast(start, np.float64)) / cast(step, np.float64)), 0)
+    return op.Range(start, end, sizes.within_limit(step, count))
 
 
 @operator()
 def linspace(Start: Value, Stop: Value, Num: Value, *, dtype: int = 5) -> Value:
     start, stop = (cast(cast(scalar(x), dtype_of(dtype)), np.float64) for x in (Start, Stop))
-    count = sizes.single(Num)
+    (count,) = sizes.bounded([sizes.single(Num)])
     step = (stop - start) / cast(sizes.scalar(Num, sizes.larger(count - 1, 1)), np.float64)
     return cast(start + cast(sizes.count_to(Num, count), np.float64) * step, dtype_of(dtype))
 
 
 @operator()
 def eye(*, num_rows: int, num_columns: int = -1, dtype: int = 5) -> Array:
-    return np.eye(num_rows, num_rows if num_columns < 0 else num_columns, dtype=dtype_of(dtype))
+    rows, columns = allowed_shape([num_rows, num_rows if num_columns < 0 else num_columns])
+    return np.eye(rows, columns, dtype=dtype_of(dtype))
 
 
 def _uniform(
     shape: Array, *, low: float, high: float, seed: int, dtype: DType, diagonal: tuple[int, int, float]
 ) -> Array:
-    if shape.prod(dtype=float) > MOST_RANDOM_NUMBERS:
-        raise ValueError(f"it is asked for more than {MOST_RANDOM_NUMBERS} numbers")
+    allowed_shape(shape.tolist())
+    allowed_shape([diagonal[0]])
     numbers = np.random.default_rng(seed % 2**32 or None).uniform(low, high, shape).astype(dtype)
     count, step, value = diagonal
     numbers.flat[np.arange(count) * (step + 1)] = value

@@ -89,6 +89,8 @@ def _register(method: str, newer: bool) -> None:
         whole = [int(s.const) for s in scales if s.const is not None and s.const % 1 == 0 and not OutSize]
         if scales and not OutSize:
             size = [sizes.single(cast(_real(x, extent(x, 2 + i)) * s, np.int64)) for i, s in enumerate(scales)]
+        if sizes.known(size) is None:
+            size = sizes.bounded([*sizes.extents(x)[:2], *size])[2:]
         centred = not align_corners and (method == "bicubic" or (method == "bilinear" and align_mode == 0))
         grid: resize.Grid = "align_corners" if align_corners else "pytorch_half_pixel" if centred else "asymmetric"
         if len(whole) == 2 and (method == "bilinear" or (method == "nearest" and not align_corners)):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opweave.dialects.paddle.schema import PACKED, Values, dtype_of, keeps_rank_zero, listed, operator
-from opweave.families import shapes, sizes
+from opweave.families import generators, shapes, sizes
 from opweave.families.calls import call
 from opweave.families.sizes import Size, extent, extents
 from opweave.families.window import channels_first, channels_last
@@ -201,7 +201,8 @@ def crop(
 def _tiled(x: Value, times: Sequence[Size]) -> Value:
     x = op.Unsqueeze(x, list(range(len(times) - x.rank))) if len(times) > x.rank else x
     times = [*[1] * (x.rank - len(times)), *times]
-    return sizes.sized(op.Tile(x, sizes.vector(x, times)), [n * k for n, k in zip(extents(x), times, strict=True)])
+    y = generators.tile(x, sizes.vector(x, times))
+    return sizes.sized(y, [n * k for n, k in zip(extents(x), times, strict=True)])
 
 
 @operator(shares="X")
@@ -224,7 +225,8 @@ def expand_v2(
 ) -> Value:
     wanted = listed(shape, Shape, expand_shapes_tensor)
     own = [*[1] * (len(wanted) - X.rank), *extents(X)]
-    return sizes.expand(X, [sizes.choose(sizes.less(n, 0), old, n) for n, old in zip(wanted, own, strict=True)])
+    shape_of_result = [sizes.choose(sizes.less(n, 0), old, n) for n, old in zip(wanted, own, strict=True)]
+    return sizes.expand(X, sizes.bounded(shape_of_result))
 
 
 @operator()
@@ -245,7 +247,7 @@ def _padded(x: Value, pairs: Sequence[Size], channels_last: bool, mode: str, val
     if mode == "constant":
         return shapes.pad(x, before, after, np.array(value).astype(x.dtype))
     kind = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    y = op.Pad(x, sizes.vector(x, [*before, *after]), mode=kind)
+    y = op.Pad(x, shapes.pad_widths(x, before, after), mode=kind)
     return sizes.sized(y, [n + a + b for n, a, b in zip(extents(x), before, after, strict=True)])
 
 
