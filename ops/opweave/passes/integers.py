@@ -11,15 +11,19 @@ import numpy as np
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.quantization import real_constant
 from opweave.graph.types import Array
+from opweave.passes.prune import prune
 from opweave.passes.rewriting import Editor, constant, fixed, operand, rewrite
 
 _REARRANGING = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "DepthToSpace", "Slice")
 _PICKING = (*_REARRANGING, "Gather", "GatherND", "Split", "Tile", "Expand", "SpaceToDepth", "MaxPool", "Pad")
+# How many nodes a search goes back, so that a long chain costs neither the stack nor quadratic time.
+_FARTHEST = 32
 
 
 def fold_float_weights(graph: Graph) -> None:
     """Quantised weights that meet float activations are dequantised once, rather than in every call."""
     rewrite(graph, _fold)
+    prune(graph)
 
 
 def keep_integers(graph: Graph) -> None:
@@ -48,7 +52,9 @@ def _fold(editor: Editor, node: Node) -> Sequence[Value] | None:
 
 
 def _is_dequantized(editor: Editor, value: Value) -> bool:
-    while maker := editor.maker(value, *_PICKING):
+    for _ in range(_FARTHEST):
+        if not (maker := editor.maker(value, *_PICKING)):
+            break
         value = maker.reads()[0]
     return editor.maker(value, "DequantizeLinear") is not None
 
@@ -105,17 +111,17 @@ def _steps(real: Array | np.float32, scale: Array, zero_point: Array) -> Array:
     return np.asarray(np.clip(np.rint(real / scale) + zero_point, limits.min, limits.max), zero_point.dtype)
 
 
-def _quantized(editor: Editor, x: Value, quantize: Node, scale: Array, zero_point: Array) -> Value:
+def _quantized(editor: Editor, x: Value, quantize: Node, scale: Array, zero_point: Array, depth: int = 0) -> Value:
     """The integers of `x`, taken as early as they can be."""
     if (source := editor.maker(x, "DequantizeLinear")) and _same(_parameters(source), scale, zero_point):
         return source.reads()[0]
-    if maker := editor.maker(x, *_REARRANGING):
-        earlier = _quantized(editor, maker.reads()[0], quantize, scale, zero_point)
+    if depth < _FARTHEST and (maker := editor.maker(x, *_REARRANGING)):
+        earlier = _quantized(editor, maker.reads()[0], quantize, scale, zero_point, depth + 1)
         return editor.again(maker, earlier, dtype=zero_point.dtype)[0]
-    if zero_point.itemsize == 1 and (maker := editor.maker(x, "Relu", "Clip")):
+    if depth < _FARTHEST and zero_point.itemsize == 1 and (maker := editor.maker(x, "Relu", "Clip")):
         low, high = fixed(maker, 1, 0 if maker.op == "Relu" else -np.inf), fixed(maker, 2, np.inf)
         if low is not None and high is not None:
-            earlier = _quantized(editor, maker.reads()[0], quantize, scale, zero_point)
+            earlier = _quantized(editor, maker.reads()[0], quantize, scale, zero_point, depth + 1)
             bounds = [_steps(np.float32(bound), scale, zero_point) for bound in (low, high)]
             limits = np.iinfo(zero_point.dtype)
             saturates_there = bounds == [limits.min, limits.max]

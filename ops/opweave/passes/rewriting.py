@@ -72,6 +72,7 @@ Rule: TypeAlias = Callable[[Editor, Node], Sequence[Value] | None]
 
 
 def rewrite(root: Graph, rule: Rule) -> None:
+    grew = False
     for graph in root.graphs():
         editor = Editor()
         replaced: dict[Value, Value] = {}
@@ -86,5 +87,6 @@ def rewrite(root: Graph, rule: Rule) -> None:
                 # Outputs and bodies go on reading the old value.
                 editor.append(Node("", "Identity", [new], [old], label=node.label))
                 replaced[old] = new
-        graph.nodes = editor.nodes
-    prune(root)
+        grew, graph.nodes = grew or len(editor.nodes) > len(graph.nodes), editor.nodes
+    if grew:
+        prune(root)
