@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from opweave.errors import one_line
 from opweave.formats import Format, Selection, onnx_outline
+from opweave.formats.folders import leads_outside
 from opweave.graph.registry import DIALECT_MODULES, find_op
 from opweave.loading import archive
 from opweave.loading.compiled import Compiled
@@ -60,9 +61,11 @@ class CacheEntry:
         return ""
 
     def _digests(self) -> list[tuple[str, str]]:
-        folder, others = self._file.parent, sorted(_companions(self._file, self._format))
+        file, folder = self._file, self._file.parent
+        # The reader refuses a link that leads out, if it needs that file.
+        others = sorted(path for path in _companions(file, self._format) if not leads_outside(path, folder, file))
         # The file's name only matters in picking its companions.
-        own = self._file.name if others else "", _digest(self._file)
+        own = file.name if others else "", _digest(file)
         return [own, *((str(path.relative_to(folder)), _digest(path)) for path in others)]
 
 
