@@ -55,7 +55,6 @@ class Server:
         stop = asyncio.Event()
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        self._service.repository.resources.workers.start()
         await self._listen()
         starting, stopping = asyncio.ensure_future(self._start(on_loaded)), asyncio.ensure_future(stop.wait())
         await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)

@@ -4,6 +4,7 @@ import json
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -49,6 +50,8 @@ def strict(tmp_path_factory, gate):
         "big.onnx": "g (int64[1] size) => (float[n] y) { y = ConstantOfShape(size) }",
         "held/1/model.onnxtxt": f"g (float[n, 1] x) => (float[n, 1] y) {{ y = {gate.node}(x) }}",
         "held/config.pbtxt": "max_batch_size: 4 dynamic_batching { default_queue_policy { max_queue_size: 1 } }",
+        "long/1/model.onnxtxt": f"g (float[n, 1] x) => (float[n, 1] y) {{ y = {gate.node}(x) }}",
+        "long/config.pbtxt": "max_batch_size: 4 dynamic_batching { default_queue_policy { max_queue_size: 4 } }",
         "loop.onnx": LOOP % "Add(sum, one)",
         "kernel_loop.onnxtxt": LOOP % "test.negated(sum)",
     }
@@ -115,6 +118,28 @@ def test_a_client_that_waits_for_a_slow_model_is_not_idle_and_the_surplus_is_tol
         until_closed(later)
     gate.open()
     assert [data(read_reply(connection)) for connection in (running, queued)] == [[1], [2]]
+
+
+def test_a_queue_shrinks_while_its_clients_give_up(strict, gate):
+    def fill(count):
+        gate.close()
+        running = send(strict, "long", row(0))
+        gate.wait_until_entered()
+        waiting = [send(strict, "long", row(1)) for _ in range(count)]
+        wait_for(lambda: strict.metric("opweave_queue_depth", model="long") == count)
+        return [running, *waiting]
+
+    connections = fill(4)
+    time.sleep(1.1)
+    for _ in range(2):
+        connections.pop().close()
+    wait_for(lambda: strict.metric("opweave_queue_depth", model="long") == 2)
+    assert "clients are giving up" in ask(strict, "long", row(1)).json["error"]
+    gate.open()
+    assert [read_reply(connection).status for connection in connections] == [200] * 3
+    connections = fill(4)
+    gate.open()
+    assert [read_reply(connection).status for connection in connections] == [200] * 5
 
 
 @pytest.mark.parametrize("model", ["loop", "kernel_loop"])

@@ -91,11 +91,14 @@ async def _serve(server: Server, repository: Repository, settings: Launch, scrat
         _announce(repository, server.addresses, settings.network.tls is not None)
 
     status = 0
+    repository.resources.workers.start()
     try:
         await server.run(on_loaded)
     except Error as error:
         click.ClickException(str(error)).show()
         status = 1
+    finally:
+        repository.resources.workers.stop()
     # A load or a run that is still going cannot be interrupted, and an ordinary exit would wait for its thread.
     shutil.rmtree(scratch, ignore_errors=True)
     settings.tracer.close()

@@ -94,6 +94,8 @@ class Batcher(Scheduler):
         self._seconds_per_byte = (executions[-1].ended - executions[0].started) / _size(batch)
         for request in batch:
             request.on_abandon = None
+            if request.abandoned:
+                self.note_abandoned(request)
         # Models that were already waiting for a worker come first.
         self._workers.when_free(self.dispatch)
         self._deliver(executions)

@@ -20,6 +20,10 @@ from opweave_server.scheduling.queue import Queue
 # Requests past their timeout may be kept, behind the others of their level and ahead of the next.
 _BEHIND = 0.5
 _LONGEST_TIMEOUT_MICROSECONDS = 1 << 50
+# A queue that outlasts its clients' patience would only ever start work that nobody waits to see finished. So each
+# client that gives up after this long takes a place off the queue, and so many requests that start win one back.
+_TIRED_SECONDS = 1
+_STARTS_FOR_A_PLACE = 50
 
 
 class Scheduler(Stage):
@@ -36,6 +40,7 @@ class Scheduler(Stage):
         self._timeouts: dict[Request, asyncio.TimerHandle] = {}
         self._wake: asyncio.Handle | None = None
         self._due = False
+        self._places_lost = 0.0
 
     def classify(self, request: Request) -> None:
         raise NotImplementedError
@@ -51,6 +56,8 @@ class Scheduler(Stage):
         # With priorities, the queue is only known once the request is decoded.
         if not self._policy.priority_levels:
             self._usual.check_room(request)
+            if self._places_lost and self.depth >= max(1, self._usual.policy.most_requests - self._places_lost):
+                raise Unavailable(f"{self.depth} requests are waiting, and clients are giving up on that wait")
 
     def start(self, request: Request) -> None:
         self.classify(request)
@@ -72,6 +79,8 @@ class Scheduler(Stage):
             if not batch:
                 return
             self.depth -= len(batch)
+            if self._places_lost:
+                self._places_lost = max(0, self._places_lost - len(batch) / _STARTS_FOR_A_PLACE) if self.depth else 0
             for request in batch if self._timeouts else ():
                 self._cancel_timeout(request)
             self.launch(batch)
@@ -125,7 +134,12 @@ class Scheduler(Stage):
         self._queues[level].remove(request)
         return self._queue_at(level + _BEHIND).push(request)
 
+    def note_abandoned(self, request: Request) -> None:
+        if perf_counter() - request.arrived > _TIRED_SECONDS:
+            self._places_lost = min(self._places_lost + 1, self._usual.policy.most_requests)
+
     def _drop(self, request: Request) -> None:
+        self.note_abandoned(request)
         self._withdraw(request, Cancelled("the client has gone"))
 
     def _withdraw(self, request: Request, error: Exception) -> None:

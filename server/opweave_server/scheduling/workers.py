@@ -30,6 +30,10 @@ class Workers:
     def start(self) -> None:
         self._threads.recall()
 
+    def stop(self) -> None:
+        """onnxruntime waits for its threads when the process exits."""
+        self._threads.lend()
+
     def room(self, has_one_running: bool, retry: Callable[[], None]) -> int:
         """How many jobs a model may start now. If none, `retry` is called when that may have changed."""
         free = self.budget - len(self._started) - len(self._backlog)
