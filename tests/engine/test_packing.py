@@ -127,6 +127,14 @@ def test_what_is_left_alone(tmp_path, inputs, nodes):
     assert load_packed(file).report.lengths_input is None
 
 
+def test_a_damaged_name_is_a_model_error(tmp_path):
+    text = "g (float[n, s, 4] x, int64[n, s] mask) => (y) { name = MatMul(x, w)  y = Neg(name) }"
+    file = save_text(tmp_path / "model.onnx", text, w=floats(4, 4))
+    file.write_bytes(file.read_bytes().replace(b"name", b"na\xffe"))
+    with pytest.raises(opweave.ModelError, match="not UTF-8"):
+        load_packed(file)
+
+
 def test_it_needs_no_onnx_package(tmp_path):
     script = """import sys, pathlib, opweave.loading as l
 model = l.load_with(pathlib.Path(sys.argv[1]), l.formats.Selection(), l.Settings(packing=True, precision="int8"))

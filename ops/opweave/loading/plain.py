@@ -38,8 +38,11 @@ def load_plain(file: Path, selection: Selection, settings: Settings) -> Model | 
     traits, on_cpu = analyse(graph), list(settings.providers) == [CPU]
     disabled = [*unsafe_optimizers(graph), *(_SLOWER_ON_CPU if on_cpu else ())]
     draft = Draft(Source(model, None, files, disabled_optimizers=disabled))
-    packed = settings.packing and on_cpu and not traits.mixes_rows and pack(draft)
-    quantized = quantize_products(draft, signed_weights_saturate()) if settings.precision == "int8" else 0
+    try:
+        packed = settings.packing and on_cpu and not traits.mixes_rows and pack(draft)
+        quantized = quantize_products(draft, signed_weights_saturate()) if settings.precision == "int8" else 0
+    except UnicodeDecodeError:
+        raise ModelError(f"{file} is damaged: the name of a tensor is not UTF-8") from None
     source = draft.edited() if packed or quantized else draft.source
     if not (changed or packed or quantized):
         source = replace(source, model=without_unknown_fields(model), file=file)

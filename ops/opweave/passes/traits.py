@@ -71,7 +71,7 @@ def analyse(graph: Graph) -> Traits:
 def _mixes_rows(node: Node, from_data: set[Value], batch_first: set[Value]) -> bool:
     if (node.kernel and node.kernel.mixes_rows) or node.op in _MIX_ROWS or node.attributes.get("training_mode"):
         return True
-    if not node.op.startswith("Reduce") or node.inputs[0] not in from_data:
+    if not node.op.startswith("Reduce") or from_data.isdisjoint(node.inputs[:1]):
         return False
     # Trial data can miss a reduction over the batch, as when it only feeds a threshold.
     operand = node.inputs[1] if len(node.inputs) > 1 else None
@@ -87,7 +87,7 @@ def may_divide_by_given_integers(graph: Graph, integer_inputs: set[Value]) -> bo
     """Whether a request might choose the divisor of an int32 or int64 division. This needs no types but the inputs'."""
     from_data, integers = set(graph.inputs), set(integer_inputs)
     for node in graph.walk():
-        if node.op in ("Div", "Mod") and node.inputs[-1] in integers:
+        if node.op in ("Div", "Mod") and not integers.isdisjoint(node.inputs[-1:]):
             return True
         if node.bodies or (not from_data.isdisjoint(node.inputs) and node.op not in ("Shape", "Size")):
             from_data.update(node.results)
