@@ -3,7 +3,7 @@
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opweave import Error
 from opweave_server.scheduling import trial_data
@@ -22,8 +22,6 @@ _TYPICAL_LENGTH = 32
 # In a packed encoder, padding only goes through attention, whose share of a token's cost grows with the length.
 # These follow MiniLM's profile. In wider models the share is smaller.
 _PACKED_SHARE, _PACKED_SHARE_PER_POSITION = 0.05, 1 / 700
-# Below this many tokens, reading an encoder's weights is a large part of a run, whatever a noisy timing says.
-_LEAST_PACKED_LOAD, _LEAST_PACKED_FREE_PADDING = 256, 8
 
 
 @dataclass(frozen=True)
@@ -41,16 +39,15 @@ class Cost:
         return positions * min(1, _PACKED_SHARE + length * _PACKED_SHARE_PER_POSITION) if self.packed else positions
 
 
+# A run of an encoder reads all its weights, which costs about the same number of tokens whatever their size. On
+# MiniLM, batches of 256 to 1,024 tokens differ by less than a timing at load could show.
+_PACKED = Cost(best_load=512, free_padding=6, packed=True)
+
+
 def measure(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
     """The cost of a model whose time follows from its input shapes."""
-    cost = _timed(subject, verdict, most_rows)
-    if not (verdict.merger and verdict.merger.padding and verdict.merger.padding.lengths_input):
-        return cost
-    free_padding = max(cost.free_padding, _LEAST_PACKED_FREE_PADDING)
-    return replace(cost, best_load=max(cost.best_load, _LEAST_PACKED_LOAD), free_padding=free_padding, packed=True)
-
-
-def _timed(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
+    if verdict.merger and verdict.merger.padding and verdict.merger.padding.lengths_input:
+        return _PACKED
     padded = bool(verdict.merger and verdict.merger.padding)
     if not (padded or (subject.uniform and all(spec.dtype != object for spec in subject.inputs))):
         return Cost()
