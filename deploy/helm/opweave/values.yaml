@@ -36,11 +36,12 @@ scratch: {}
 # How long a pod may take to fetch and load its models before it is restarted.
 startupSeconds: 900
 # After SIGTERM, how long it goes on answering while it is taken out of the Service.
-drainDelaySeconds: 10
+drainDelaySeconds: 20
 # How long it then waits for work in flight. The pod's grace period is these two, and five seconds more.
 drainSeconds: 30
 # Clients reconnect this often, and so reach new replicas. 0 turns it off.
-maxConnectionAgeSeconds: 60
+# Keep it well under drainDelaySeconds: it is also how gRPC clients leave a pod that is about to stop.
+maxConnectionAgeSeconds: 10
 
 tls:
   # A secret with tls.crt and tls.key.
