@@ -20,7 +20,10 @@ def _run(file: Path, feeds: dict, name: str, content: bytes) -> None:
     whole = feeds[name]
     array = np.frombuffer(content.ljust(whole.nbytes, b"\0"), whole.dtype, whole.size).reshape(whole.shape)
     with clean_refusals():
-        _loaded(file).run(feeds | {name: array})
+        model = _loaded(file)
+        # A loop may rightly run for as long as a request says.
+        if not any("while" in placement.op.lower() for placement in model.report.ops):
+            model.run(feeds | {name: array})
 
 
 def _inputs(models: Callable[[Path], Iterator[tuple[Path, dict]]], folder: Path) -> Iterator[Sample]:

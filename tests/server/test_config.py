@@ -65,6 +65,7 @@ MISTAKES = {
         'model_warmup { inputs { key: "x" value { data_type: TYPE_FP32 input_data_file: "../../shape/1" } } }',
         "model_warmup.inputs: .*outside the model's",
     ),
+    "enum": ('\ninput { name: "x" data_type: 77 }', "2: input.data_type: 77 is not one of TYPE_INVALID"),
     "required": ('input { name: "x" optional: true }', "input.optional: the model cannot run without 'x'"),
     "reshape": ('input { name: "x" dims: [2] reshape { shape: [1] } }', "input.reshape: .*do not hold the same"),
     "gpu": ("instance_group { kind: KIND_GPU }", "instance_group.kind: it is KIND_GPU"),

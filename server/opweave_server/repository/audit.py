@@ -1,9 +1,9 @@
 """No field of a config is silently ignored: it is acted on, warned about once, or refused."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from opweave_server.protocol.messages import Message, enum_name
-from opweave_server.repository.config import Config
+from opweave_server.protocol.messages import enum_name
+from opweave_server.repository.config import Config, set_fields
 from opweave_server.repository.image_config import IMAGE_PARAMETERS
 from opweave_server.repository.text_config import TEXT_PARAMETERS
 
@@ -72,7 +72,7 @@ def audit(config: Config, name: str, is_python: bool, providers: Sequence[str]) 
     ):
         raise config.error("metric_tags.key", f"the metrics already have a label '{reserved[0]}'", reserved[0])
 
-    given = list(dict.fromkeys(_set_fields(message)))
+    given = list(dict.fromkeys(path for path, _, _ in set_fields(message)))
     for field in given:
         if field in _REFUSED:
             raise config.error(field, _REFUSED[field])
@@ -86,11 +86,3 @@ def audit(config: Config, name: str, is_python: bool, providers: Sequence[str]) 
     for key in [] if is_python else sorted(message.parameters.keys() - ours):
         warnings.append(f"{config.locate('parameters.key', key)} '{key}' is ignored: it has no meaning here")
     return warnings
-
-
-def _set_fields(message: Message, prefix: str = "") -> Iterator[str]:
-    for field, value in message.ListFields():
-        yield prefix + field.name
-        if field.message_type and not field.message_type.GetOptions().map_entry:
-            for inner in value if field.is_repeated else [value]:
-                yield from _set_fields(inner, f"{prefix}{field.name}.")

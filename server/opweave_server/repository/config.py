@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import json_format, text_format
 
@@ -101,7 +102,24 @@ def parse_config(text: str, folder: Path | None) -> Config:
 def _config(message: Message, folder: Path | None, source: str, text: str) -> Config:
     given = None if message.max_batch_size == _UNSET else message.max_batch_size
     message.max_batch_size = given or 0
-    return Config(message, given, folder, source, text)
+    config = Config(message, given, folder, source, text)
+    for path, field, value in set_fields(message):
+        # Protobuf takes any number in place of an enumerator's name.
+        if field.enum_type and not field.is_repeated and value not in field.enum_type.values_by_number:
+            raise config.error(path, f"{value} is not one of {', '.join(field.enum_type.values_by_name)}")
+    return config
+
+
+def set_fields(message: Message, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted name, descriptor and value of each field that is given, at any depth."""
+    for field, value in message.ListFields():
+        yield prefix + field.name, field, value
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            inner = list(value.values()) if field.message_type.fields_by_name["value"].message_type else []
+        else:
+            inner = [] if not field.message_type else value if field.is_repeated else [value]
+        for each in inner:
+            yield from set_fields(each, f"{prefix}{field.name}.")
 
 
 def read_text(file: Path) -> str:
