@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from opweave.graph.types import Array
+from opweave.kernels.limits import MOST_ELEMENTS
 
-MOST_DRAWS = 1 << 28
 _LOW = 0xFFFFFFFF
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 
 
 def random_words(count: int, seed: int, seed2: int) -> Array:
     """The stream's first uint32 words. The first seed is the key, and the second the top half of the counter."""
-    if count > MOST_DRAWS:
-        raise ValueError(f"it would draw {count} numbers, and the limit is {MOST_DRAWS}")
+    if count > MOST_ELEMENTS:
+        raise ValueError(f"it would draw {count} numbers, and the limit is {MOST_ELEMENTS}")
     if seed == seed2 == 0:
         seed, seed2 = secrets.randbits(64), secrets.randbits(64)
     a: Array = np.arange(-(-count // 4), dtype=np.uint64)

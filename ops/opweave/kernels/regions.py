@@ -51,14 +51,14 @@ def _check_regions(x: Array, boxes: Array, images: Array) -> None:
         raise ValueError("a box has a corner that is not finite")
 
 
-_MOST_SAMPLES = 1 << 16
+MOST_SAMPLES = 1 << 16
 
 
 def _sampling_weights(start: float, length: float, bins: int, samples: int, cells: int) -> Array:
     """[bins, cells]: each cell's share in the mean of a bin's linearly interpolated samples."""
     samples = samples if samples > 0 else max(math.ceil(length / bins), 0)
-    if samples * bins > _MOST_SAMPLES:
-        raise ValueError(f"a box would take more than {_MOST_SAMPLES} samples along one side")
+    if samples * bins > MOST_SAMPLES:
+        raise ValueError(f"a box would take more than {MOST_SAMPLES} samples along one side")
     at = start + (np.arange(bins * samples) + 0.5) * (length / max(bins * samples, 1))
     share = ((at >= -1) & (at <= cells)) / max(samples, 1)
     at = np.clip(at, 0, cells - 1)

@@ -10,6 +10,7 @@ from opweave.dialects.paddle.creation import scalar
 from opweave.dialects.paddle.schema import PACKED, Values, dtype_of, operator, paddle
 from opweave.families import sizes
 from opweave.families.calls import call
+from opweave.families.flow import MOST_ITEMS
 from opweave.graph import control
 from opweave.graph.binding import Site
 from opweave.graph.ir import Value
@@ -87,15 +88,12 @@ def empty_lods(array: Value, *, site: Site) -> Value:
     return _filled_to(lods, op.SequenceLength(array), site.builder.constant(lod.pack()))
 
 
-MOST_ARRAY_LENGTH = 1 << 20
-
-
 @paddle.lowering(quantized="stored")
 def write_to_array(x: Value, index: Value, array: Value | None = None) -> Value:
     """Writing past the end leaves empty tensors between."""
     at = cast(scalar(index), np.int64)
-    outside = op.Or(op.Less(at, 0), op.Greater(at, MOST_ARRAY_LENGTH))
-    at = sizes.require(at, outside, f"its index is negative, or above {MOST_ARRAY_LENGTH}")
+    outside = op.Or(op.Less(at, 0), op.GreaterOrEqual(at, MOST_ITEMS))
+    at = sizes.require(at, outside, f"its index is negative, or past the limit of {MOST_ITEMS} items")
     array = array or x.builder.add("SequenceEmpty", [], {"dtype": dtype_code(x.dtype)})[0]
     longer = _filled_to(array, at + 1, x.builder.constant(np.zeros(0, x.dtype)))
     return op.SequenceInsert(op.SequenceErase(longer, at), x, at)

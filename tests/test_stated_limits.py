@@ -1,0 +1,59 @@
+"""docs/limits.md against the constants that the code enforces."""
+
+import re
+
+from opweave.families.arithmetic import MOST_WINDOW_CELLS
+from opweave.families.flow import MOST_ITEMS
+from opweave.formats import flatbuffer
+from opweave.formats.acuity.expressions import MOST_UNSET_ENTRIES
+from opweave.formats.acuity.tokens import MOST_EXPANDED_TOKENS
+from opweave.formats.tflite.metadata import MOST_LABEL_BYTES
+from opweave.graph import limits
+from opweave.kernels import frames, regions, single_shot
+from opweave.kernels.limits import MOST_ELEMENTS
+from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES
+from opweave_server.http.connection import MOST_HEADER_BYTES
+from opweave_server.protocol import signature
+from opweave_server.repository.samples import MOST_SAMPLE_BYTES
+from opweave_server.scheduling import images, text
+from tests.support.server import ROOT
+
+
+def number(written):
+    base, power, unit = re.fullmatch(r"([\d,]+)(?:\^(\d+))? ?(?:([KMG])iB)?", written).groups()
+    return int(base.replace(",", "")) ** int(power or 1) << 10 * " KMG".index(unit or " ")
+
+
+# By how each row starts.
+ENFORCED = {
+    "Bytes in a body": number(DEFAULT_MAX_REQUEST_BYTES),
+    "Bytes of HTTP headers": MOST_HEADER_BYTES,
+    "Axes of a tensor": signature.MOST_AXES,
+    "Product of a shape's sizes": signature._MOST_ELEMENTS,
+    "Texts in a request": text.MOST_TEXTS,
+    "Bytes of text": text.MOST_TEXT_BYTES,
+    "Pixels of a picture": images.MOST_PICTURE_PIXELS,
+    "Bytes of a request's images": images.MOST_RESULT_BYTES,
+    "Elements of a fill": MOST_ELEMENTS,
+    "Items in a tensor list": MOST_ITEMS,
+    "Detections": single_shot.MOST_DETECTIONS,
+    "Samples of an ROI align": regions.MOST_SAMPLES,
+    "Pixels of a resized frame": frames.MOST_OUTPUT_PIXELS,
+    "Sum of the sizes": MOST_WINDOW_CELLS,
+    "Elements of sparse": limits.MOST_UNSTORED_ELEMENTS,
+    "Nesting of loops, branches": limits.MOST_NESTING,
+    "Nesting of loops that": limits.MOST_RESHAPING_LOOPS,
+    "Ops that bodies": limits.MOST_REPEATED_OPS,
+    "Times that a FlatBuffers": flatbuffer.MOST_READS,
+    "Bytes of a label file": MOST_LABEL_BYTES,
+    "Tokens that": MOST_EXPANDED_TOKENS,
+    "Entries that": MOST_UNSET_ENTRIES,
+    "Elements of one warm-up": limits.MOST_UNSTORED_ELEMENTS,
+    "Bytes of an `io.npz`": MOST_SAMPLE_BYTES,
+}
+
+
+def test_each_stated_limit_is_the_enforced_one():
+    rows = re.findall(r"^\| (.*) \| (\d.*) \|$", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
+    stated = {next((start for start in ENFORCED if what.startswith(start)), what): number(n) for what, n in rows}
+    assert stated == ENFORCED
