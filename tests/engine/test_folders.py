@@ -114,3 +114,11 @@ def test_no_tensor_is_read_from_the_working_directory(tmp_path, monkeypatch, add
     (tmp_path / "model/m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(opweave.ModelError, match="kept in 'private'"):
         opweave.load(tmp_path / "model", outputs=["a"])
+
+
+def test_names_in_capitals_and_a_folder_with_spaces(tmp_path, save):
+    for file in save(folder := tmp_path / "Mes modèles (2)"):
+        # A weight that the model names is found under exactly that name.
+        if file.name != "w":
+            file.rename(file.with_name(file.name.upper()))
+    check(folder)
