@@ -4,59 +4,25 @@ import json
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import pairwise
-from time import perf_counter
 
 import numpy as np
 import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from opweave_server.observe.traces import Finished, Tracer
-from tests.support.server import Server, adder, opweave, row, wait_for, write_files
+from tests.support.collector import Collector, attributes
+from tests.support.server import Server, adder, opweave, row, write_files
 
 ONE = {"x": np.ones((1, 1), np.float32)}
 CALLER = "00f067aa0ba902b7"
-
-
-class Collector(HTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), self.Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.received, self.paths, self.services = [], set(), set()
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            message = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["content-length"])))
-            self.server.paths.add(self.path)
-            for group in message.resource_spans:
-                self.server.services.add(attributes(group.resource)["service.name"])
-                self.server.received += [span for scope in group.scope_spans for span in scope.spans]
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    def request(self, request_id):
-        """Its span, and those below it. A request's own span is the last to be sent."""
-        (top,) = wait_for(lambda: [s for s in self.received if attributes(s).get("opweave.request_id") == request_id])
-        return top, [span for span in self.received if span.parent_span_id == top.span_id]
-
-
-def attributes(owner):
-    return {pair.key: pair.value.string_value for pair in owner.attributes}
 
 
 @pytest.fixture
 def collector():
     with Collector() as running:
         yield running
-        running.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +36,6 @@ def traced(model):
         flags = ["--otlp-endpoint", collector.url, "--log-requests", "--log-format", "json"]
         with Server(model, *flags, env={"OTEL_BSP_SCHEDULE_DELAY": "20"}) as server:
             yield server, collector
-        collector.shutdown()
 
 
 def test_a_request_continues_its_callers_trace_with_a_span_for_each_stage(traced, transport):
@@ -121,15 +86,19 @@ def test_a_failure_is_a_span_with_its_error(traced, name, span_name):
     assert top.status.message == reply.json["error"]
 
 
-def failure(error="no"):
-    return Finished("last", {}, (perf_counter(), perf_counter()), "error", error)
+def test_stopping_the_server_sends_the_last_spans(model, collector):
+    with Server(model, "--otlp-endpoint", collector.url, env={"OTEL_BSP_SCHEDULE_DELAY": "600000"}) as server:
+        server.infer("http", "m", ONE)
+        server.process.terminate()
+        assert server.process.wait() == 0
+    assert len(collector.received) == 5
 
 
 def test_closing_sends_what_waits_whatever_its_text(collector, monkeypatch):
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
     monkeypatch.setenv("OTEL_SERVICE_NAME", "edge")
     tracer = Tracer(otlp_endpoint=f"{collector.url}/own/path")
-    tracer.record(None, failure("lone \udce9"))
+    tracer.record(None, Finished(None, {}, (1, 2), "error", "lone \udce9"))
     assert collector.received == []
     tracer.close()
     assert [span.status.message for span in collector.received] == ["lone \\udce9"]

@@ -148,6 +148,9 @@ def test_the_form_sends_values_and_its_curl_gets_the_same_answer(site, visit, tm
     assert send(page) == run_curl(page, tmp_path)
     expect(page.locator(".output pre").first).to_have_text("7")
     expect(page.locator(".classes li").first).to_contain_text("seven")
+    page.get_by_role("button", name="Copy").click()
+    page.context.grant_permissions(["clipboard-read"])
+    assert page.evaluate("navigator.clipboard.readText()") == page.locator(".curl").text_content()
     page.get_by_label("Values of pixels").fill("oops")
     send(page)
     expect(page.locator(".answer")).to_contain_text("input 'pixels' has 'oops' at index 0")
@@ -265,3 +268,25 @@ def test_looking_neither_loads_a_model_nor_keeps_it_loaded(visit, tmp_path):
         expect(page.locator("#heading .pill")).to_have_text("on demand")
         expect(card(page, "Tensors")).to_have_count(0)
     expect(page.locator("#status")).to_have_text("unreachable")
+
+
+def test_it_asks_for_a_key_and_keeps_it_to_its_tab(visit, tmp_path):
+    write_files(tmp_path, {"m.onnx": adder(1), "keys": "open-sesame infer\n"})
+    with Server(tmp_path / "m.onnx", "--api-keys", tmp_path / "keys") as server:
+        assert [server.get(f"/ui/api/{path}").status for path in ("live", "model?name=m")] == [401, 401]
+        page = visit(server, "m")
+        field, refusal = page.get_by_label("API key"), page.get_by_text("does not know that key")
+        expect(field).to_be_visible()
+        expect(refusal).to_be_hidden()
+        field.fill("wrong \N{KEY}")
+        field.press("Enter")
+        expect(refusal).to_be_visible()
+        field.fill(" open-sesame ")
+        field.press("Enter")
+        expect(field).to_be_hidden()
+        page.reload()
+        assert send(page)["outputs"] == run_curl(page, tmp_path, OPWEAVE_KEY="open-sesame")["outputs"]
+        assert "open-sesame" not in page.content() + page.url + json.dumps(page.context.storage_state())
+        page.get_by_role("button", name="Forget key").click()
+        expect(field).to_be_visible()
+        assert page.evaluate("sessionStorage.length") == 0

@@ -4,7 +4,7 @@ import { fill, h, setText, svg, swatch } from "./dom.js";
 
 const HEIGHT = 176;
 const MARGIN = { left: 52, right: 6, top: 8, bottom: 22 };
-const SPANS = [60, 120, 180, 240, 300];
+const LEAST_SECONDS = 60;
 
 // An axis is the values of its grid lines, and a function from a value to its share of the height.
 
@@ -57,7 +57,7 @@ export class Chart {
     const points = this.#points;
     const [left, right, bottom] = [MARGIN.left, this.plot.clientWidth - MARGIN.right, HEIGHT - MARGIN.bottom];
     const now = points.at(-1)?.time ?? 0;
-    const span = SPANS.find((seconds) => seconds >= now - (points[0]?.time ?? now)) ?? SPANS.at(-1);
+    const span = Math.max(LEAST_SECONDS, now - (points[0]?.time ?? now));
     const values = this.series.flatMap(({ value }) => points.map(value)).filter((value) => value > 0);
     const { ticks, share } = values.length ? this.axis(values) : { ticks: [0], share: () => 0 };
     const x = (time) => Math.max(left, right - ((now - time) / span) * (right - left));
@@ -68,10 +68,10 @@ export class Chart {
       svg("path", { class: "grid", d: `M${left} ${y(tick)}H${right}` }),
       text(left - 8, y(tick) + 4, "end", this.format(tick)),
     ]);
-    const every = span === 60 ? 15 : 60;
-    const times = Array.from({ length: span / every + 1 }, (_, at) => {
+    const every = span < 90 ? 15 : span < 150 ? 30 : 60;
+    const times = Array.from({ length: Math.floor(span / every) + 1 }, (_, at) => {
       const ago = at * every;
-      const words = !ago ? "now" : span === 60 ? `−${ago} s` : `−${ago / 60} min`;
+      const words = !ago ? "now" : every < 60 ? `−${ago} s` : `−${ago / 60} min`;
       return text(x(now - ago), HEIGHT - 4, ago ? "middle" : "end", words);
     });
     const lines = this.series.map(({ colour, value, area }) => {

@@ -24,7 +24,7 @@ export function inputField(port, version, onChange) {
   const freeSize = (axis) => (isText || (axis === 0 && layout?.height !== 0) ? 1 : FREE_SIZE);
   const start = port.shape.map((size, axis) => (size < 0 ? freeSize(axis) : size));
   const shape = h("input", { value: start.join(", "), "aria-label": `Shape of ${name}`, oninput: onChange });
-  const values = h("textarea", { rows: 2, spellcheck: "false", "aria-label": `Values of ${name}`, oninput: typed });
+  const values = h("textarea", { rows: 3, spellcheck: "false", "aria-label": `Values of ${name}`, oninput: typed });
   values.value = port.optional ? "" : isText ? "Hello, world" : datatype === "BOOL" ? "true" : isFloat ? "0" : "1";
   values.placeholder = port.optional ? "Left out while this is empty" : "";
   const scale = h("select", { onchange: onChange }, scalesFor(datatype).map((each) => h("option", {}, each)));
