@@ -239,7 +239,10 @@ def test_tls_on_both_ports(root, tmp_path, mutual):
         if pair:
             context.load_cert_chain(*pair)
         with closing(http.client.HTTPSConnection(server.addresses["http"], context=context, timeout=30)) as link:
-            link.request("POST", INFER, BODY.ljust(200_000))
+            for _ in range(2):
+                link.request("POST", INFER, BODY.ljust(900_000), {"Inference-Header-Content-Length": 900_000})
+                assert data(read_reply(link)) == [2]
+            link.request("POST", INFER, BODY)
             return data(read_reply(link))[0]
 
     def over_grpc(pair):
@@ -256,7 +259,7 @@ def test_tls_on_both_ports(root, tmp_path, mutual):
         for transport in "http", "grpc":
             with pytest.raises((OSError, http.client.HTTPException, InferenceServerException)):
                 server.infer(transport, "m", X)
-        assert server.metric("opweave_requests_total", outcome="success") == 2
+        assert server.metric("opweave_requests_total", outcome="success") == 4
 
 
 def test_wrong_tls_files_get_one_line(root, tmp_path):

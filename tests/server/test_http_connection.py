@@ -4,7 +4,9 @@ import gzip
 import json
 import re
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from tests.support.server import tensor
@@ -94,3 +96,28 @@ def test_what_is_not_http_ends_the_connection_after_the_replies_before_it(link, 
     link.sendall(infer(1) + text)
     replies = until_closed(link)
     assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", status] and answers(replies) == [1]
+
+
+def binary_infer(values, extra=b""):
+    described = {
+        "name": "x",
+        "datatype": "FP32",
+        "shape": values.shape,
+        "parameters": {"binary_data_size": values.nbytes},
+    }
+    head = json.dumps({"inputs": [described], "parameters": {"binary_data_output": True}}).encode()
+    extra += b"Inference-Header-Content-Length: %d\r\nContent-Length: %d\r\n" % (len(head), len(head) + values.nbytes)
+    return b"POST /v2/models/FP32/infer HTTP/1.1\r\n%s\r\n%s%s" % (extra, head, values.tobytes())
+
+
+@pytest.mark.parametrize("piece", [1000, 100_000, 10_000_000])
+def test_large_binary_bodies_among_pipelined_requests(link, piece):
+    arrays = [np.random.default_rng(n).random(size, np.float32) for n, size in enumerate([300_001, 40_000, 500_000])]
+    text = b"".join([binary_infer(arrays[0]), infer(1), binary_infer(arrays[1]), binary_infer(arrays[2], CLOSE)])
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(until_closed, link)
+        for at in range(0, len(text), piece):
+            link.sendall(text[at : at + piece])
+    replies = reading.result().split(b"HTTP/1.1 200 OK")[1:]
+    assert answers(replies.pop(1)) == [1]
+    assert all(reply.endswith(array.tobytes()) for reply, array in zip(replies, arrays, strict=True))

@@ -73,12 +73,13 @@ def until_closed(link):
 def test_silent_and_stalled_connections_are_closed(strict):
     before = strict.metric("opweave_unrouted_requests_total", outcome="invalid")
     silent = [connect(strict, port) for port in ("http", "metrics", "grpc")]
-    stalled = [connect(strict), connect(strict)]
+    stalled = [connect(strict) for _ in range(3)]
+    stalled[2].sendall(HEAD.replace(b"1000", b"900000") + b"Inference-Header-Content-Length: 9\r\n\r\n{")
     stalled[0].sendall(HEAD)
     stalled[1].sendall(HEAD + b"\r\n{")
     assert all(b"HTTP/1.1" not in until_closed(link) for link in silent)
     assert all(until_closed(link).startswith(b"HTTP/1.1 408") for link in stalled)
-    assert strict.metric("opweave_unrouted_requests_total", outcome="invalid") == before + 2
+    assert strict.metric("opweave_unrouted_requests_total", outcome="invalid") == before + 3
 
 
 @pytest.mark.parametrize("start", [HEAD + b"X: ", HEAD + b"\r\n"], ids=["headers", "body"])
@@ -97,7 +98,7 @@ def test_a_trickle_does_not_keep_a_connection(strict, start):
 def test_a_client_that_reads_no_reply_is_dropped(strict):
     connection = send(strict, "big", tensor([8_000_000], datatype="INT64", name="size"))
     port = f":{connection.sock.getsockname()[1]:04X}"
-    wait_for(lambda: f"{port} {ESTABLISHED}" not in Path("/proc/net/tcp").read_text())
+    wait_for(lambda: f"{port} {ESTABLISHED} " not in Path("/proc/net/tcp").read_text())
     assert len(until_closed(connection.sock)) < 8_000_000 * len("0.0,")
 
 

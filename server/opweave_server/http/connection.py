@@ -14,6 +14,7 @@ import httptools
 from starlette.types import ASGIApp
 
 from opweave_server.http.asgi import call_app
+from opweave_server.http.body import BodyReader
 from opweave_server.http.head import Head, read_head
 from opweave_server.http.infer import HttpRequest, Reply, error_reply, refusal_reply
 from opweave_server.protocol.access import Keys, Role
@@ -68,6 +69,7 @@ class HttpConnection(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._head: Head | None = None
+        self._reader: BodyReader | None = None
         self._in_body = self._upgrading = False
         self._received = 0
         self.opened = self._began = perf_counter()
@@ -92,7 +94,7 @@ class HttpConnection(asyncio.Protocol):
                 source.cancel()
         self._drop_body()
         # It refers back to this object, which would otherwise wait for the garbage collector.
-        del self._parser
+        del self._parser, self._reader
 
     def data_received(self, data: bytes) -> None:
         if self._deaf:
@@ -109,6 +111,8 @@ class HttpConnection(asyncio.Protocol):
                 self._give_up(BadRequest(f"the request is not valid HTTP: {error}"))
         if self._received > MOST_HEADER_BYTES and not self._deaf:
             self._check_large()
+        if self._in_body and not self._deaf:
+            self._read_the_rest_in_place(cast(Head, self._head))
 
     def pause_writing(self) -> None:
         self._writing_paused = True
@@ -159,7 +163,12 @@ class HttpConnection(asyncio.Protocol):
             self._attend_to(head)
 
     def on_message_complete(self) -> None:
-        head, body = cast(Head, self._head), b"".join(self._chunks)
+        self._take_request(b"".join(self._chunks))
+
+    # Requests
+
+    def _take_request(self, body: bytes | memoryview) -> None:
+        head = cast(Head, self._head)
         self._drop_body()
         self._raw_headers.clear()
         self._url, self._received, self._in_body = b"", 0, False
@@ -176,11 +185,9 @@ class HttpConnection(asyncio.Protocol):
             self._replies[request] = None
             self._service.infer(name, version, request, self._began)
         else:
-            self._call_app(head, body)
+            self._call_app(head, bytes(body))
         if len(self._replies) > _MOST_PIPELINED:
             self._regulate()
-
-    # Requests
 
     def _take_role(self, keys: Keys) -> Role:
         """The key leaves the headers, so that nothing else compares, keeps or logs it."""
@@ -217,6 +224,20 @@ class HttpConnection(asyncio.Protocol):
             self._headless.add(task)
         task.add_done_callback(lambda _: None if task.cancelled() else self.answer(task, task.result()))
 
+    def _read_the_rest_in_place(self, head: Head) -> None:
+        # With nothing owed or unsent, the transport has nothing else to tell this protocol meanwhile.
+        if head.binary_lengths and self._role and not (self._replies or self._transport.get_write_buffer_size()):
+            self._reader = BodyReader(self._transport, self._chunks, *head.binary_lengths, self._on_body_bytes)
+            self._chunks.clear()
+
+    def _on_body_bytes(self, count: int, body: memoryview | None) -> None:
+        self._received += count
+        if body is None:
+            return self._check_large()
+        # The old parser is still waiting for that body.
+        self._reader, self._parser = None, httptools.HttpRequestParser(self)
+        return self._take_request(body)
+
     def _check_large(self) -> None:
         self._intake.held += self._received - self._held
         self._held = self._received
@@ -239,6 +260,9 @@ class HttpConnection(asyncio.Protocol):
         """Send one last reply, and drop whatever else the client sends."""
         self._closing = self._deaf = self._lingering = True
         self._drop_body()
+        if self._reader:
+            self._reader.leave()
+            self._reader = None
         if self._service:
             self._service.count(refusal)
         reply = error_reply(status, str(refusal)) if status else refusal_reply(refusal)

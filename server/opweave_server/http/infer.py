@@ -44,9 +44,10 @@ class Client(Protocol):
 
 
 class HttpRequest(Request):
-    def __init__(self, body: bytes, options: Options, client: Client) -> None:
+    def __init__(self, body: bytes | memoryview, options: Options, client: Client) -> None:
         super().__init__(len(body))
-        self._body, self._options, self._client = body, options, client
+        self._body: Any = body
+        self._options, self._client = options, client
 
     @property
     def headers(self) -> Mapping[str, str]:

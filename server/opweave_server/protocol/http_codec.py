@@ -16,7 +16,7 @@ from opweave_server.protocol.signature import Incoming, Signature
 _NO_PARAMETERS: Mapping[str, Any] = {}
 
 
-def decode(request: Request, signature: Signature, body: bytes, json_length: int | None) -> None:
+def decode(request: Request, signature: Signature, body: bytes | memoryview, json_length: int | None) -> None:
     """`json_length` is the header Inference-Header-Content-Length."""
     if json_length == 0:
         return _decode_raw(request, signature, body)
@@ -24,7 +24,7 @@ def decode(request: Request, signature: Signature, body: bytes, json_length: int
         json_length = len(body)
     elif json_length > len(body):
         raise BadRequest(f"Inference-Header-Content-Length is {json_length}, and the body has {len(body)} bytes")
-    document = json_tensors.parse_request(body[:json_length])
+    document = json_tensors.parse_request(bytes(body[:json_length]))
     if type(document) is not dict or type(tensors := document.get("inputs")) is not list:
         raise BadRequest("the request must be a JSON object with a list of 'inputs'")
     inputs = request.inputs = {}
@@ -90,7 +90,7 @@ def _parameters(owner: dict[str, Any]) -> Mapping[str, Any]:
     return parameters or _NO_PARAMETERS
 
 
-def _decode_raw(request: Request, signature: Signature, body: bytes) -> None:
+def _decode_raw(request: Request, signature: Signature, body: bytes | memoryview) -> None:
     """The body is the model's one input, and its shape follows from its size."""
     if len(signature.inputs) != 1:
         raise BadRequest(f"a raw request needs a model with one input, and '{signature.name}' has several")

@@ -55,6 +55,23 @@ class Batcher(Scheduler):
         elif self.pipeline.signature.batched:
             request.rows = request.first_size()
 
+    def run_at_once(self, request: Request) -> bool:
+        if request.rows > self._cost.inline_rows or self._policy.delay:
+            return False
+        # Layers, streams and ensembles count on `start` returning before the answer comes.
+        if request.streams or self.outer is not self.pipeline:
+            return False
+        started = perf_counter()
+        try:
+            (answers,) = self._answers([request], list({wanted.port.name for wanted in request.wanted}))
+        except Exception as error:
+            self.outer.fail(request, error)
+        else:
+            ended = perf_counter()
+            self.pipeline.stats.record_batch(request.rows, ended - started)
+            self.outer.succeed(request, answers, started, ended)
+        return True
+
     def room(self) -> int:
         if self._cost.inline_rows and not self._running:
             return 1
@@ -105,13 +122,15 @@ class Batcher(Scheduler):
         outcome: Sequence[Tensors] | Exception
         try:
             outputs = list({wanted.port.name for request in batch for wanted in request.wanted})
-            if self._merger:
-                outcome = self._merger.run(self._run, [request.inputs for request in batch], outputs)
-            else:
-                outcome = [self._run(batch[0].inputs, outputs)]
+            outcome = self._answers(batch, outputs)
         except Exception as error:
             outcome = error
         return _Execution(batch, outcome, started, perf_counter())
+
+    def _answers(self, batch: Sequence[Request], outputs: Sequence[str]) -> Sequence[Tensors]:
+        if self._merger:
+            return self._merger.run(self._run, [request.inputs for request in batch], outputs)
+        return [self._run(batch[0].inputs, outputs)]
 
     def _deliver(self, executions: Sequence[_Execution]) -> None:
         for requests, outcome, started, ended in executions:

@@ -39,7 +39,10 @@ class Scheduler(Stage):
         self._usual = self._queue_at(policy.default_level)
         self._timeouts: dict[Request, asyncio.TimerHandle] = {}
         self._wake: asyncio.Handle | None = None
-        self._due = False
+        self._arrivals = 0
+        """In this turn of the event loop."""
+        self._came_alone = False
+        """Whether the last request had its turn to itself, so that the next is unlikely to find company."""
         self._places_lost = 0.0
 
     def classify(self, request: Request) -> None:
@@ -59,21 +62,33 @@ class Scheduler(Stage):
             if self._places_lost and self.depth >= max(1, self._usual.policy.most_requests - self._places_lost):
                 raise Unavailable(f"{self.depth} requests are waiting, and clients are giving up on that wait")
 
+    def run_at_once(self, request: Request) -> bool:
+        """Answer a request here and now, if that is quicker than queueing it."""
+        return False
+
     def start(self, request: Request) -> None:
         self.classify(request)
         if request.parameters or self._policy.priority_levels or self._usual.policy.timeout:
             self._push_with_options(request)
+        elif self._came_alone and not self._arrivals and not self.depth and self.run_at_once(request):
+            return self._count_arrival()
         else:
             self._usual.push(request)
         self.depth += 1
         request.on_abandon = self._drop
-        if not self._due:
+        return self._count_arrival()
+
+    def _count_arrival(self) -> None:
+        if not self._arrivals:
             # Deferred to the end of this turn of the loop, so that requests that arrived together run together.
-            self._due = True
-            asyncio.get_running_loop().call_soon(self.dispatch)
+            asyncio.get_running_loop().call_soon(self._end_turn)
+        self._arrivals += 1
+
+    def _end_turn(self) -> None:
+        self._came_alone, self._arrivals = self._arrivals == 1, 0
+        self.dispatch()
 
     def dispatch(self) -> None:
-        self._due = False
         while self.depth and (room := self.room()):
             batch = self._next_batch(room)
             if not batch:
