@@ -23,6 +23,7 @@ from tests.support.server import (
     Server,
     adder,
     ask,
+    index,
     infer_inputs,
     opweave,
     row,
@@ -31,6 +32,9 @@ from tests.support.server import (
 )
 
 ONE = {"x": np.ones((1, 1), np.float32)}
+CHAIN = """platform: "ensemble"
+input { name: "x" data_type: TYPE_FP32 dims: [-1, 1] } output { name: "y" data_type: TYPE_FP32 dims: [-1, 1] }
+ensemble_scheduling { step { model_name: "m" input_map { key: "x" value: "x" } output_map { key: "y" value: "y" } } }"""
 NOISY_PLUGIN = r"""
 import os, subprocess, sys, threading, warnings
 import opweave
@@ -56,7 +60,8 @@ def gate(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, gate):
     gated = f"g (float[n, 1] x) => (y) {{ y = {gate.node} (x) }}"
-    return write_odd_models(write_files(tmp_path_factory.mktemp("models"), {"m.onnx": adder(1), "g.onnxtxt": gated}))
+    files = {"m.onnx": adder(1), "g.onnxtxt": gated, "chain/config.pbtxt": CHAIN}
+    return write_odd_models(write_files(tmp_path_factory.mktemp("models"), files))
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +112,21 @@ def test_a_grpc_call_that_gave_up_is_logged(server, gate):
     gate.open()
     (line,) = wait_for(lambda: [line for line in requests(server) if line["request_id"] == "impatient"])
     assert line["outcome"] != "success"
+
+
+def test_a_request_with_wrong_inputs_keeps_its_id(server):
+    assert server.post("/v2/models/m/infer", {"inputs": [row(1, 2)], "id": "wrong"}).status == 400
+    assert requests(server)[-1]["request_id"] == "wrong"
+
+
+def test_a_step_has_the_headers_of_its_ensembles_request(server, transport):
+    server.infer(transport, "chain", ONE, headers={"x-request-id": "both"})
+    assert [(line["model"], line["request_id"]) for line in requests(server)[-2:]] == [("m", "both"), ("chain", "both")]
+
+
+def test_a_name_that_is_not_utf8_is_listed_with_its_reason(server):
+    assert "latin\\udce9" in server.get("/v2/models").json["models"]
+    assert "not UTF-8" in index(server)["latin\\udce9", None][1]
 
 
 def test_a_long_id_is_cut(server):

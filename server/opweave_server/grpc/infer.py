@@ -21,11 +21,11 @@ _MOST_UNANSWERED = 512
 
 
 class _GrpcRequest(Request):
-    def __init__(self, service: Service, data: bytes, context: Any) -> None:
+    def __init__(self, service: Service, data: bytes, metadata: Mapping[str, str]) -> None:
         super().__init__(len(data))
         if len(data) > service.max_request_bytes:
             raise service.count(TooLarge(service.max_request_bytes))
-        self._context = context
+        self._metadata = metadata
         try:
             self.message: Message = _InferRequest.FromString(data)
         except DecodeError:
@@ -33,7 +33,7 @@ class _GrpcRequest(Request):
 
     @property
     def headers(self) -> Mapping[str, str]:
-        return dict(self._context.invocation_metadata())
+        return self._metadata
 
     def decode(self, signature: Signature) -> None:
         grpc_codec.decode(self, signature, self.message)
@@ -56,8 +56,13 @@ class _UnaryRequest(_GrpcRequest):
         self.send(refusal)
 
 
+def _metadata(service: Service, context: Any) -> Mapping[str, str]:
+    """To be read as a call begins: once it is cancelled, grpcio would read them from memory that it has freed."""
+    return dict(context.invocation_metadata()) if service.repository.tracer.wants_all else {}
+
+
 async def infer(service: Service, data: bytes, context: Any) -> Message:
-    request = _UnaryRequest(service, data, context)
+    request = _UnaryRequest(service, data, _metadata(service, context))
     request.outcome = asyncio.get_running_loop().create_future()
     request.submit_to(service)
     try:
@@ -104,8 +109,8 @@ class _StreamedRequest(_GrpcRequest):
 class _Stream:
     """One ModelStreamInfer call. As in Triton, replies keep the order of their requests, except decoupled ones."""
 
-    def __init__(self, context: Any) -> None:
-        self._context = context
+    def __init__(self, metadata: Mapping[str, str]) -> None:
+        self._metadata = metadata
         self.outbox = asyncio.Queue[Message | None]()
         """None ends the call."""
         self.open: set[Request] = set()
@@ -127,7 +132,7 @@ class _Stream:
 
     def _take(self, service: Service, data: bytes) -> None:
         try:
-            request = _StreamedRequest(service, data, self._context)
+            request = _StreamedRequest(service, data, self._metadata)
         except Refusal as refusal:
             return self.outbox.put_nowait(_StreamResponse(error_message=str(refusal)))
         request.stream = self
@@ -155,7 +160,7 @@ class _Stream:
 
 
 async def stream_infer(service: Service, messages: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
-    stream = _Stream(context)
+    stream = _Stream(_metadata(service, context))
     reading = asyncio.ensure_future(stream.read(service, messages))
     try:
         while (response := await stream.outbox.get()) is not None:

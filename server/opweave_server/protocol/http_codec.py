@@ -27,6 +27,11 @@ def decode(request: Request, signature: Signature, body: bytes | memoryview, jso
     document = json_tensors.parse_request(bytes(body[:json_length]))
     if type(document) is not dict or type(tensors := document.get("inputs")) is not list:
         raise BadRequest("the request must be a JSON object with a list of 'inputs'")
+    # Before the inputs, so that the log has it even if they are wrong.
+    if (given := document.get("id")) is not None:
+        if not (isinstance(given, str) and given == encodable(given)):
+            raise BadRequest(f"the request's id is {shown(given)}, not a string of Unicode text")
+        request.id = given
     inputs = request.inputs = {}
     at = json_length
     for tensor in tensors:
@@ -70,9 +75,7 @@ def _read_input(
 
 
 def _decode_options(request: Request, signature: Signature, document: dict[str, Any]) -> None:
-    request.id, request.parameters = document.get("id"), _parameters(document)
-    if request.id is not None and not (isinstance(request.id, str) and request.id == encodable(request.id)):
-        raise BadRequest(f"the request's id is {shown(request.id)}, not a string of Unicode text")
+    request.parameters = _parameters(document)
     binary = request.parameters.get("binary_data_output", False)
     if not isinstance(binary, bool):
         raise BadRequest(f"the parameter binary_data_output is {shown(binary)}, not true or false")

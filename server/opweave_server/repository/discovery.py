@@ -8,6 +8,7 @@ from pathlib import Path
 
 from opweave import ModelError
 from opweave.formats import is_model_file, is_named_by_its_folder, model_files, weight_files
+from opweave_server.protocol.errors import encodable
 
 CONFIG_FILE = "config.pbtxt"
 Fingerprint = tuple[tuple[str, int, int, int], ...]
@@ -32,6 +33,8 @@ def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, Found]:
     """A place may come with a name for its model."""
     models: dict[str, Found] = {}
     for found in (found for path in paths for found in _named(*(path if isinstance(path, tuple) else ("", path)))):
+        if found.name != (name := encodable(found.name)):
+            found = replace(found, name=name, problem="its name is not UTF-8, so no client could ask for it")
         if other := models.get(found.name):
             places = [str(each.folder or each.versions[1]) for each in (other, found)]
             found = replace(found, problem=f"two models have this name: {' and '.join(places)}")

@@ -13,7 +13,7 @@ from opweave.errors import one_line
 from opweave_server.observe.logs import log
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished, Tracer
-from opweave_server.protocol.errors import NotFound, Refusal, Unavailable, encodable, shown
+from opweave_server.protocol.errors import NotFound, Refusal, Unavailable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.repository import memory, policies
 from opweave_server.repository.budget import Budget
@@ -260,8 +260,6 @@ class Repository:
 def _plan(found: Found, config_override: str | None) -> tuple[Config, list[int]]:
     if found.problem:
         raise ModelError(found.problem)
-    if found.name != encodable(found.name):
-        raise ModelError("its name is not UTF-8, so no client could ask for it")
     config = read_config(found.folder) if config_override is None else parse_config(config_override, found.folder)
     # An ensemble's version folder is empty, so git and object stores lose it.
     present = list(found.versions) or [1] * config.is_ensemble

@@ -115,7 +115,7 @@ class _Run:
                 inputs = {name: a for name, tensor in step.inputs.items() if (a := branch.tensors[tensor]) is not None}
                 outputs = [name for name, tensor in step.outputs.items() if tensor in self._needed]
                 relay = Relay(inputs, outputs, self._request.parameters, partial(self._heard, branch, step))
-                relay.id = self._request.id
+                relay.id, relay.origin = self._request.id, self._request
                 self._under_way.add(relay)
                 self._ensemble.route(step.model, step.version, relay)
 

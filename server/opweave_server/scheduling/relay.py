@@ -18,6 +18,8 @@ Listener: TypeAlias = Callable[["Relay", Answers | Refusal | None, bool], None]
 
 class Relay(Request):
     streams = True
+    origin: Request | None = None
+    """The request that it is a step of."""
 
     def __init__(
         self, inputs: Answers, outputs: Sequence[str], parameters: Mapping[str, Any], listener: Listener
@@ -26,6 +28,10 @@ class Relay(Request):
         super().__init__(sum(array.nbytes for array in inputs.values()))
         self._given, self._outputs, self._listener = inputs, outputs, listener
         self.parameters = parameters
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self.origin.headers if self.origin else {}
 
     def decode(self, signature: Signature) -> None:
         self.inputs = {}
