@@ -23,7 +23,7 @@ from opweave import Model, load
 from opweave.runtime.session import Settings
 from opweave_server.protocol.request import Request
 from opweave_server.repository.config import read_config
-from opweave_server.repository.graph_model import Examined, examine
+from opweave_server.repository.examining import Examined, examine
 from opweave_server.scheduling.cost import Cost, measure
 from opweave_server.scheduling.merging import Tensors
 from opweave_server.scheduling.policy import DEFAULT_MAX_BATCH_SIZE, QueuePolicy

@@ -13,7 +13,7 @@ from opweave.runtime.session import CPU, Settings
 from opweave_server.repository import image_config, policies, ports
 from opweave_server.repository.audit import audit
 from opweave_server.repository.config import Config, parse_config, read_config
-from opweave_server.repository.graph_model import examine
+from opweave_server.repository.examining import examine
 from opweave_server.repository.samples import read_samples
 from tests.support.models import save_text
 from tests.support.server import parameters

@@ -8,7 +8,7 @@ import pytest
 from opweave import ModelError
 from opweave.runtime.session import Settings
 from opweave_server.repository.config import read_config
-from opweave_server.repository.graph_model import examine
+from opweave_server.repository.examining import examine
 from tests.support.models import save_text
 
 CONSTANTS = "<int64[1] zero = {0}, int64[1] one = {1}, float big = {1000}, int64 first = {0}, int64 last = {-1}>"

@@ -204,7 +204,8 @@ def test_optional_inputs(server):
 
 def test_a_field_with_no_meaning_gets_one_warning(server):
     warnings = re.findall(r"WARNING .*noisy/config.pbtxt:(\d): (\S+)", server.output)
-    assert sorted(warnings) == [("2", "instance_group.gpus"), ("3", "optimization.cuda"), ("4", "parameters.key")]
+    parameters = [("4", "parameters.key"), ("5", "parameters.key")]
+    assert sorted(warnings) == [("2", "instance_group.gpus"), ("3", "optimization.cuda"), *parameters]
     assert data(ask(server, "noisy", row(0))) == [1]
 
 

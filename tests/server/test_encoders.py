@@ -10,7 +10,7 @@ import pytest
 from opweave.runtime.session import Settings
 from opweave_server.protocol.request import Request
 from opweave_server.repository.config import read_config
-from opweave_server.repository.graph_model import examine
+from opweave_server.repository.examining import examine
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.policy import QueuePolicy
 from opweave_server.scheduling.queue import Queue

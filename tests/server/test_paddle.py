@@ -10,7 +10,7 @@ import opweave
 from opweave.runtime.session import Settings
 from opweave_server.repository.config import read_config
 from opweave_server.repository.discovery import discover, fingerprint
-from opweave_server.repository.graph_model import examine
+from opweave_server.repository.examining import examine
 from tests.support.models import assert_same, floats
 from tests.support.paddle_models import op, recorded, save, split_lite_file, unpack_cases
 from tests.support.server import CLIENTS, Server, ask, tensor

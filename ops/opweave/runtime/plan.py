@@ -11,6 +11,7 @@ from opweave.errors import InputError, one_line
 from opweave.graph.ir import Node, Value
 from opweave.graph.types import format_shape, shapes_agree
 from opweave.kernels.control import Body
+from opweave.runtime import cancel
 from opweave.runtime.outline import OutlineModel
 from opweave.runtime.profile import Place, Profiler
 from opweave.runtime.recipe import KernelStep, Recipe, SessionStep
@@ -109,4 +110,5 @@ def _read_only(value: Any) -> Any:
 
 
 def _run_body(plan: Plan, parameters: list[str], results: list[str], outer: Mapping[str, Any], *arguments: Any) -> Any:
+    cancel.check()
     return plan.run(results, {**outer, **dict(zip(parameters, arguments, strict=True))})

@@ -12,7 +12,8 @@ from opweave.graph.types import format_dtype, format_shape
 from opweave.model import MissingOpsError, Report
 from opweave.runtime.session import Settings
 from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c
-from opweave_server.repository.graph_model import examine, seen_by_clients
+from opweave_server.repository.examining import examine
+from opweave_server.repository.graph_model import seen_by_clients
 from opweave_server.scheduling.trial import Verdict
 
 

@@ -16,6 +16,7 @@ from opweave.runtime.cpus import available_cpus
 from opweave.runtime.profile import Place, Profiler
 from opweave.runtime.session import Settings
 from opweave_server.cli.common import echo_table, locate, model_options
+from opweave_server.repository.precision import precision_of
 from opweave_server.repository.samples import read_samples
 
 _PROFILED_RUNS = 10
@@ -40,9 +41,10 @@ def command(
     feeds = read_samples(inputs).inputs
     with tempfile.TemporaryDirectory() as scratch:
         profiler = Profiler(Path(scratch)) if profile else None
-        loaded = load_with(
-            located.path, located.selection, Settings(1 if profile else available_cpus(), profiler=profiler)
+        settings = Settings(
+            1 if profile else available_cpus(), profiler=profiler, precision=precision_of(located.config)
         )
+        loaded = load_with(located.path, located.selection, settings)
         for _ in range(_PROFILED_RUNS if profile else 1):
             answers = loaded.run(feeds)
         if output:

@@ -41,7 +41,7 @@ _REFUSED = {
     "sequence_batching.iterative_sequence": "iterative sequences are not supported",
     "ensemble_scheduling.step.model_namespace": "there are no namespaces",
 }
-OUR_PARAMETERS = ("batching", "precision", "signature", "intra_op_thread_count", "version_labels", "io_tolerance")
+OUR_PARAMETERS = ("batching", "precision", "signature", "version_labels", "io_tolerance")
 _PLATFORMS = ("", "onnxruntime_onnx", "tensorflow_graphdef", "tensorflow_savedmodel", "ensemble")
 _BACKENDS = ("", "onnxruntime", "tensorflow", "paddle", "python", "opweave")
 

@@ -5,12 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from opweave import Array, Error, Model
+from opweave_server.repository.config import Config
 from opweave_server.scheduling import trial_data
 from opweave_server.scheduling.merging import Tensors
 from opweave_server.scheduling.trial import Subject
 
 _ROWS, _FREE_SIZE = 4, 32
 _TOKEN_IDS = 5000
+
+
+def precision_of(config: Config) -> str:
+    return config.choice("precision", ["float32", "int8"], "float32")
 
 
 def describe_error(subject: Subject, exact: Model) -> str:

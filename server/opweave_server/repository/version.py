@@ -32,6 +32,8 @@ class Resources:
     regions: Regions
     cache: ResponseCache | None
     allow_python: bool
+    frees_batch_axes: bool = True
+    """Whether a model that was exported for one row may batch although its config does not ask for that."""
 
 
 @dataclass(frozen=True)
