@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import opweave
+from opweave_server.cli import serve
 from tests.support.server import ROOT
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "models/README.md"]
@@ -17,6 +18,17 @@ def test_links_lead_somewhere():
             assert linked.exists(), f"{page.name} links to {target}"
             headings = re.findall(r"^#+ (.*)", linked.read_text() if anchor else "", re.MULTILINE)
             assert not anchor or anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_the_promises_name_tests_that_exist():
+    named = re.findall(r"`((?:\w+/)?test_\w+\.py)(?:::(\w+))?`", (ROOT / "docs/reliability.md").read_text())
+    assert named
+    assert [pair for pair in named if f"def {pair[1]}" not in (ROOT / "tests" / pair[0]).read_text()] == []
+
+
+def test_every_flag_is_listed():
+    page = (ROOT / "docs/serving.md").read_text()
+    assert [flag for option in serve.command.params[1:] for flag in option.opts if f"`{flag}" not in page] == []
 
 
 def test_the_public_names_are_listed():
