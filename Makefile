@@ -9,7 +9,7 @@ serve: .venv/.installed  ## Serve models/. Pass flags as ARGS="--http-port 9000"
 	exec $(BIN)/opweave serve models $(ARGS)
 
 test: dev
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 test-sanitizers test-arm64: dev
 	scripts/check_kernels.sh $(@:test-%=%) $(ARGS)

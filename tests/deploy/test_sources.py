@@ -28,7 +28,6 @@ def test_a_path_may_name_its_model(tmp_path, monkeypatch, address, files, names)
     assert list(Sources([address], Path("scratch")).scan()) == names
 
 
-@pytest.mark.xfail(reason="a load on demand takes the folder's name again")
 def test_a_named_folder_loads_on_demand(tmp_path):
     with Server(f"shop={write_files(tmp_path, {'1/model.onnx': adder(1)})}", "--model-control=lazy") as server:
         assert data(ask(server, "shop", row(2))) == [3]

@@ -43,7 +43,7 @@ def test_models_that_batch(verdict, inputs, nodes):
 @pytest.mark.parametrize(
     ("inputs", "nodes", "reason"),
     [
-        ("float[1, 4] x", "y = Relu(x)", "input 'x' has no free first axis"),
+        ("float[2, 4] x", "y = Relu(x)", "input 'x' has no free first axis"),
         ("float[n, 4] x, float k", "y = Mul(x, k)", "input 'k' has no free first axis"),
         ("float[n, 4] x", "y = Transpose(x)", "output 'y' has no free first axis"),
         ("float[n, 4] x", "y = Softmax <axis = 0> (x)", "'y' differs"),
@@ -105,4 +105,4 @@ def test_the_config_has_the_last_word(verdict):
     with pytest.raises(ModelError, match="not auto, on or off"):
         verdict("float[n, 4] x", "y = Relu(x)", mode("maybe"))
     with pytest.raises(ModelError, match="cannot batch: input 'x' has no free first axis"):
-        verdict("float[1, 4] x", "y = Relu(x)", mode("on"))
+        verdict("float[2, 4] x", "y = Relu(x)", mode("on"))

@@ -28,7 +28,8 @@ MODELS = {
         {"image_format": "rgb", "image_channels": "bgr", "image_size": "8x6", **NORMALISED},
     ),
     "nv12": ("uint8[n, 3, 6, 8]", {"image_format": "nv12", "image_crop": "4,2,8,6"}),
-    "luma": ("float[1, 6, 8]", {"image_format": "yuyv"}),
+    "luma": ("float[1, 6, 8]", {"image_format": "yuyv", "batching": "off"}),
+    "freed": ("float[1, 6, 8]", {"image_format": "yuyv", "batching": "on"}),
     "from_gray": ("float[3, 6, 8]", {"image_format": "gray"}),
 }
 MISTAKES = {
@@ -116,6 +117,7 @@ def test_raw_frames(images, transport):
     assert_same(answer("bgr_nhwc", rgb), (rgb[..., ::-1] - MEAN) * SCALE)
     yuyv, gray, bgra = noise(1, 6, 8, 2), noise(1, 6, 8), noise(1, 6, 8, 4)
     assert_same(answer("luma", yuyv), np.float32(yuyv[..., 0]))
+    assert_same(answer("freed", pair := noise(2, 6, 8, 2)), np.float32(pair[..., 0]))
     assert_same(answer("from_gray", gray), np.float32([gray[0]] * 3))
     steps = np.clip((bgra[..., 2::-1] - 100.0) * 2, 0, 127).astype(np.int8)
     assert_same(answer("export", bgra, "input0"), steps.transpose(0, 3, 1, 2))

@@ -27,7 +27,8 @@ def extremes(datatype, count):
     if dtype.kind in "iu":
         values[:2] = np.iinfo(dtype).min, np.iinfo(dtype).max
     elif dtype.kind != "b":
-        values[~np.isfinite(values)] = 0
+        with np.errstate(invalid="ignore"):
+            values[~np.isfinite(values)] = 0
         values[:3] = ml_dtypes.finfo(dtype).max, ml_dtypes.finfo(dtype).smallest_subnormal, -0.0
     return values
 

@@ -79,9 +79,9 @@ def _model_at(path: Path) -> Found | None:
     return found if found.versions or found.problem or (path / CONFIG_FILE).exists() else None
 
 
-def model_folder(folder: Path) -> Found:
+def model_folder(folder: Path, name: str = "") -> Found:
     """`NAME/1/model.onnx`, or `NAME/model.onnx` as version 1."""
-    name = _name(folder)
+    name = name or _name(folder)
     try:
         return Found(name, _version_folders(folder) or ({1: folder} if model_files(folder) else {}), folder)
     except OSError as error:

@@ -136,7 +136,7 @@ class Repository:
             if entry.serving:
                 return
             if entry.found.folder and not entry.found.uploaded and not entry.found.problem:
-                entry.found = await asyncio.to_thread(model_folder, entry.found.folder)
+                entry.found = await asyncio.to_thread(model_folder, entry.found.folder, entry.found.name)
             # A model that failed is not tried again for each request, only once its files have changed.
             unchanged = entry.failure and entry.tried == await asyncio.to_thread(fingerprint, entry.found)
             if not unchanged or entry.depends_on:

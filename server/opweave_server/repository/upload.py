@@ -27,7 +27,7 @@ def store(name: str, files: Mapping[str, bytes], scratch: Path) -> Found:
     except OSError as error:
         shutil.rmtree(folder)
         raise BadRequest(f"cannot store the file {shown(path)}: {error.strerror}") from None
-    return replace(model_folder(folder), name=name, uploaded=True)
+    return replace(model_folder(folder, name), uploaded=True)
 
 
 def discard(found: Found) -> None:
