@@ -1,7 +1,11 @@
 """The C functions refuse arrays that do not fit each other, whatever the Python in front of them does."""
 
+import struct
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from opweave.kernels import _native
 
@@ -38,7 +42,18 @@ def wrong_forms(array, written, free_axes):
 
 def test_every_function_is_covered():
     # test_frames.py has the same checks for `resample_frame`.
-    assert {name for name in dir(_native) if name[0] != "_"} == {*CALLS, "resample_frame"}
+    assert {name for name in dir(_native) if name[0] != "_"} == {*CALLS, "resample_frame", "pack_floats"}
+
+
+@given(st.lists(st.floats(-3.4e38, 3.4e38) | st.integers(-(2**100), 2**100)))
+def test_floats_are_packed_as_struct_does(values):
+    assert _native.pack_floats(values) == struct.pack(f"={len(values)}f", *values)
+
+
+@pytest.mark.parametrize("odd", [True, None, "1", [1.0], np.float64(1), 3.5e38, -(10**39), 10**400, np.nan, np.inf])
+def test_anything_but_a_finite_float32_is_left_to_python(odd):
+    assert _native.pack_floats([1.0, odd]) is None
+    assert _native.pack_floats((1.0,)) is None
 
 
 @pytest.mark.parametrize("name", CALLS)

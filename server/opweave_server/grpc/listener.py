@@ -2,7 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -78,7 +81,8 @@ class GrpcListener:
             **({"grpc.max_connection_age_ms": _milliseconds(lifetimes.age)} if lifetimes.age else {}),
         }
         guards = [Guard(service, keys)] if (keys := service.access.keys) else None
-        self._server = grpc.aio.server(interceptors=guards, options=list({**options, **settings.options}.items()))
+        with _threads_that_wait_their_turn():
+            self._server = grpc.aio.server(interceptors=guards, options=list({**options, **settings.options}.items()))
         handlers = {name: _unary(partial(_call, service, name)) for name in METHODS}
         handlers["ModelInfer"] = _unary(partial(infer, service))
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(stream_infer, service))
@@ -101,6 +105,25 @@ class GrpcListener:
 
     async def stop(self, grace: float) -> None:
         await self._server.stop(grace)
+
+
+@contextmanager
+def _threads_that_wait_their_turn() -> Iterator[None]:
+    """On a single core, the threads that start in this block do not interrupt a running thread when they wake.
+
+    grpcio wakes one of its own four times a call, and each would switch away from the event loop and back.
+    """
+    with ExitStack() as undo:
+        # Some sandboxes refuse these calls.
+        with suppress(OSError):
+            if (
+                sys.platform == "linux"
+                and len(os.sched_getaffinity(0)) == 1
+                and os.sched_getscheduler(0) == os.SCHED_OTHER
+            ):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _milliseconds(seconds: float) -> int:

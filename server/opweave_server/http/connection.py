@@ -17,6 +17,7 @@ from opweave_server.http.asgi import call_app
 from opweave_server.http.body import BodyReader
 from opweave_server.http.head import Head, read_head
 from opweave_server.http.infer import HttpRequest, Reply, error_reply, refusal_reply
+from opweave_server.http.polling import Poller
 from opweave_server.protocol.access import Keys, Role
 from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, TooLarge, Unavailable
 from opweave_server.protocol.request import Request
@@ -76,12 +77,16 @@ class HttpConnection(asyncio.Protocol):
         self._replies: dict[object, Reply | None] = {}
         """What is owed, in order, under the request or task that will give it."""
         self._headless: set[object] = set()
+        self._poller = Poller()
         self._closing = self._deaf = self._lingering = self._writing_paused = self._reading_paused = False
 
     # asyncio and uvicorn call these.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        if not transport.get_extra_info("sslcontext"):
+            # Below this mark, uvloop keeps a reply until the end of its turn. Its TLS layer stalls on so low a one.
+            self._transport.set_write_buffer_limits(high=1)
         self._connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -184,6 +189,8 @@ class HttpConnection(asyncio.Protocol):
             request = HttpRequest(body, options, self)
             self._replies[request] = None
             self._service.infer(name, version, request, self._began)
+            if not self._replies:
+                self._poller.note_answered_at_once(self._began)
         else:
             self._call_app(head, bytes(body))
         if len(self._replies) > _MOST_PIPELINED:

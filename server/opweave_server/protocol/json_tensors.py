@@ -13,8 +13,12 @@ import orjson
 import simdjson
 
 from opweave.graph.types import Array
+from opweave.kernels import HAS_C
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.signature import MOST_AXES, Incoming
+
+if HAS_C:
+    from opweave.kernels._native import pack_floats
 
 # Below this size orjson's Python objects cost less than simdjson's proxies.
 _LARGE_BODY = 4096
@@ -78,6 +82,8 @@ def _opened(element: Any, keep: str = "") -> Any:
 def read_json(incoming: Incoming, data: Any) -> Array:
     """A tensor from a flat or nested list."""
     if type(data) is list:
+        if HAS_C and incoming.datatype == "FP32" and len(data) == incoming.size and (raw := pack_floats(data)):
+            return np.ndarray(incoming.shape, incoming.dtype, raw)
         if len(data) == incoming.size and incoming.datatype not in ("BOOL", "BYTES") and bool not in map(type, data):
             try:
                 return _packed(incoming, data)

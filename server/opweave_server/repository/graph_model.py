@@ -51,6 +51,7 @@ def load_graph_model(order: Order, path: Path) -> Version:
     )
     measurable = model.report.traits.cost_follows_shapes and not isinstance(verdict.merger, RaggedMerger)
     timed = cost.measure(subject, verdict, policy.most_rows) if measurable else cost.Cost()
+    timed = replace(timed, steady=measurable and subject.uniform)
     stateful = config.message.HasField("sequence_batching")
     sequences = policies.sequence_policy(config, {spec.name: spec for spec in subject.inputs}) if stateful else None
     if model.report.variables:

@@ -1,7 +1,7 @@
 """Runs a graph's batches, in the shared workers or, if they are very short, on the event loop."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple
@@ -19,6 +19,10 @@ from opweave_server.scheduling.workers import Workers
 _WORTH_HELP_SECONDS = 4e-4
 # A batch that goes on this long after one of its clients has left may be held up by that client's request.
 _PATIENCE_SECONDS = 1
+# A run empties the caches, which makes the event loop's part of each request several times dearer. Under a long queue
+# a worker therefore runs a few batches in a row. That holds their answers back, by a small share of their wait.
+_IN_A_ROW_SECONDS = 0.03
+_WAITING_FOR_EACH = 3
 
 
 class _Execution(NamedTuple):
@@ -29,10 +33,17 @@ class _Execution(NamedTuple):
 
 
 class _Job:
-    """A batch in a worker, and the part of it that is running now."""
+    """What a worker was given, and the batch of it that is running now."""
 
     def __init__(self, batch: Sequence[Request]) -> None:
         self.running = batch, Cancellation()
+
+    def begin(self, batch: Sequence[Request]) -> Cancellation:
+        if batch is not self.running[0]:
+            self.running = batch, Cancellation()
+            if all(request.abandoned for request in batch):
+                self.running[1].cancel()
+        return self.running[1]
 
     def on_abandon(self, gone: Request) -> None:
         requests, cancellation = self.running
@@ -68,8 +79,8 @@ class Batcher(Scheduler):
             self.outer.fail(request, error)
         else:
             ended = perf_counter()
-            self.pipeline.stats.record_batch(request.rows, ended - started)
             self.outer.succeed(request, answers, started, ended)
+            self.pipeline.stats.record_batch(request.rows, ended - started)
         return True
 
     def room(self) -> int:
@@ -82,28 +93,35 @@ class Batcher(Scheduler):
         if self._cost.inline_rows and total_rows(batch) <= self._cost.inline_rows:
             return self._deliver([self._execute(batch)])
         self._running += 1
-        job = _Job(batch)
-        for request in batch:
+        job, seconds = _Job(batch), _size(batch) * self._seconds_per_byte
+        batches = [batch, *self._followers(batch, seconds)]
+        requests = [request for each in batches for request in each]
+        for request in requests:
             request.on_abandon = job.on_abandon
-        is_long = _size(batch) * self._seconds_per_byte > _WORTH_HELP_SECONDS
-        return self._workers.run(partial(self._work, job), partial(self._finish, batch), is_long and not self.depth)
+        wants_help = seconds > _WORTH_HELP_SECONDS and not self.depth
+        return self._workers.run(partial(self._work, job, batches), partial(self._finish, requests), wants_help)
+
+    def _followers(self, batch: list[Request], seconds: float) -> Iterator[list[Request]]:
+        if self._cost.steady:
+            by_queue = self.depth // (len(batch) * self._workers.budget * _WAITING_FOR_EACH)
+            for _ in range(int(min(by_queue, _IN_A_ROW_SECONDS / seconds)) - 1):
+                if follower := self.take_another(2 * batch[0].size):
+                    yield follower
 
     async def close(self) -> None:
         # The stages refer to each other, so the model would otherwise wait for the garbage collector.
         del self._run
 
-    def _work(self, job: _Job) -> list[_Execution]:
-        """Run a batch. If it fails, its requests run again alone, so that only the faulty one fails."""
-        batch, cancellation = job.running
-        with cancellation:
-            executions = [self._execute(batch)]
-        if len(batch) > 1 and isinstance(executions[0].outcome, Exception):
-            executions.clear()
-            for request in batch:
-                job.running = [request], Cancellation()
-                if request.abandoned:
-                    job.running[1].cancel()
-                executions += self._work(job)
+    def _work(self, job: _Job, batches: Sequence[Sequence[Request]]) -> list[_Execution]:
+        """Run batches. If one fails, its requests run again alone, so that only the faulty one fails."""
+        executions: list[_Execution] = []
+        for batch in batches:
+            with job.begin(batch):
+                execution = self._execute(batch)
+            if len(batch) > 1 and isinstance(execution.outcome, Exception):
+                executions += self._work(job, [[request] for request in batch])
+            else:
+                executions.append(execution)
         return executions
 
     def _finish(self, batch: Sequence[Request], executions: Sequence[_Execution]) -> None:

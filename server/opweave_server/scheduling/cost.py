@@ -33,6 +33,8 @@ class Cost:
     inline_rows: int = 0
     """Up to this many rows run on the event loop."""
     packed: bool = False
+    steady: bool = False
+    """Whether every row takes the same time."""
 
     def of_padding(self, positions: int, length: int) -> float:
         """What so many padded positions, in rows of this length, cost in true tokens."""

@@ -132,10 +132,10 @@ class Pipeline:
         except Exception as error:
             return self.fail(request, error)
         moments = (request.arrived, request.decoded, started, computed, perf_counter())
-        self.stats.record_success(request.rows, moments)
         if self.trace:
             self.trace(Finished(request.id, request.headers, moments))
         request.send(reply)
+        self.stats.record_success(request.rows, moments)
         return self.release()
 
     def fail(self, request: Request, error: Exception) -> None:

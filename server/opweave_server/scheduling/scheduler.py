@@ -89,16 +89,24 @@ class Scheduler(Stage):
         self.dispatch()
 
     def dispatch(self) -> None:
-        while self.depth and (room := self.room()):
-            batch = self._next_batch(room)
-            if not batch:
-                return
-            self.depth -= len(batch)
-            if self._places_lost:
-                self._places_lost = max(0, self._places_lost - len(batch) / _STARTS_FOR_A_PLACE) if self.depth else 0
-            for request in batch if self._timeouts else ():
-                self._cancel_timeout(request)
+        while self.depth and (room := self.room()) and (batch := self._take_batch(room)):
             self.launch(batch)
+
+    def take_another(self, most_bytes: int) -> list[Request]:
+        """The next batch before its turn, unless its first request is larger, or the config has a say in the order."""
+        if self._policy.priority_levels or self._policy.shapes_batches:
+            return []
+        group = self._usual.oldest_group(self.is_blocked)
+        return self._take_batch(1) if group and group[0].size <= most_bytes else []
+
+    def _take_batch(self, room: int) -> list[Request]:
+        batch = self._next_batch(room)
+        self.depth -= len(batch)
+        if self._places_lost:
+            self._places_lost = max(0, self._places_lost - len(batch) / _STARTS_FOR_A_PLACE) if self.depth else 0
+        for request in batch if self._timeouts else ():
+            self._cancel_timeout(request)
+        return batch
 
     def _next_batch(self, room: int) -> list[Request]:
         for queue in self._queues.values():

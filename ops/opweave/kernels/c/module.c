@@ -14,12 +14,14 @@ int borrow(PyObject *object, Py_buffer *view, const char *name, int rank, const 
 extern PyMethodDef chains_methods[];
 extern PyMethodDef detection_methods[];
 extern PyMethodDef frames_methods[];
+extern PyMethodDef numbers_methods[];
 extern PyMethodDef rows_methods[];
 
 static PyMethodDef *const tables[] = {
     chains_methods,
     detection_methods,
     frames_methods,
+    numbers_methods,
     rows_methods,
 };
 

@@ -1,0 +1,76 @@
+"""Under a long queue, a worker runs several batches in a row."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+from opweave import InputError
+from opweave_server.protocol.request import Request
+from opweave_server.protocol.signature import Port, Signature
+from opweave_server.scheduling.batcher import Batcher
+from opweave_server.scheduling.cost import Cost
+from opweave_server.scheduling.pipeline import Pipeline
+from opweave_server.scheduling.policy import Policy
+from opweave_server.scheduling.workers import Workers
+
+FAULTY, LEAVER, COUNT = 3, 4, 30
+
+
+class Asked(Request):
+    def __init__(self, number):
+        super().__init__(4)
+        self.inputs, self.reply = {"x": np.float32([number])}, None
+
+    def decode(self, signature):
+        self.wanted = signature.all_outputs()
+
+    def encode(self, signature, answers):
+        return answers["y"].item()
+
+    def send(self, reply):
+        self.reply = reply
+
+    def refuse(self, refusal):
+        self.reply = str(refusal)
+
+
+def negate(inputs, outputs):
+    if inputs["x"] == FAULTY:
+        raise InputError("faulty")
+    return {"y": -inputs["x"]}
+
+
+class CountingWorkers(Workers):
+    jobs = 0
+
+    def run(self, *job):
+        super().run(*job)
+        self.jobs += 1
+        if self.jobs == 2:
+            self.on_second_job()
+
+
+@pytest.mark.parametrize(
+    ("cost", "policy", "in_a_row"),
+    [
+        (Cost(steady=True), Policy(), True),
+        (Cost(), Policy(), False),
+        (Cost(steady=True), Policy(priority_levels=2, default_level=1), False),
+    ],
+)
+def test_each_request_keeps_its_own_outcome(cost, policy, in_a_row):
+    requests, workers = list(map(Asked, range(COUNT))), CountingWorkers(1)
+    workers.on_second_job = lambda: asyncio.get_running_loop().call_soon(requests[LEAVER].abandon)
+
+    async def serve():
+        signature = Signature("m", "1", [Port("x", "FP32", (1,))], [Port("y", "FP32", (1,))], None)
+        pipeline = Pipeline(signature, Batcher(negate, None, policy, cost, workers))
+        for request in requests:
+            pipeline.submit(request)
+        await pipeline.drain()
+
+    asyncio.run(serve())
+    expected = {number: -number for number in range(COUNT)} | {FAULTY: "faulty", LEAVER: "the client has gone"}
+    assert [request.reply for request in requests] == list(expected.values())
+    assert (workers.jobs < COUNT - 1) == in_a_row
