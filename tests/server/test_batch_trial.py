@@ -11,7 +11,10 @@ from opweave_server.repository.config import read_config
 from opweave_server.repository.examining import examine
 from tests.support.models import save_text
 
-CONSTANTS = "<int64[1] zero = {0}, int64[1] one = {1}, float big = {1000}, int64 first = {0}, int64 last = {-1}>"
+CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, float big = {1000}, int64 first = {0}, int64 last = {-1},
+    int64[1] back = {-2}, int64[1] flat = {-1}, int64[1] end = {9223372036854775807}, float[2, 2] w = {1, 2, 3, 4}>"""
+# Only a neighbour with large values would show in the answer.
+BOUNDED = "d = Max(m, big)  y = Div(x, d)"
 
 
 @pytest.fixture(params=["model.onnx", "model.onnxtxt"])
@@ -31,6 +34,10 @@ def verdict(request, tmp_path):
         ("float[n, 4] x", "y = Log(x)"),
         ("float[n, 4] x", "t = Transpose(x)  s = ReduceSum(t, zero)  y = Transpose(s)"),
         ("int64[n] x", "y = Neg(x)"),
+        ("float[n, 4] x", "y = Slice(x, zero, end, zero)"),
+        ("float[n, 4] x", "y = Gather <axis = 1> (x, first)"),
+        ("int64[n, 9] x", "e = Gather(w, x)  h = MatMul(e, w)  y = ReduceSum(h, back)"),
+        ("float[n, 4] x", "u = Unsqueeze(x, flat)  y = ReduceSum(u, back)"),
         ("string[n, 1] x", "y = StringConcat(x, x)"),
         ("float[n, 1, h, w] x", "y = MaxPool <kernel_shape = [20, 20]> (x)"),
         ("float[n, 4] x", "s = Shape(x)  t = ReduceMin(s)  u = Mul(t, zero)  c = Cast <to = 1> (u)  y = Add(x, c)"),
@@ -56,6 +63,16 @@ def test_models_that_batch(verdict, inputs, nodes):
         (
             "int64[n, 16] x",
             "t = Transpose(x)  k = ReduceMax(t, one)  m = ReduceMax(k, zero)  y = Sub(m, x)",
+            "'y' differs",
+        ),
+        ("float[n, 4] x", f"m = ReduceMax(x, back)  {BOUNDED}", "ReduceMax.* mixes rows"),
+        ("float[n, 2] x", f"h = MatMul(x, w)  m = ReduceMax(h, back)  {BOUNDED}", "ReduceMax.* mixes rows"),
+        ("float[n, 4] x", f"f = Reshape(x, flat)  m = Gather(f, first)  {BOUNDED}", "Gather.* mixes rows"),
+        ("float[n, 4] x", f"m = Slice(x, zero, one, zero)  {BOUNDED}", "Slice.* mixes rows"),
+        ("float[n, 4] x", f"t = Transpose(x)  r = ReduceMax(t, one)  m = Transpose(r)  {BOUNDED}", "'y' differs"),
+        (
+            "float[n, 4] x, float[n, 4] mask",
+            "t = Transpose(mask)  m = Gather <axis = 1> (t, first)  y = Mul(x, m)",
             "'y' differs",
         ),
         ("float[n, 4] x", "y = CumSum(x, first)", "'y' differs"),

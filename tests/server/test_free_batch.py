@@ -50,6 +50,8 @@ def server(tmp_path_factory):
     files = {
         "described/config.pbtxt": FIXED_DIMS,
         "limited/config.pbtxt": 'max_batch_size: 4 input { name: "x" data_type: TYPE_FP32 dims: [2, 3] }',
+        "kept/1/model.onnx": "g (float[1, 4] x) => (float[1, 4] y) { m = ReduceMax(x)  y = Sub(x, m) }",
+        "kept/config.pbtxt": 'input { name: "x" data_type: TYPE_FP32 dims: [4] }',
         "mixing.onnx": "g (float[1, 2, 3] x) => (y) { s = Softmax<axis = 0>(x)  y = Mul(s, x) }",
     }
     with Server(write_files(root, files)) as running:
@@ -65,7 +67,13 @@ def test_clients_may_send_one_row_or_several(server, transport):
 
 @pytest.mark.parametrize(
     ("model", "most", "dims"),
-    [("free", 32, [2, 3]), ("limited", 4, [2, 3]), ("described", 0, [1, 2, 3]), ("mixing", 0, [1, 2, 3])],
+    [
+        ("free", 32, [2, 3]),
+        ("limited", 4, [2, 3]),
+        ("described", 0, [1, 2, 3]),
+        ("mixing", 0, [1, 2, 3]),
+        ("kept", 1, [4]),
+    ],
 )
 def test_the_published_config(server, model, most, dims):
     config = server.get(f"/v2/models/{model}/config").json
@@ -112,6 +120,31 @@ def test_a_model_whose_rows_would_not_stay_apart_stays_fixed(tmp_path, suffix, n
     assert first_size(tmp_path) == 1
     with pytest.raises(ModelError, match=f"cannot batch.*({reason})"):
         examined(tmp_path, ON)
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "onnxtxt"])
+def test_a_model_with_a_branch_stays_fixed(tmp_path, suffix):
+    text = """g (float[1, 1] x) => (float[1, 1] y) <float limit = {1e9}> { c = Greater(x, limit)  y = If(c)
+        <then_branch = a () => (float[1, 1] n) { n = Neg(x) },
+        else_branch = b () => (float[1, 1] r) { r = Abs(x) }> }"""
+    save_text(tmp_path / f"model.{suffix}", text)
+    assert "has a body" in examined(tmp_path).verdict.reason
+
+
+def test_a_lone_number_is_only_a_row_if_the_config_says_so(tmp_path):
+    save_text(tmp_path / "model.onnx", "g (float[1, 4] x, float[1] k) => (y, z) { y = Abs(x)  z = Neg(k) }")
+    assert [first_size(tmp_path, config) for config in ("", ON)] == [1, None]
+
+
+@pytest.mark.parametrize(("size", "rows"), [(4, 1), (4, 2), ("n", 1), ("n", 5)])
+def test_samples_or_trust_settle_answers_that_are_all_alike(tmp_path, size, rows):
+    text = f"g (int64[1, {size}] x) => (y) <int64 limit = {{50}}> {{ y = Greater(x, limit) }}"
+    save_text(tmp_path / "model.onnx", text)
+    with pytest.raises(ModelError, match="all alike"):
+        examined(tmp_path, "max_batch_size: 8")
+    assert first_size(tmp_path, ON) is None
+    np.savez(tmp_path / "io.npz", **{"in:x": 60 - np.arange(4 * rows).reshape(rows, 4) * 3})
+    assert first_size(tmp_path, "max_batch_size: 8") is None
 
 
 def test_old_files_and_external_weights(tmp_path):

@@ -16,7 +16,8 @@ from opweave.graph.types import Array, DType
 from opweave.runtime.outline import Outline, OutlineIntegers, OutlineModel, all_nodes, external_files
 from opweave.runtime.session import DOMAINS
 
-_INTEGER_LIST = 7
+_INTEGER_LIST = _INT64 = 7
+_TAKE_LISTS = ("Reduce", "Slice", "Reshape", "Squeeze", "Unsqueeze")
 _WIDE_INTEGERS: dict[int, DType] = {6: np.dtype(np.int32), 7: np.dtype(np.int64)}
 
 
@@ -125,7 +126,8 @@ def _bypass_zip_maps(graph: Outline) -> dict[str, tuple[str, ...]]:
 def skeleton(model: Outline) -> Graph:
     """The model's nodes and how they connect, with local functions inlined.
 
-    The only types are those of int32 and int64 inputs, and the only constants are the axes of reductions.
+    The only types are those of int32 and int64 inputs, and only inputs and constants have ranks. The only constants
+    with values are the short int64 lists that nodes take as axes and bounds.
     """
     functions = {(function.domain, function.name): function for function in model.functions}
     values: defaultdict[str, Value] = defaultdict(Value)
@@ -147,8 +149,9 @@ def skeleton(model: Outline) -> Graph:
                 else (a.ints[:] if a.type == _INTEGER_LIST else a.i)
                 for a in proto.attribute
             }
-            if proto.op_type.startswith("Reduce") and len(operands) > 1 and (axes := operands[1]):
-                axes.const = _integers(constants.get(proto.input[1]))
+            if proto.op_type.startswith(_TAKE_LISTS):
+                for name in filter(None, proto.input[1:]):
+                    values[name].const = _integers(constants.get(name))
             label = node_label(*key, proto.name or next(iter(proto.output), ""))
             graph.nodes.append(Node(*key, operands, results, attributes, label))
         return graph
@@ -157,7 +160,12 @@ def skeleton(model: Outline) -> Graph:
     inputs = [info for info in model.graph.input if info.name not in constants]
     for info in inputs:
         values[info.name].dtype = _WIDE_INTEGERS.get(info.type.tensor_type.elem_type)
+        values[info.name].shape = (None,) * len(info.type.tensor_type.shape.dim) or None
     constants |= {n.output[0]: n.attribute[0] for n in model.graph.node if n.op_type == "Constant" and n.attribute}
+    for name, constant in constants.items():
+        values[name].shape = (None,) * (
+            len(getattr(constant, "t", constant).dims) or bool(getattr(constant, "ints", 0))
+        )
     return graph_of(model.graph.node, [values[info.name] for info in inputs], frozenset())
 
 
@@ -168,5 +176,7 @@ def _integers(constant: Outline) -> Array | None:
     if getattr(constant, "ints", None):
         return np.array(constant.ints)
     tensor: Outline = getattr(constant, "t", constant)
+    if tensor.data_type != _INT64:
+        return None
     content = OutlineIntegers.FromString(tensor.SerializeToString())
     return np.append(content.int64_data, np.frombuffer(content.raw_data, np.int64, len(content.raw_data) // 8))

@@ -55,6 +55,8 @@ def _free_first_axis(model: Outline, files: Mapping[str, Path]) -> None:
     del graph.value_info[:]
     draft, from_inputs = Draft(Source(model, external_files=files)), {info.name for info in inputs}
     for node in graph.node:
+        if any(attribute.HasField("g") for attribute in node.attribute):
+            raise ModelError(f"its {node.op_type} has a body that was built for one row")
         if node.op_type == "Shape" or from_inputs.isdisjoint(node.input):
             continue
         from_inputs.update(filter(None, node.output))

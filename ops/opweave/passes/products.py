@@ -16,7 +16,7 @@ _TRANSPARENT = ("Identity", "Cast", "Mul", "Div", "Dropout", "Transpose")
 
 
 def unsafe_optimizers(outline: Graph) -> list[str]:
-    """An outline has no ranks, so any product with a transposed left operand goes unfused."""
+    """An outline has few ranks, so any product with a transposed left operand goes unfused."""
     transposed: set[Value] = set()
     for node in outline.walk():
         if node.op == "MatMul" and transposed.intersection(node.inputs[:1]):

@@ -2,20 +2,9 @@
 
 from dataclasses import dataclass
 
-from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.ir import Graph, Value
+from opweave.passes.mixing import find_mixer
 
-# Each picks one scale, or one random stream, for the whole tensor.
-_MIX_ROWS = {
-    "DynamicQuantizeLinear",
-    "DynamicQuantizeLSTM",
-    "DynamicQuantizeMatMul",
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 # The first input whose values, rather than its shape, set the size of the result.
 _SIZED_BY_VALUES = {
     **dict.fromkeys(("Range", "ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow", "ImageDecoder"), 0),
@@ -24,11 +13,6 @@ _SIZED_BY_VALUES = {
     **dict.fromkeys(("STFT", "AffineGrid", "CenterCropPad", "MaxUnpool", "RoiAlign", "MaxRoiPool"), 1),
     **dict.fromkeys(("ConvTransposeWithDynamicPads", "CropAndResize"), 2),
 }
-
-
-# After these, the first axis may be another than it was.
-_MOVE_AXES = {"Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand", "Einsum", "LSTM", "GRU", "RNN"}
-_MOVE_AXES |= {"Gather", "GatherND", "ScatterND", "ScatterElements", "NonZero", "Where", "MatMul", "Gemm", "OneHot"}
 # The inputs whose type the result has, where that is not the first alone.
 _TYPED_BY = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Concat", "MatMul"), slice(None)),
@@ -52,35 +36,18 @@ def is_mask(name: str, rank: int) -> bool:
 
 
 def analyse(graph: Graph) -> Traits:
-    from_data, batch_first = set(graph.inputs), set(graph.inputs)
-    mixer, steady = None, True
-    for node in graph.walk():
+    return Traits(find_mixer(graph), _cost_follows_shapes(graph))
+
+
+def _cost_follows_shapes(graph: Graph) -> bool:
+    from_data = set(graph.inputs)
+    for node in graph.nodes:
         carries_data = [value in from_data for value in node.inputs]
-        if node.bodies or (any(carries_data) and node.op not in ("Shape", "Size")):
-            from_data.update(node.results, *(body.inputs for body in node.bodies.values()))
-            keeps_axes = not (node.kernel or node.bodies or node.op in _MOVE_AXES)
-            if keeps_axes and all(value in batch_first for value in node.inputs if value in from_data):
-                batch_first.update(node.results)
-        if mixer is None and _mixes_rows(node, from_data, batch_first):
-            mixer = node.label
         if node.kernel or node.bodies or any(carries_data[_SIZED_BY_VALUES.get(node.op, len(carries_data)) :]):
-            steady = False
-    return Traits(mixer, steady)
-
-
-def _mixes_rows(node: Node, from_data: set[Value], batch_first: set[Value]) -> bool:
-    if (node.kernel and node.kernel.mixes_rows) or node.op in _MIX_ROWS or node.attributes.get("training_mode"):
-        return True
-    if not node.op.startswith("Reduce") or from_data.isdisjoint(node.inputs[:1]):
-        return False
-    # Trial data can miss a reduction over the batch, as when it only feeds a threshold.
-    operand = node.inputs[1] if len(node.inputs) > 1 else None
-    axes = operand.const if operand else node.attributes.get("axes", ())
-    if axes is None:
-        return False
-    return (
-        (0 in axes and node.inputs[0] in batch_first) if len(axes) else not node.attributes.get("noop_with_empty_axes")
-    )
+            return False
+        if any(carries_data) and node.op not in ("Shape", "Size"):
+            from_data.update(node.results)
+    return True
 
 
 def may_divide_by_given_integers(graph: Graph, integer_inputs: set[Value]) -> bool:

@@ -41,12 +41,13 @@ def examine(config: Config, path: Path, settings: Settings, frees_unasked: bool 
     model, subject = _loaded(config, file, settings, load_with)
     asked = bool(config.max_batch_size) or _batching(config) == "on"
     may_free = (asked or frees_unasked) and _may_batch_rows(config) and not model.report.variables
-    if not (may_free and free_batch.is_candidate(config, subject)):
+    if not (may_free and free_batch.is_candidate(config, subject, asked)):
         return Examined(model, subject, _verdict(config, subject))
     try:
-        freeing = free_batch.Freeing(subject, pinned=asked)
+        samples = _sample_inputs(config, model, file.with_name(SAMPLES_FILE), any_rows=True)
+        freeing = free_batch.Freeing(subject, samples, pinned=asked)
         freed, freed_subject = _loaded(config, file, settings, load_for_any_rows)
-        return Examined(freed, freed_subject, freeing.judge(freed_subject))
+        return Examined(freed, freed_subject, freeing.judge(freed_subject, trusted=_batching(config) == "on"))
     except (trial.Unequal, ModelError) as cause:
         reason = f"it only takes one row, and stays so because {cause}"
     if asked:
@@ -78,6 +79,8 @@ def _loaded(
         _sample_inputs(config, model, file.with_name(SAMPLES_FILE)),
         model.report.lengths_input,
         model.report.int8_products > 0,
+        # Some of onnxruntime's own ops trust the lengths that they are given.
+        model.report.traits.cost_follows_shapes and all(op.domain != "com.microsoft" for op in model.report.ops),
     )
     if model.report.int8_products:
         measured = describe_error(subject, load(file, selection, replace(settings, precision="float32")))
@@ -133,7 +136,7 @@ def _ragged_merger(config: Config, subject: trial.Subject) -> RaggedMerger:
     return RaggedMerger(list(types), [e.name for e in message.input if e.allow_ragged_batch], added, scattered)
 
 
-def _sample_inputs(config: Config, model: Model, file: Path) -> Mapping[str, Array] | None:
+def _sample_inputs(config: Config, model: Model, file: Path, any_rows: bool = False) -> Mapping[str, Array] | None:
     """The inputs in the io.npz beside a model, or else the rows of its warm-up, if they suit the model."""
     candidates = [read_samples(file).inputs] if file.exists() else []
     warm = [warmup_inputs(config, sample) for sample in config.message.model_warmup]
@@ -141,7 +144,8 @@ def _sample_inputs(config: Config, model: Model, file: Path) -> Mapping[str, Arr
         candidates += [{name: np.concatenate([each[name] for each in warm]) for name in warm[0]}] if warm else []
     for inputs in candidates:
         specs = {spec.name: spec for spec in model.inputs if spec.name in inputs or not spec.optional}
-        suits = (a.dtype == specs[name].dtype and specs[name].fits(a.shape) for name, a in inputs.items())
+        rows = {name: array[:1] if any_rows and array.ndim else array for name, array in inputs.items()}
+        suits = (a.dtype == specs[name].dtype and specs[name].fits(a.shape) for name, a in rows.items())
         if inputs.keys() == specs.keys() and all(suits):
             return inputs
     return None

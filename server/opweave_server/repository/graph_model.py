@@ -39,6 +39,8 @@ def load_graph_model(order: Order, path: Path) -> Version:
         # Offsets have no batch axis, and the rows of a request are tokens rather than samples.
         batch_axis = False
     max_batch_size = policy.most_rows if batch_axis or (batch_axis is None and verdict.merger) else 0
+    if any((spec.shape or ())[:1] == (1,) for spec in subject.inputs):
+        max_batch_size = min(max_batch_size, 1)
     # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
     batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
     inputs, outputs = seen_by_clients(config, examined)

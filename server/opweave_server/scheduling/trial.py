@@ -31,6 +31,8 @@ class Subject:
     lengths_input: str | None = None
     exact: bool = False
     """Whether answers must agree to the bit, because other data could make a small difference a large one."""
+    takes_any_values: bool = False
+    """Whether large values are safe to try, and cost it no more time or memory."""
 
     @property
     def output_names(self) -> list[str]:
@@ -85,6 +87,7 @@ def judge(subject: Subject, trusted: bool = False) -> Verdict:
         compare(subject, subject.merger(), requests, answers)
         seconds = perf_counter() - began
         compare_larger_integers(subject, subject.merger(), requests)
+        _compare_beside_outliers(subject, requests[0], answers[0])
     except Unequal as unequal:
         return Verdict(subject.merger(), "its config says so") if trusted else Verdict(None, str(unequal))
     verdict = partial(Verdict, example=requests[0], row_seconds=seconds / sum(_ROWS))
@@ -160,6 +163,17 @@ def compare_larger_integers(subject: Subject, merger: Merger, requests: Sequence
     compare(subject, merger, larger, alone)
 
 
+def _compare_beside_outliers(subject: Subject, request: Tensors, alone: Tensors) -> None:
+    """A request's answer must not change with its neighbours, however unlike it they are."""
+    for outlier in trial_data.outliers(subject.inputs, request) if subject.takes_any_values else ():
+        try:
+            _, beside, _ = subject.merger().run(subject.run, [outlier, request, outlier], subject.output_names)
+        except (Error, ValueError):
+            # The model refuses such values, so they could never change an answer.
+            continue
+        _compare_answers(subject, alone, beside)
+
+
 def each_alone(subject: Subject, requests: Sequence[Tensors]) -> list[Tensors]:
     try:
         return [subject.run(inputs, subject.output_names) for inputs in requests]
@@ -180,11 +194,15 @@ def compare(subject: Subject, merger: Merger, requests: Sequence[Tensors], alone
         together = merger.run(subject.run, requests, subject.output_names)
     except (Error, ValueError, IndexError, TypeError) as error:
         raise Unequal(f"a batch fails: {error}") from error
-    tolerances = (0, 0) if subject.exact else (RTOL, ATOL)
     for solo, batched in zip(alone, together, strict=True):
-        for name in solo:
-            if not agree(batched[name], solo[name], *tolerances):
-                raise Unequal(f"output '{name}' differs between a batch and its rows alone")
+        _compare_answers(subject, solo, batched)
+
+
+def _compare_answers(subject: Subject, solo: Tensors, batched: Tensors) -> None:
+    tolerances = (0, 0) if subject.exact else (RTOL, ATOL)
+    for name in solo:
+        if not agree(batched[name], solo[name], *tolerances):
+            raise Unequal(f"output '{name}' differs between a batch and its rows alone")
 
 
 def agree(got: Array, want: Array, rtol: float = RTOL, atol: float = ATOL) -> bool:

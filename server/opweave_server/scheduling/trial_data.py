@@ -1,6 +1,6 @@
 """Inputs for trying a model at load."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -36,6 +36,17 @@ def generate(specs: Sequence[TensorSpec], rows: int, size: int, seed: int) -> di
             array = (rng.uniform(0.1, 1, shape) if seed % 2 else rng.standard_normal(shape)) * (1 + seed % 3)
         inputs[spec.name] = np.asarray(array).astype(spec.dtype)
     return inputs
+
+
+def outliers(specs: Sequence[TensorSpec], request: Tensors) -> Iterator[Tensors]:
+    """The request with far larger floats and a mask that hides all but one position. Then with larger integers."""
+    masks = {spec.name for spec in specs if is_mask(spec)}
+    kinds = {name: "mask" if name in masks else array.dtype.kind for name, array in request.items()}
+    with np.errstate(over="ignore"):
+        floats = {name: request[name] * 1000 for name in request if kinds[name] == "f"}
+    hidden = {name: request[name] * (np.arange(request[name].shape[1]) == 0) for name in request.keys() & masks}
+    integers = {name: np.full_like(request[name], 101) for name in request if kinds[name] in ("i", "u")}
+    return ({**request, **changed} for changed in (floats | hidden, integers) if changed)
 
 
 def unlike_rows(samples: Tensors) -> list[Tensors]:
