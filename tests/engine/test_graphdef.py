@@ -110,3 +110,33 @@ def test_edges_where_onnxruntime_differs_from_tensorflow(tmp_path):
     assert np.isnan(answers["Max"]) and np.isnan(answers["Min"]) and answers["Digamma"][0] == -np.inf
     assert_same(answers["TopKV2:1"], np.int32([]))
     assert np.isnan(model.run({"x": np.float32([])})["Mean"])
+
+
+def integers(name, *values):
+    listed = " ".join(f"int_val: {value}" for value in values)
+    shape = f"tensor_shape {{ dim {{ size: {len(values)} }} }}"
+    return text_node(name, "Const", value=f"tensor {{ dtype: DT_INT32 {shape} {listed} }}")
+
+
+def test_a_grouped_convolution_after_a_reshape_to_any_number_of_rows(tmp_path):
+    sizes = " ".join(f"dim {{ size: {size} }}" for size in (1, 1, 2, 2))
+    nodes = [
+        text_node("x", "Placeholder", dtype="type: DT_FLOAT", shape="shape { dim { size: -1 } dim { size: 4 } }"),
+        text_node("axis", "Const", value="tensor { dtype: DT_INT32 }"),
+        text_node("w", "Const", value=f"tensor {{ dtype: DT_FLOAT tensor_shape {{ {sizes} }} float_val: 1 }}"),
+        *[integers("zero", 0), integers("one", 1), integers("two", 2), integers("pixel", 1, 1)],
+        text_node("shape", "Shape", "x"),
+        text_node("rows", "StridedSlice", "shape", "zero", "one", "one"),
+        text_node("channels", "StridedSlice", "shape", "one", "two", "one"),
+        text_node("sizes", "ConcatV2", "rows", "pixel", "channels", "axis"),
+        text_node("image", "Reshape", "x", "sizes"),
+        text_node("y", "Conv2D", "image", "w", strides="list { i: [1, 1, 1, 1] }", padding='s: "VALID"'),
+    ]
+    x = floats(3, 4)
+    assert_same(load_text(tmp_path, "".join(nodes)).run({"x": x})["y"], x.reshape(3, 1, 1, 2, 2).sum(-1), atol=1e-6)
+
+
+def test_the_logarithm_of_a_small_sigmoid(tmp_path):
+    x = np.float32([-200, -21, -16, 0, 20])
+    got = load_text(tmp_path, X + text_node("s", "Sigmoid", "x") + text_node("y", "Log", "s")).run({"x": x})["y"]
+    assert_same(got, -np.logaddexp(0, -x), atol=1e-6)

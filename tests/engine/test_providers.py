@@ -7,7 +7,7 @@ import pytest
 from opweave import ModelError, load
 from opweave.formats import Selection
 from opweave.loading import load_with
-from opweave.runtime.session import CPU, Settings
+from opweave.runtime.session import CPU, Session, Settings
 from tests.support.models import assert_same, save_text
 
 # The only other provider in onnxruntime's CPU wheel. It takes no standard op, so nothing leaves the process.
@@ -24,10 +24,8 @@ LOOP = """g (float[2, 2] x) => (y) {
 
 @pytest.fixture
 def providers_run(monkeypatch):
-    used, real = [], ort.InferenceSession.run
-    monkeypatch.setattr(
-        ort.InferenceSession, "run", lambda s, *given: used.append(s.get_providers()) or real(s, *given)
-    )
+    used, real = [], Session.run
+    monkeypatch.setattr(Session, "run", lambda s, *given: used.append(s._session.get_providers()) or real(s, *given))
     return used
 
 

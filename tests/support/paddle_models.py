@@ -50,7 +50,7 @@ def op(kind, inputs, outputs, **attributes):
     return {"type": kind, "inputs": slots(inputs), "outputs": slots(outputs), "attributes": listed}
 
 
-def save(folder, inputs, ops, outputs, weights=()):
+def save(folder, inputs, ops, outputs, weights=(), body=()):
     """Each input is its dtype, its dims and its number of LoD levels."""
 
     def variable(name, dtype, dims, levels=0, persistable=False):
@@ -62,7 +62,9 @@ def save(folder, inputs, ops, outputs, weights=()):
     variables += [variable(name, array.dtype, array.shape, persistable=True) for name, array in weights.items()]
     feeds = [op("feed", "", f"Out={name}", col=column) for column, name in enumerate(inputs)]
     fetches = [op("fetch", f"X={name}", "", col=column) for column, name in enumerate(outputs)]
-    program = message("Program", blocks=[{"variables": variables, "ops": [*feeds, *ops, *fetches]}])
+    program = message(
+        "Program", blocks=[{"variables": variables, "ops": [*feeds, *ops, *fetches]}, {"ops": body}][: 1 + bool(body)]
+    )
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "__model__").write_bytes(program.SerializeToString())
     for name, array in weights.items():

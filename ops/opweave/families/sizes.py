@@ -51,6 +51,8 @@ def listed(shape: Value) -> list[int | None] | None:
     """What is known at load of the sizes in a shape tensor."""
     if shape.const is not None:
         return list(map(int, shape.const.flat))
+    if shape.entries:
+        return list(shape.entries)
     count = extent(longs(shape), 0)
     return [None] * count if isinstance(count, int) else None
 

@@ -18,6 +18,8 @@ from opweave.graph.weights import movement, rearranged_weights
 OPSET = 21
 # A constant may grow by folding only up to this many elements, so that a small file cannot claim a huge one.
 FOLD_GROWTH_LIMIT = 1 << 20
+_MOST_ENTRIES = 32
+_SIZE_TYPES = {np.dtype(np.int32), np.dtype(np.int64)}
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 # onnxruntime picks its integer kernels by finding DequantizeLinear in front of the weights.
 _NEVER_FOLDED = {*_RANDOM, "Dropout", "DequantizeLinear"}
@@ -102,6 +104,8 @@ class Builder:
             node.outputs = [weights]
         elif (arrays := self._fold(node)) is None:
             self.graph.nodes.append(node)
+            if node.op in ("Shape", "Concat", "Cast", "Identity", "Slice") and not (node.kernel or node.domain):
+                node.results[0].entries = _known_entries(node)
         else:
             constants = map(self.constant, arrays)
             node.outputs = [output and next(constants) for output in node.outputs]
@@ -152,3 +156,24 @@ class Builder:
                 raise
             # A body may never run, so its failure belongs to the call that reaches it.
             return None
+
+
+def _known_entries(node: Node) -> tuple[int | None, ...] | None:
+    result, inputs = node.results[0], node.reads()
+    count = result.shape[0] if result.shape and len(result.shape) == 1 else None
+    if not (isinstance(count, int) and count <= _MOST_ENTRIES):
+        return None
+    if node.op == "Shape":
+        sizes = (inputs[0].shape or ())[node.attributes.get("start") : node.attributes.get("end")]
+        return tuple(size if isinstance(size, int) else None for size in sizes) or None
+    if node.op == "Slice":
+        bounds = [value.const.item() for value in inputs[1:] if value.const is not None and value.const.size == 1]
+        if not inputs[0].entries or len(bounds) < len(node.inputs) - 1 or bounds[3:] not in ([], [1]):
+            return None
+        return inputs[0].entries[bounds[0] : bounds[1]]
+    entries: list[int | None] = []
+    for value in inputs:
+        if not {value.dtype, result.dtype} <= _SIZE_TYPES or not (value.shape and isinstance(value.shape[0], int)):
+            return None
+        entries += value.const.tolist() if value.const is not None else value.entries or [None] * value.shape[0]
+    return tuple(entry if entry is not None and abs(entry) < 2**31 else None for entry in entries)

@@ -35,6 +35,8 @@ class Value:
     """For a dequantised value, the integers that it came from."""
     unsigned: Value | None = None
     """For a freshly quantised int8 value, the same numbers plus 128, as uint8."""
+    entries: tuple[int | None, ...] | None = None
+    """For a list of sizes that is not a constant, those of them that are known."""
     builder: Builder = field(init=False)
 
     @property

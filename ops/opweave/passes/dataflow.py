@@ -225,6 +225,8 @@ class Dataflow:
         if merge in self._choices:
             return self._region[merge], self._choices[merge][0], self._turn[merge]
         if not (self._made_by(merge.inputs, "next") and self._made_by(merge.inputs, "enter")):
+            if any(vertex.node.op == "_SwitchN" for vertex in self.live):
+                raise ModelError(f"{merge.node.label}: tf.switch_case is not supported; write it with tf.cond")
             raise ModelError(f"{merge.node.label}: it joins neither the two sides of a switch nor the turns of a loop")
         return self._region[merge], None, 0
 

@@ -10,6 +10,7 @@ from opweave.passes.convolutions import as_convolutions, fold_pads
 from opweave.passes.first_layer import widen_pixels
 from opweave.passes.integers import fold_float_weights, keep_integers, make_weights_unsigned
 from opweave.passes.layout import sink_transposes
+from opweave.passes.logarithms import exact_log_sigmoids
 from opweave.passes.products import vectors_as_columns
 from opweave.passes.prune import prune
 from opweave.runtime.cpus import float_block
@@ -35,6 +36,7 @@ def optimize(graph: Graph, target: Target) -> None:
     prune(graph)
     fold_float_weights(graph)
     sink_transposes(graph)
+    exact_log_sigmoids(graph)
     keep_integers(graph)
     fold_pads(graph)
     fold_affine(graph)

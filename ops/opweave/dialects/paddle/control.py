@@ -39,6 +39,11 @@ def fetch(x: Value, packed: Value, *, levels: int) -> Values:
 @paddle.lowering(name="while", quantized="stored")
 def while_(*initial: Value, sub_block: control.Body, site: Site) -> Values:
     """The first variable is the condition."""
+    if any(map(_is_undefined, initial)):
+        made = control.trace(site.builder, sub_block, initial).outputs
+        initial = tuple(
+            _empty(new) if _is_undefined(old) and new.dtype else old for old, new in zip(initial, made, strict=True)
+        )
     return control.while_loop(site.builder, initial, lambda going, *_: [going], sub_block)
 
 
@@ -50,12 +55,18 @@ def conditional_block(condition: Value, *before: Value | None, sub_block: contro
     if flag.const is not None:
         return sub_block() if flag.const else [value or builder.constant(np.zeros(0, "f")) for value in kept]
 
-    def empty(like: Value) -> Value:
-        shape = [size if isinstance(size, int) else 0 for size in like.shape or ()]
-        return sizes.expand(builder.constant(np.zeros((), like.dtype)), list(shape))
-
     made = control.trace(builder, sub_block).outputs
-    return control.branch(flag, sub_block, lambda: [old or empty(new) for old, new in zip(kept, made, strict=True)])
+    return control.branch(flag, sub_block, lambda: [old or _empty(new) for old, new in zip(kept, made, strict=True)])
+
+
+def _empty(like: Value) -> Value:
+    shape = [size if isinstance(size, int) else 0 for size in like.shape or ()]
+    return sizes.expand(like.builder.constant(np.zeros((), like.dtype)), list(shape))
+
+
+def _is_undefined(value: Value) -> bool:
+    """`paddle.jit` gives this number to a variable that a loop is the first to set, whatever its type will be."""
+    return value.const is not None and value.dtype == np.float64 and value.const.tolist() == [1.77113e27]
 
 
 @operator(shares="X")

@@ -92,7 +92,7 @@ def read_weights(program: Program, file: Path) -> dict[str, Array]:
 def _read_tensors(file: Path, variables: dict[str, Variable]) -> dict[str, Array]:
     cursor, weights = Cursor(file.read_bytes()), {}
     for name, variable in variables.items():
-        if name.endswith("__non_persistable") and not _holds_bytes(cursor):
+        if "__non_persistable" in name and not _holds_bytes(cursor):
             continue
         if not cursor.rest:
             raise ModelError(f"the weights in {file.name} do not match it: they end before '{name}'")
