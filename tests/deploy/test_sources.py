@@ -29,7 +29,8 @@ def test_a_path_may_name_its_model(tmp_path, monkeypatch, address, files, names)
 
 
 def test_a_named_folder_loads_on_demand(tmp_path):
-    with Server(f"shop={write_files(tmp_path, {'1/model.onnx': adder(1)})}", "--model-control=lazy") as server:
+    write_files(tmp_path, {"own/1/model.onnx": adder(1), "own/config.pbtxt": 'name: "own"'})
+    with Server(f"shop={tmp_path / 'own'}", "--model-control=lazy") as server:
         assert data(ask(server, "shop", row(2))) == [3]
 
 

@@ -72,6 +72,7 @@ def test_wrong_json_requests(server, body, cause):
         ("INT32", True),
         ("FP32", 1e39),
         ("FP16", 70000),
+        ("BF16", 3.4e38),
         ("FP32", "1.5"),
         ("FP32", None),
         ("FP32", True),

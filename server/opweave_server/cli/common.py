@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -99,6 +99,7 @@ def locate(model: str, outputs: Sequence[str] | None, signature: str | None) -> 
         path, folder = versions[max(versions)], path
     config = read_config(folder)
     if outputs:
+        config = config if config.text else replace(config, source="--outputs")
         del config.message.output[:]
         for name in dict.fromkeys(outputs):
             config.message.output.add(name=name)

@@ -29,6 +29,8 @@ _shared_parser = simdjson.Parser()
 _STRUCT_CODES = {"FP16": "e", "FP32": "f", "FP64": "d", "BF16": "f", "BOOL": "B"}
 _STRUCT_CODES |= {f"INT{bits}": code for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))}
 _STRUCT_CODES |= {f"U{name}": code.upper() for name, code in _STRUCT_CODES.items() if name.startswith("INT")}
+# Half way from the largest BF16 to the next power of two.
+_PAST_BF16 = 2.0**128 - 2.0**119
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
@@ -100,7 +102,10 @@ def _packed(incoming: Incoming, values: list[Any]) -> Array:
     """struct refuses what does not fit the type, where NumPy would wrap it around or parse it."""
     raw = struct.pack(f"<{len(values)}{_STRUCT_CODES[incoming.datatype]}", *values)
     if incoming.datatype == "BF16":
-        return np.frombuffer(raw, np.float32).astype(incoming.dtype).reshape(incoming.shape)
+        wide = np.frombuffer(raw, np.float32)
+        if len(past := np.flatnonzero(np.isfinite(wide) & (np.abs(wide) >= _PAST_BF16))):
+            raise _misfit(incoming, values[past[0]], past[0])
+        return wide.astype(incoming.dtype).reshape(incoming.shape)
     return np.ndarray(incoming.shape, incoming.dtype, raw)
 
 
@@ -134,13 +139,15 @@ def _read_carefully(incoming: Incoming, data: Any) -> Array:
             if incoming.datatype != "BYTES":
                 struct.pack(f"<{_STRUCT_CODES[incoming.datatype]}", values[index])
         except (ValueError, KeyError, TypeError, struct.error, OverflowError):
-            raise incoming.error(
-                f"has {shown(value)} at index {index}, which is no {incoming.datatype} value"
-            ) from None
+            raise _misfit(incoming, value, index) from None
     incoming.check_count(len(values))
     return (
         np.array(values, object).reshape(incoming.shape) if incoming.datatype == "BYTES" else _packed(incoming, values)
     )
+
+
+def _misfit(incoming: Incoming, value: Any, index: int) -> BadRequest:
+    return incoming.error(f"has {shown(value)} at index {index}, which is no {incoming.datatype} value")
 
 
 def _as_float(value: Any) -> float:

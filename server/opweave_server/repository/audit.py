@@ -49,7 +49,7 @@ _BACKENDS = ("", "onnxruntime", "tensorflow", "paddle", "python", "opweave")
 def audit(config: Config, name: str, is_python: bool, providers: Sequence[str]) -> list[str]:
     """The config's warnings. What cannot be honoured raises."""
     message = config.message
-    if message.name not in ("", name):
+    if message.name not in ("", name, config.folder and config.folder.name):
         raise config.error("name", f"it is '{message.name}', and the model's folder is '{name}'")
     if message.max_batch_size < 0:
         raise config.error("max_batch_size", "it is negative")

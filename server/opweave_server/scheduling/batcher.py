@@ -126,7 +126,9 @@ class Batcher(Scheduler):
 
     def _finish(self, batch: Sequence[Request], executions: Sequence[_Execution]) -> None:
         self._running -= 1
-        self._seconds_per_byte = (executions[-1].ended - executions[0].started) / _size(batch)
+        # A run that fails may end at once, which says nothing of the next.
+        if not isinstance((last := executions[-1]).outcome, Exception):
+            self._seconds_per_byte = (last.ended - last.started) / _size(last.requests)
         for request in batch:
             request.on_abandon = None
             if request.abandoned:

@@ -93,8 +93,8 @@ class Scheduler(Stage):
             self.launch(batch)
 
     def take_another(self, most_bytes: int) -> list[Request]:
-        """The next batch before its turn, unless its first request is larger, or the config has a say in the order."""
-        if self._policy.priority_levels or self._policy.shapes_batches:
+        """The next batch before its turn, unless its first request is larger or a policy decides when it starts."""
+        if self._policy.priority_levels or self._policy.shapes_batches or self._timeouts:
             return []
         group = self._usual.oldest_group(self.is_blocked)
         return self._take_batch(1) if group and group[0].size <= most_bytes else []
