@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 import opweave
 from tests.support import nd4j, ovx, paddle_models, tflite
 from tests.support.graphdef import X, text_node
-from tests.support.models import parse, with_header
+from tests.support.models import parse, save_text, with_header
 
 CHILD = """
 import json, resource, sys, time
@@ -244,3 +244,10 @@ def test_a_size_that_a_request_gives_to_a_tflite_op(tmp_path, op, sizes, cause):
     model = opweave.load(tflite.save(tmp_path / "m.tflite", tflite.Subgraph([x, n], [y], [tflite.Op(op, [x, n], [y])])))
     with pytest.raises(opweave.InputError, match=f"tflite.{op}.*{cause}"):
         model.run({"x": np.ones((2, 9999), np.float32), "n": sizes})
+
+
+@pytest.mark.parametrize("method", [0, 1, 2])
+def test_a_resize_that_a_file_makes_huge(tmp_path, method):
+    text = f"g (float[1, 1, 2, 2] x) => (y) {{ y = ovx.RESIZE <type = {method}, size = [60000, 60000]> (x) }}"
+    with pytest.raises(opweave.ModelError, match="would pass the limit"):
+        opweave.load(save_text(tmp_path / "m.onnxtxt", text))

@@ -28,7 +28,7 @@ def root(tmp_path_factory):
     shutil.copy(root / "net_tagger-0-arm/model.nb", root / "bare.nb")
     for suffix in "pdmodel", "pdiparams":
         shutil.copy(root / f"jit_conv-0/inference.{suffix}", root / f"pair.{suffix}")
-    ops = [op("flip", "X=x", "Out=m", axis=[0]), op("elementwise_sub", "X=x Y=m", "Out=y")]
+    ops = [op("cumsum", "X=x", "Out=m", axis=0), op("elementwise_sub", "X=x Y=m", "Out=y")]
     save(root / "mixing", {"x": ("f4", [-1, 2], 1)}, ops, ["y"])
     return root
 

@@ -10,6 +10,7 @@ from opweave.families.sizes import Size, size_of
 from opweave.graph.ir import Value
 from opweave.graph.op import cast, op
 from opweave.graph.quantization import round_half_away
+from opweave.kernels import limits
 
 Grid = Literal["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"]
 
@@ -23,8 +24,14 @@ def nearest_along(x: Value, axis: int, size: Value, scale: Value) -> Value:
     return op.Gather(x, op.Min(sources, size_of(x, axis) - 1), axis=axis)
 
 
+def check_size(x: Value, size: Sequence[Size]) -> None:
+    """Hold the sizes that a file fixes against the limit."""
+    limits.allowed_shape([n for n in (*(x.shape or ())[:2], *size) if isinstance(n, int)])
+
+
 def resize_bilinear(x: Value, size: Sequence[Size], grid: Grid) -> Value:
     """Resize the spatial axes of a channels-first image. Integers are rounded to the nearest."""
+    check_size(x, size)
     if x.dtype is not None and x.dtype.kind in "iu":
         return cast(round_half_away(resize_bilinear(cast(x, np.float32), size, grid)), x.dtype)
     return _resized(x, size, mode="linear", coordinate_transformation_mode=grid)
@@ -39,6 +46,7 @@ def enlarge(x: Value, factors: Sequence[int], grid: Grid, linear: bool) -> Value
 
 def resize_nearest(x: Value, size: Sequence[Size], align_corners: bool, half_pixel: bool) -> Value:
     """Resize a channels-first image, picking the cells that TensorFlow's float32 arithmetic does."""
+    check_size(x, size)
     picks, repeats = [], True
     for axis, new in enumerate(size, 2):
         old, new = sizes.extent(x, axis), sizes.checked(new, sizes.less(new, 1), "its new size is not positive")

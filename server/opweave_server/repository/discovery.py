@@ -102,6 +102,8 @@ def _version_folders(folder: Path) -> dict[int, Path]:
 
 def _visible(folder: Path) -> list[Path]:
     """Kubernetes keeps the real files of a volume in hidden folders, behind links."""
+    # A folder may be listed and yet not entered, which Python 3.14's `is_dir` would pass over in silence.
+    os.stat(f"{folder}/.")  # noqa: PTH116
     return sorted(
         p for p in folder.iterdir() if not p.name.startswith(".") and p.name not in ("lost+found", "__pycache__")
     )

@@ -45,6 +45,7 @@ class _Resizer:
         old = sizes.extents(x)
         given = zip(outermost_first(self._size, count), old[-count:], strict=True)
         new = [*old[2:-count], *(n or sizes.single(cast(_float(x, was) * self._factor, np.int64)) for n, was in given)]
+        resize.check_size(x, new)
         if self._method == "NEAREST_NEIGHBOR":
             return resize.resize_nearest(x, new, self._aligned, self._centred)
         if self._method == "BILINEAR" and not (self._aligned and self._centred):
