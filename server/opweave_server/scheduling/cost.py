@@ -42,8 +42,8 @@ class Cost:
 
 
 # A run of an encoder reads all its weights, which costs about the same number of tokens whatever their size. On
-# MiniLM, batches of 256 to 1,024 tokens differ by less than a timing at load could show.
-_PACKED = Cost(best_load=512, free_padding=6, packed=True)
+# MiniLM, larger batches gain nothing more, and their activations leave the cache.
+_PACKED = Cost(best_load=256, free_padding=6, packed=True)
 
 
 def measure(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
