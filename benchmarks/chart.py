@@ -31,7 +31,7 @@ def draw(rows: list[dict], file: str) -> None:
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_formatter=NullFormatter())
         axes.xaxis.set_major_formatter("{x:g}")
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.margins(x=0.15)
+        axes.set_xlim(axes.dataLim.xmin / 2, axes.dataLim.xmax * 2)
         axes.grid(alpha=0.3)
     for spare in grid.flat[len(workloads) :]:
         spare.axis("off")
