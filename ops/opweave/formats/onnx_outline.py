@@ -16,7 +16,8 @@ from opweave.graph.types import Array, DType
 from opweave.runtime.outline import Outline, OutlineIntegers, OutlineModel, all_nodes, external_files
 from opweave.runtime.session import DOMAINS
 
-_INTEGER_LIST = _INT64 = 7
+_INTEGER_LIST = 7
+_INT64 = 7
 _TAKE_LISTS = ("Reduce", "Slice", "Reshape", "Squeeze", "Unsqueeze")
 _WIDE_INTEGERS: dict[int, DType] = {6: np.dtype(np.int32), 7: np.dtype(np.int64)}
 

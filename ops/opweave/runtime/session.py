@@ -111,7 +111,7 @@ class Session:
         self.outputs = [_spec(argument, ranked) for argument in outputs[: len(outputs) - len(narrow_outputs)]]
         self._text_inputs = [spec.name for spec in self.inputs + self.overridable if spec.dtype == object]
         self._converts = bool(self._text_inputs or self._narrow_inputs or narrow_outputs)
-        # The Python wrapper only repeats checks that are made before and after it, and they double a tiny run's time.
+        # The Python wrapper only repeats checks that are made before and after it, which a tiny run would notice.
         self._run_plain = getattr(self._session, "_sess", self._session).run
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:

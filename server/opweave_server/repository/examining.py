@@ -89,8 +89,7 @@ def _loaded(
 
 
 def _may_batch_rows(config: Config) -> bool:
-    ragged = ports.flattened_tensors(config) or config.message.batch_input
-    return not ragged and config.max_batch_size != 0 and _batching(config) != "off"
+    return not ports.is_ragged(config) and config.max_batch_size != 0 and _batching(config) != "off"
 
 
 def _batching(config: Config) -> str:
@@ -103,7 +102,7 @@ def _asking_field(config: Config) -> str:
 
 def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
     mode = _batching(config)
-    if ports.flattened_tensors(config) or config.message.batch_input:
+    if ports.is_ragged(config):
         return trial.Verdict(_ragged_merger(config, subject), "its config describes ragged batches")
     if joining.has_companions(subject) and mode != "off" and config.max_batch_size != 0:
         return joining.judge(subject)

@@ -9,13 +9,12 @@ import numpy as np
 from opweave_server.repository import ports
 from opweave_server.repository.config import Config
 from opweave_server.scheduling import joining, trial, trial_data
+from opweave_server.scheduling.cost import HOP_SECONDS
 from opweave_server.scheduling.merging import Tensors
 from opweave_server.scheduling.trial import Subject, Unequal, Verdict
 
 # A slower run has too little overhead to share, and is not worth the second load that it takes to find that out.
 _SLOWEST_SECONDS = 1e-3
-# About what the scheduler spends on one run.
-_DISPATCH_SECONDS = 60e-6
 _TIMED_ROWS, _ROUNDS = 8, 2
 # The margins are wide, so that noise seldom decides what a model's shapes are.
 _MOST_PER_ROW, _MOST_ALONE = 0.8, 1.25
@@ -24,8 +23,8 @@ _FREE_SIZE = 32
 
 def is_candidate(config: Config, subject: Subject, asked: bool) -> bool:
     """Whether every input is fixed at one row, and the config leaves room for more."""
-    message, shapes = config.message, [spec.shape or () for spec in subject.inputs]
-    if message.HasField("sequence_batching") or message.batch_input or ports.flattened_tensors(config):
+    shapes = [spec.shape or () for spec in subject.inputs]
+    if config.message.HasField("sequence_batching") or ports.is_ragged(config):
         return False
     if ports.has_batch_axis(config, [*subject.inputs, *subject.outputs]) is False or joining.has_companions(subject):
         return False
@@ -79,7 +78,7 @@ class Freeing:
             )
 
         rounds = [(run(self._fixed, 1), run(freed, 1), run(freed, _TIMED_ROWS)) for _ in range(_ROUNDS)]
-        fixed, alone, together = np.min(rounds, axis=0) + _DISPATCH_SECONDS
+        fixed, alone, together = np.min(rounds, axis=0) + HOP_SECONDS
         return bool(alone <= _MOST_ALONE * fixed and together / _TIMED_ROWS <= _MOST_PER_ROW * fixed)
 
 

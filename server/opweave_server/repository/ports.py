@@ -83,6 +83,10 @@ def port_of(config: Config, side: str, spec: TensorSpec, batch_axis: bool) -> Po
     return port
 
 
+def is_ragged(config: Config) -> bool:
+    return bool(flattened_tensors(config) or config.message.batch_input)
+
+
 def flattened_tensors(config: Config) -> set[str]:
     ragged = {entry.name for entry in config.message.input if entry.allow_ragged_batch}
     return ragged | {name for output in config.message.batch_output for name in output.target_name}

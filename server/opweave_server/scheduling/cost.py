@@ -12,7 +12,7 @@ from opweave_server.scheduling.trial import Subject, Verdict
 
 _BUDGET_SECONDS = 0.18
 # What it costs to hand a batch to a thread and get it back.
-_HOP_SECONDS = 60e-6
+HOP_SECONDS = 60e-6
 # A run this short stays on the event loop, where it delays other requests less than the hop would.
 _INLINE_SECONDS = 150e-6
 _NOISE = 1.03
@@ -62,7 +62,7 @@ def measure(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
         _time_batches(subject, verdict, row, most_rows if verdict.merger else 1, seconds)
     if not seconds or (verdict.merger and len(seconds) == 1 < most_rows):
         return Cost()
-    per_row = {rows: (taken + _HOP_SECONDS) / rows for rows, taken in seconds.items()}
+    per_row = {rows: (taken + HOP_SECONDS) / rows for rows, taken in seconds.items()}
     # A larger batch delays its first request and takes more memory, so it has to gain something.
     best = min(rows for rows, taken in per_row.items() if taken <= _NOISE * min(per_row.values()))
     best_load = length * best * (_UNMEASURED_GROWTH if best == max(per_row) else 1)
@@ -93,6 +93,6 @@ def _time_batches(subject: Subject, verdict: Verdict, row: Tensors, most_rows: i
         if len(times) < 2:
             return
         seconds[rows] = expected
-        if (expected + _HOP_SECONDS) / rows > _NOISE * min((t + _HOP_SECONDS) / n for n, t in seconds.items()):
+        if (expected + HOP_SECONDS) / rows > _NOISE * min((t + HOP_SECONDS) / n for n, t in seconds.items()):
             return
         rows, expected = rows * 2, expected * 2
