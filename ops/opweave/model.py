@@ -104,7 +104,7 @@ class Model:
         if spec is None:
             raise InputError(f"unknown input '{name}'; the model has {quoted([spec.name for spec in self.inputs])}")
         if spec.dtype is None:
-            return value
+            return [_in_native_order(item) for item in value] if isinstance(value, list) else value
         try:
             array = _as_array(value, spec)
         except (ValueError, TypeError, OverflowError) as error:
@@ -130,10 +130,16 @@ def _as_array(value: Any, spec: TensorSpec) -> Array:
         if not all(isinstance(item, str | bytes) for item in array.flat):
             raise TypeError("its elements must be str or bytes")
     elif isinstance(value, np.ndarray | np.generic):
-        array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+        array = _in_native_order(array)
     elif array.size == 0 or array.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(spec.dtype.kind, ""):
         array = np.asarray(value, spec.dtype)
     return array
+
+
+def _in_native_order(value: Any) -> Any:
+    """onnxruntime reads an array's bytes whatever their order."""
+    swapped = isinstance(value, np.ndarray) and not value.dtype.isnative
+    return value.astype(value.dtype.newbyteorder()) if swapped else value
 
 
 def quoted(names: Sequence[str]) -> str:

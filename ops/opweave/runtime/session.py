@@ -11,8 +11,9 @@ import numpy as np
 import onnxruntime as ort
 
 from opweave.errors import InputError, ModelError, one_line
-from opweave.graph.types import Array, DType, TensorSpec
-from opweave.runtime.cancel import current
+from opweave.graph.types import Array, TensorSpec
+from opweave.runtime import exchange
+from opweave.runtime.cancel import current, idle_loop_bodies, make_loops_cancellable
 from opweave.runtime.outline import Outline, OutlineModel
 from opweave.runtime.pool import session_options
 from opweave.runtime.profile import Profiler
@@ -26,16 +27,6 @@ DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsof
 # onnxruntime registers these kernels, and they fail when they run.
 FALSE_KERNELS = {("GRU", "float64"), ("LSTM", "float64")}
 _LOG_ONLY_FATAL = 4
-_FLOAT32_CODE, _INT_ATTRIBUTE = 1, 2
-# Types that onnxruntime's Python binding cannot exchange as arrays, with ONNX's code and ml_dtypes' name for each.
-_NARROW_FLOATS = {
-    "bfloat16": (16, "bfloat16"),
-    "float8e4m3fn": (17, "float8_e4m3fn"),
-    "float8e4m3fnuz": (18, "float8_e4m3fnuz"),
-    "float8e5m2": (19, "float8_e5m2"),
-    "float8e5m2fnuz": (20, "float8_e5m2fnuz"),
-}
-_NARROW_CODES = dict(_NARROW_FLOATS.values())
 _LOWERED_CONFIG = {
     # By default a float product with quantised weights would quantise the floats as well.
     "session.qdq_matmulnbits_accuracy_level": "1",
@@ -85,32 +76,38 @@ def resolve_providers(names: Sequence[str] | None) -> list[str]:
     """Providers by their full or short names (`CPU`, `openvino`). One that is not installed is an error."""
     available = {name.lower().removesuffix("executionprovider"): name for name in ort.get_available_providers()}
     try:
-        return [available[name.lower().removesuffix("executionprovider")] for name in names or [CPU]]
+        full_names = [available[name.lower().removesuffix("executionprovider")] for name in names or [CPU]]
     except KeyError as missing:
         installed = ", ".join(available.values())
         raise ModelError(f"the execution provider {missing} is not installed; onnxruntime has {installed}") from None
+    return list(dict.fromkeys(full_names))
 
 
 class Session:
     def __init__(self, source: Source, settings: Settings) -> None:
         graph = source.model.graph
         ranked = {info.name for info in (*graph.input, *graph.output) if info.type.tensor_type.HasField("shape")}
-        self._narrow_inputs = {info.name: code for info in graph.input if (code := _narrow_code(info))}
-        narrow_outputs = {
-            info.name: _dtype_named(_NARROW_CODES[c]) for info in graph.output if (c := _narrow_code(info))
-        }
-        self._narrow_outputs = narrow_outputs
-        if narrow_outputs and source.file:
-            source = replace(source, model=OutlineModel.FromString(source.file.read_bytes()), file=None)
-        for name in narrow_outputs:
-            _add_float32_output(source.model.graph, name)
+        count = len(graph.output)
+        if idle_loop_bodies(source.model):
+            source = _editable(source)
+            make_loops_cancellable(source.model)
+        declared = [info.name for info in graph.output if info.type.tensor_type.elem_type in exchange.NARROW_CODES]
+        source = _with_float32_outputs(source, declared)
         self._session = _open(source, settings)
-        self.inputs = [_spec(argument, ranked) for argument in self._session.get_inputs()]
-        self.overridable = [_spec(argument, ranked) for argument in self._session.get_overridable_initializers()]
-        outputs = self._session.get_outputs()
-        self.outputs = [_spec(argument, ranked) for argument in outputs[: len(outputs) - len(narrow_outputs)]]
-        self._text_inputs = [spec.name for spec in self.inputs + self.overridable if spec.dtype == object]
-        self._converts = bool(self._text_inputs or self._narrow_inputs or narrow_outputs)
+        outputs = self._session.get_outputs()[:count]
+        self.outputs = [_spec(argument, ranked) for argument in outputs]
+        self._narrow_outputs = {
+            out.name: exchange.dtype_of(out) for out in outputs if out.type in exchange.NARROW_TYPES
+        }
+        # Only onnxruntime knows the type of an output that declares none, such as an inner tensor.
+        if inferred := [name for name in self._narrow_outputs if name not in declared]:
+            del self._session, outputs
+            self._session = _open(_with_float32_outputs(source, inferred), settings)
+        inputs, overridable = self._session.get_inputs(), self._session.get_overridable_initializers()
+        self.inputs = [_spec(argument, ranked) for argument in inputs]
+        self.overridable = [_spec(argument, ranked) for argument in overridable]
+        self._converters = {each.name: found for each in (*inputs, *overridable) if (found := exchange.converter(each))}
+        self._converts = bool(self._converters or self._narrow_outputs)
         # The Python wrapper only repeats checks that are made before and after it, which a tiny run would notice.
         self._run_plain = getattr(self._session, "_sess", self._session).run
 
@@ -126,13 +123,11 @@ class Session:
 
     def _run_converted(self, outputs: Sequence[str], feeds: Mapping[str, Any], options: Any) -> Sequence[Any]:
         converted = dict(feeds)
-        for name in converted.keys() & self._text_inputs:
-            converted[name] = _as_text(name, feeds[name])
-        for name in converted.keys() & self._narrow_inputs:
-            bits = np.require(feeds[name], requirements="C").view(f"u{feeds[name].itemsize}")
-            converted[name] = ort.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, self._narrow_inputs[name])
+        for name, convert in self._converters.items():
+            if feeds.get(name) is not None:
+                converted[name] = convert(feeds[name])
         narrow = self._narrow_outputs
-        names = [_as_float32(name) if name in narrow else name for name in outputs]
+        names = [exchange.as_float32(name) if name in narrow else name for name in outputs]
         results = self._session.run(names, converted, options)
         return [r.astype(narrow[name]) if name in narrow else r for name, r in zip(outputs, results, strict=True)]
 
@@ -140,9 +135,7 @@ class Session:
 def explain(error: Exception) -> str:
     """One of onnxruntime's messages, without its status codes and C++ locations."""
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", one_line(error))
-    message = re.sub(
-        r"\S+\.(?:cc|cpp|h):\d+ (?:[^()]*?onnxruntime::.*?\)(?: const)?(?: \[with .*?\])?|\w+(?:\(\))?) ", "", message
-    )
+    message = _CPP_LOCATION.sub("", message)
     *_, (op, name, cause) = [("", "", message), *_FAILED_NODE.findall(message)]
     if not op:
         return message
@@ -150,8 +143,25 @@ def explain(error: Exception) -> str:
     return f"{ours[1]}: {ours[2] or cause}" if ours else f"{op} (node '{name}'): {cause}"
 
 
+_CPP_LOCATION = re.compile(
+    r"\S+\.(?:cc|cpp|h):\d+ "
+    r"(?:[^()]*?onnxruntime::.*?\)(?: const)?(?:::<lambda\(.*?\)>)*(?: \[with .*?\])?|\w+(?:\(\))?) "
+)
 # Nested bodies repeat the phrase, so the cause is matched ahead without being consumed.
 _FAILED_NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' Status Message: (?=(.*))")
+
+
+def _editable(source: Source) -> Source:
+    return (
+        replace(source, model=OutlineModel.FromString(source.file.read_bytes()), file=None) if source.file else source
+    )
+
+
+def _with_float32_outputs(source: Source, names: Sequence[str]) -> Source:
+    for name in names:
+        source = _editable(source)
+        exchange.add_float32_output(source.model.graph, name)
+    return source
 
 
 def _open(source: Source, settings: Settings) -> Any:
@@ -205,44 +215,8 @@ def _share_one_arena() -> None:
 
 def _spec(argument: Any, ranked: set[str]) -> TensorSpec:
     optional = argument.type.startswith("optional(")
-    element = re.fullmatch(r"(?:optional\()?tensor\((\w+)\)+", argument.type)
-    if element is None:
+    if (dtype := exchange.dtype_of(argument)) is None:
         return TensorSpec(argument.name, None, None, optional)
     # onnxruntime gives an empty shape both for a scalar and for an unknown rank.
     dims = tuple(None if str(dim).startswith(("unk__", "-")) else dim for dim in argument.shape)
-    name = _NARROW_FLOATS[element[1]][1] if element[1] in _NARROW_FLOATS else element[1]
-    return TensorSpec(argument.name, _dtype_named(name), dims if dims or argument.name in ranked else None, optional)
-
-
-def _dtype_named(name: str) -> DType:
-    if name not in np.sctypeDict and name != "string":
-        # Importing it teaches NumPy the names of its types.
-        import ml_dtypes
-
-        if not hasattr(ml_dtypes, name):
-            raise ModelError(f"a model's inputs and outputs cannot have the type {name}")
-    return np.dtype({"float": "float32", "string": "object"}.get(name, name))
-
-
-def _narrow_code(info: Outline) -> int:
-    code: int = info.type.tensor_type.elem_type
-    return code if code in _NARROW_CODES else 0
-
-
-def _as_float32(name: str) -> str:
-    return f"{name} as float32"
-
-
-def _add_float32_output(graph: Outline, name: str) -> None:
-    cast = graph.node.add(op_type="Cast", input=[name], output=[_as_float32(name)])
-    cast.attribute.add(name="to", type=_INT_ATTRIBUTE, i=_FLOAT32_CODE)
-    graph.output.add(name=_as_float32(name))
-
-
-def _as_text(name: str, array: Array) -> Array:
-    # The binding would turn bytes into their repr.
-    try:
-        items = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
-    except UnicodeDecodeError as error:
-        raise InputError(f"'{name}' holds bytes that are not UTF-8, and onnxruntime only takes text") from error
-    return np.array(items, object).reshape(array.shape)
+    return TensorSpec(argument.name, dtype, dims if dims or argument.name in ranked else None, optional)
