@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -18,7 +19,7 @@ from tests.support import paddle_models
 from tests.support.models import assert_same, parse
 from tests.support.server import Server, opweave, unavailable
 
-COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40}
+COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40, "release/2": "c" * 40}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -31,6 +32,8 @@ class Hub(BaseHTTPRequestHandler):
         )
         if not url or (url[1] or url[3]) != "acme/adder" or self.headers["Authorization"] != "Bearer secret":
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        if statuses := self.server.failures.get(url[5]):
+            return self.reply(statuses.pop(0), {"Retry-After": 0})
         revision = unquote(url[2] or url[4] or "main")
         commit = COMMITS.get(revision, revision)
         if commit not in self.server.files:
@@ -62,7 +65,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as http:
-        http.files, http.asked = {}, []
+        http.files, http.asked, http.failures = {}, [], {}
         for addend, commit in enumerate(COMMITS.values(), 1):
             folder = tmp_path / commit
             folder.mkdir()
@@ -79,7 +82,7 @@ def hub(tmp_path):
         http.shutdown()
 
 
-@pytest.mark.parametrize(("revision", "addend"), [("", 1), ("@refs/pr/1", 2)])
+@pytest.mark.parametrize(("revision", "addend"), [("", 1), ("@refs/pr/1", 2), ("@release%2F2", 3), ("/.", 1)])
 def test_tokens_revisions_external_data_and_a_restart_without_the_hub(hub, revision, addend):
     for _ in "online", "offline":
         with Server(f"hf://acme/adder{revision}/onnx/model.onnx", env=hub.env) as server:
@@ -96,6 +99,7 @@ def test_paddle_weights_come_along_and_nothing_is_asked_for_twice(hub, tmp_path)
     for _ in range(2):
         assert "elementwise_add" in opweave("inspect", "hf://acme/adder/net.pdmodel", env=hub.env).stdout
     assert sum(path.endswith("tokenizer.json") for path in hub.asked) == 1
+    assert all(path.startswith("/acme/adder/resolve/") for path in hub.asked)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +109,9 @@ def test_paddle_weights_come_along_and_nothing_is_asked_for_twice(hub, tmp_path)
         ("acme/adder/model.onnx", {}, "does not exist.*are:\n  hf://acme/adder/onnx/model.onnx\n$"),
         ("acme/adder@v9/onnx/model.onnx", {}, "no revision 'v9'"),
         ("acme/adder/onnx/model.onnx", {"HF_TOKEN": "wrong"}, "if it is private, set HF_TOKEN"),
-        ("acme/adder/onnx/model.onnx", {"HF_HUB_OFFLINE": "1"}, "cannot download"),
+        ("acme/adder/onnx/model.onnx", {"HF_HUB_OFFLINE": "1"}, "not in the cache.*offline mode is enabled"),
+        ("acme/adder@release/2/onnx/model.onnx", {}, "no revision 'release'.*%2F"),
+        ("acme/adder@release%2F2", {}, "are:\n  hf://acme/adder@release%2F2/onnx/model.onnx\n$"),
         ("models/acme/adder/model.onnx", {}, "does not exist.*are:"),
         ("datasets/acme/adder/model.onnx", {}, "not of the form"),
         ("acme", {}, "not of the form"),
@@ -113,6 +119,24 @@ def test_paddle_weights_come_along_and_nothing_is_asked_for_twice(hub, tmp_path)
 )
 def test_mistakes_in_an_address(hub, address, env, cause):
     assert re.search(cause, opweave("serve", f"hf://{address}", status=1, env=hub.env | env).stderr)
+
+
+def test_a_refusal_by_the_hub_is_named(hub):
+    hub.failures["onnx/model.onnx"] = [403]
+    assert "403 Forbidden" in opweave("inspect", "hf://acme/adder/onnx/model.onnx", status=1, env=hub.env).stderr
+
+
+def test_a_rate_limit_is_waited_out_and_a_lost_tokenizer_is_logged(hub):
+    hub.failures = {"onnx/model.onnx": [429, 429], "tokenizer.json": [403]}
+    with Server("hf://acme/adder/onnx/model.onnx", env=hub.env) as server:
+        assert server.output.count("HTTP Error 429") == 1
+        assert re.search("WARNING going on without tokenizer.json.*403 Forbidden", server.output)
+
+
+def test_listing_a_silent_hub_times_out(hub):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_ETAG_TIMEOUT": "1"}
+        assert "timed out" in opweave("inspect", "hf://acme/adder", status=1, env=env).stderr
 
 
 def test_minilm_gives_onnxruntimes_answers_to_32_clients(transport):
