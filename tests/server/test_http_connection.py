@@ -4,12 +4,14 @@ import gzip
 import json
 import re
 import socket
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from tests.support.server import tensor
+from tests.support.certificates import self_signed
+from tests.support.server import Server, adder, tensor, write_files
 
 
 def infer(value, extra=b"", compressed=False):
@@ -27,10 +29,14 @@ CLOSE = b"Connection: close\r\n"
 both_paths = pytest.mark.parametrize("compressed", [False, True], ids=["short path", "application"])
 
 
+def connect(server):
+    host, port = server.addresses["http"].split(":")
+    return socket.create_connection((host, port), timeout=30)
+
+
 @pytest.fixture
 def link(server):
-    host, port = server.addresses["http"].split(":")
-    with socket.create_connection((host, port), timeout=30) as connected:
+    with connect(server) as connected:
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         yield connected
 
@@ -82,15 +88,47 @@ def test_an_offer_of_http2_is_declined_without_losing_the_body(link):
     assert answers(until_closed(link)) == [7, 8]
 
 
-def test_http_1_0_closes(link):
-    link.sendall(infer(7).replace(b"HTTP/1.1", b"HTTP/1.0"))
+@pytest.mark.parametrize("extra", [b"", b"Expect: 100-continue\r\n", b"Connection: Upgrade\r\nUpgrade: h2c\r\n"])
+def test_http_1_0_gets_one_reply_and_closes(link, extra):
+    link.sendall(infer(7, extra).replace(b"HTTP/1.1", b"HTTP/1.0"))
+    text = until_closed(link)
+    assert text.startswith(b"HTTP/1.1 200") and answers(text) == [7]
+
+
+@both_paths
+@pytest.mark.parametrize(
+    ("usual", "rare"),
+    [(b"POST /", b"POST http://h:8000/"), (b"Content-Length: ", b"Content-Length: " + b"0" * 5000)],
+    ids=["whole URL", "leading zeros"],
+)
+def test_rare_forms_of_a_head(link, compressed, usual, rare):
+    link.sendall(infer(7, CLOSE, compressed).replace(usual, rare))
     assert answers(until_closed(link)) == [7]
+
+
+def chunked(value, coding=b"chunked", trailers=b""):
+    head, body = infer(value).split(b"\r\n\r\n")
+    head = re.sub(rb"Content-Length: \d+", b"Transfer-Encoding: " + coding, head)
+    return b"%s\r\n\r\n%x\r\n%s\r\n0\r\n%s\r\n" % (head, len(body), body, trailers)
+
+
+def test_trailers_count_for_neither_their_request_nor_the_next(link):
+    link.sendall(chunked(7, trailers=b"Content-Encoding: gzip\r\n") + infer(8, CLOSE))
+    assert answers(until_closed(link)) == [7, 8]
 
 
 @pytest.mark.parametrize(
     ("text", "status"),
-    [(b"what is this\r\n\r\n", b"400"), (b"GET / HTTP/1.1\r\nX: " + b"a" * 600_000, b"431")],
-    ids=["not HTTP", "endless header"],
+    [
+        pytest.param(b"what is this\r\n\r\n", b"400", id="not HTTP"),
+        pytest.param(b"GET / HTTP/1.1\r\nX: " + b"a" * 600_000, b"431", id="endless header"),
+        pytest.param(infer(2, b"X: %s\r\n" % (b"a" * 66_000)), b"431", id="long header"),
+        pytest.param(chunked(2, trailers=b"X: " + b"a" * 2_000_000), b"431", id="endless trailer"),
+        pytest.param(infer(2, b"Transfer-Encoding: chunked\r\n"), b"400", id="length and chunks"),
+        pytest.param(infer(2, b"Content-Length: 1\r\n"), b"400", id="two lengths"),
+        pytest.param(chunked(2, b"gzip, chunked"), b"400", id="another transfer coding"),
+        pytest.param(b"CONNECT h:1 HTTP/1.1\r\n\r\n", b"405", id="tunnel"),
+    ],
 )
 def test_what_is_not_http_ends_the_connection_after_the_replies_before_it(link, text, status):
     link.sendall(infer(1) + text)
@@ -121,3 +159,34 @@ def test_large_binary_bodies_among_pipelined_requests(link, piece):
     replies = reading.result().split(b"HTTP/1.1 200 OK")[1:]
     assert answers(replies.pop(1)) == [1]
     assert all(reply.endswith(array.tobytes()) for reply, array in zip(replies, arrays, strict=True))
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_files(tmp_path, {"m.onnx": adder(1)}) / "m.onnx"
+
+
+def test_a_tls_handshake_that_never_ends_is_closed(model, tmp_path):
+    certificate, key = self_signed(tmp_path / "server")
+    flags = ["--tls-cert", certificate, "--tls-key", key, "--idle-seconds", 2]
+    with Server(model, *flags) as server, connect(server) as silent:
+        assert until_closed(silent) == b""
+
+
+def test_an_idle_tls_client_does_not_hold_up_the_exit(model, tmp_path):
+    certificate, key = self_signed(tmp_path / "server")
+    context = ssl.create_default_context(cafile=certificate)
+    with (
+        Server(model, "--tls-cert", certificate, "--tls-key", key, "--drain-seconds", 20) as server,
+        context.wrap_socket(connect(server), server_hostname="127.0.0.1") as idle,
+    ):
+        idle.sendall(b"GET /v2 HTTP/1.1\r\n\r\n")
+        assert idle.recv(10_000).startswith(b"HTTP/1.1 200")
+        server.process.terminate()
+        assert server.process.wait() == 0
+        assert "without waiting" not in server.output
+
+
+def test_uvicorns_own_variables_do_not_apply(model):
+    with Server(model, env={"WEB_CONCURRENCY": "auto"}) as server:
+        assert server.get("/v2/health/ready").status == 200

@@ -5,6 +5,8 @@ to the application. Replies leave in the order of the requests, whichever way ea
 """
 
 import asyncio
+import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from time import perf_counter
@@ -15,15 +17,14 @@ from starlette.types import ASGIApp
 
 from opweave_server.http.asgi import call_app
 from opweave_server.http.body import BodyReader
-from opweave_server.http.head import Head, read_head
+from opweave_server.http.head import MOST_HEADER_BYTES, Head, HeadersTooLarge, read_head
 from opweave_server.http.infer import HttpRequest, Reply, error_reply, refusal_reply
 from opweave_server.http.polling import Poller
 from opweave_server.protocol.access import Keys, Role
-from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, TooLarge, Unavailable
+from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, TooLarge, Unavailable, as_refusal
 from opweave_server.protocol.request import Request
 from opweave_server.service import Service
 
-MOST_HEADER_BYTES = 1 << 16
 MOST_BYTES_ARRIVING = 1 << 30
 _MOST_PIPELINED = 64
 # Closing while a client still sends would reset the connection, and lose the refusal on its way.
@@ -58,7 +59,7 @@ class _Stop(Exception):
 
 
 class HttpConnection(asyncio.Protocol):
-    def __init__(self, app: ASGIApp, service: Service | None, intake: Intake, *, server_state: Any, **_: Any) -> None:
+    def __init__(self, app: ASGIApp, service: Service | None, intake: Intake, *, server_state: Any) -> None:
         """Without a `service` there is no short path, and there are no keys."""
         self._app, self._service, self._connections = app, service, server_state.connections
         self._intake, self._limit, self._held = intake, intake.limit, 0
@@ -73,6 +74,8 @@ class HttpConnection(asyncio.Protocol):
         self._reader: BodyReader | None = None
         self._in_body = self._upgrading = False
         self._received = 0
+        self._body_mark = (0, 0)
+        """The counts of chunks and of bytes received, when a large body last grew."""
         self.opened = self._began = perf_counter()
         self._replies: dict[object, Reply | None] = {}
         """What is owed, in order, under the request or task that will give it."""
@@ -111,6 +114,9 @@ class HttpConnection(asyncio.Protocol):
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserCallbackError as error:
+            if not self._deaf:
+                self._give_up(as_refusal(cast(Exception, error.__context__)))
         except httptools.HttpParserError as error:
             if not self._deaf:
                 self._give_up(BadRequest(f"the request is not valid HTTP: {error}"))
@@ -130,8 +136,14 @@ class HttpConnection(asyncio.Protocol):
     def shutdown(self) -> None:
         """Close as soon as nothing is owed or half received."""
         self._closing = True
-        if not self._replies and (self._deaf or not self._received):
-            self._transport.close()
+        if self._replies or (self._received and not self._deaf) or self._transport.is_closing():
+            return
+        unsent = self._transport.get_write_buffer_size()
+        self._transport.close()
+        if self._transport.get_extra_info("sslcontext") and not unsent:
+            # TLS now waits for the client's goodbye or the end of its bytes, and an idle client sends neither.
+            with suppress(OSError), self._transport.get_extra_info("socket").dup() as wire:
+                wire.shutdown(socket.SHUT_RD)
 
     # The watch calls these.
 
@@ -203,29 +215,30 @@ class HttpConnection(asyncio.Protocol):
 
     def _attend_to(self, head: Head) -> None:
         self._upgrading = self._parser.should_upgrade()
-        if int(head.headers.get("content-length", 0)) > self._limit:
+        if head.length > self._limit:
             self._give_up(TooLarge(self._limit) if self._role else NoKey())
             raise _Stop
         # Behind other requests an interim reply would be out of order; the client then sends its body unasked.
-        if head.headers.get("expect", "").lower() == "100-continue" and not self._replies and not self._upgrading:
+        waits = head.headers.get("expect", "").lower() == "100-continue" and self._parser.get_http_version() == "1.1"
+        if waits and not self._replies and not self._upgrading:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Some clients offer HTTP/2 with their first request. The parser then skips its body, so parse it again."""
-        if not self._upgrading or self._head is None:
+        if not self._upgrading or self._head is None or self._head.method == b"CONNECT":
             return self._give_up(BadRequest("Method Not Allowed"), 405)
-        head, self._upgrading = self._head, False
+        head, version, self._upgrading = self._head, self._parser.get_http_version().encode(), False
         lines = [b"%s: %s\r\n" % header for header in head.raw_headers.items() if header[0].lower() != b"upgrade"]
         self._parser = httptools.HttpRequestParser(self)
         # Its key has been taken out, so its role stands for this one head.
         keys, self._keys = self._keys, None
-        self.data_received(b"%s %s HTTP/1.1\r\n%s\r\n" % (head.method, head.url, b"".join(lines)))
+        self.data_received(b"%s %s HTTP/%s\r\n%s\r\n" % (head.method, head.url, version, b"".join(lines)))
         self._keys = keys
         return self.data_received(rest)
 
     def _call_app(self, head: Head, body: bytes) -> None:
         state = {"began": self._began, "role": self._role}
-        task = asyncio.ensure_future(call_app(self._app, head.method.decode(), head.url, head.headers, body, state))
+        task = asyncio.ensure_future(call_app(self._app, head.method.decode(), head.target, head.headers, body, state))
         self._replies[task] = None
         if head.method == b"HEAD":
             self._headless.add(task)
@@ -248,8 +261,11 @@ class HttpConnection(asyncio.Protocol):
     def _check_large(self) -> None:
         self._intake.held += self._received - self._held
         self._held = self._received
-        if not self._in_body:
-            self._give_up(BadRequest(f"the headers are larger than the limit of {MOST_HEADER_BYTES} bytes"), 431)
+        if self._reader or not self._body_mark[1] or len(self._chunks) != self._body_mark[0]:
+            self._body_mark = len(self._chunks), self._received
+        # The parser has no limit of its own, on headers or on the trailers of a chunked body.
+        if not self._in_body or self._received - self._body_mark[1] > MOST_HEADER_BYTES:
+            self._give_up(HeadersTooLarge())
         elif not self._role:
             self._give_up(NoKey())
         elif self._received > self._limit and sum(map(len, self._chunks)) > self._limit:
@@ -261,7 +277,7 @@ class HttpConnection(asyncio.Protocol):
         self._chunks.clear()
         if self._held:
             self._intake.held -= self._held
-            self._held = 0
+            self._held, self._body_mark = 0, (0, 0)
 
     def _give_up(self, refusal: Refusal, status: int | None = None) -> None:
         """Send one last reply, and drop whatever else the client sends."""
