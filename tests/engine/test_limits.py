@@ -251,3 +251,134 @@ def test_a_resize_that_a_file_makes_huge(tmp_path, method):
     text = f"g (float[1, 1, 2, 2] x) => (y) {{ y = ovx.RESIZE <type = {method}, size = [60000, 60000]> (x) }}"
     with pytest.raises(opweave.ModelError, match="would pass the limit"):
         opweave.load(save_text(tmp_path / "m.onnxtxt", text))
+
+
+RUNNING_CHILD = """
+import json, resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+import opweave
+for path, feeds in json.load(sys.stdin):
+    try:
+        print(json.dumps(f"it gave {opweave.load(path, threads=1).run(feeds)['y'].shape}"), flush=True)
+    except opweave.Error as error:
+        print(json.dumps(str(error)), flush=True)
+"""
+
+
+def tflite_request(op, feeds, weights=(), **options):
+    def make(folder):
+        arrays = {name: np.array(given) for name, given in feeds.items()}
+        dtypes = {"f": np.float32, "i": np.int32}
+        inputs = [tflite.Tensor(dtypes[a.dtype.kind], a.shape, name=name) for name, a in arrays.items()]
+        y = tflite.Tensor(name="y")
+        node = tflite.Op(op, [*inputs, *map(tflite.const, weights)], [y], options)
+        return tflite.save(folder / "m.tflite", tflite.Subgraph(inputs, [y], [node]))
+
+    return make, feeds
+
+
+def tf_request(op, feeds):
+    def placeholder(name, array):
+        dtype = "DT_FLOAT" if array.dtype.kind == "f" else "DT_INT32" if op.startswith("Resize") else "DT_INT64"
+        shape = f"shape {{ {'dim { size: -1 } ' * array.ndim}}}"
+        return text_node(name, "Placeholder", dtype=f"type: {dtype}", shape=shape)
+
+    inputs = "".join(placeholder(name, np.array(given)) for name, given in feeds.items())
+    return lambda folder: saved(folder / "m.pbtxt", inputs + text_node("y", op, *feeds)), feeds
+
+
+def paddle_resize(op, size):
+    inputs, ops = (
+        {"x": ("f4", [1, 1, 1, 4096]), "n": ("i4", [2])},
+        [paddle_models.op(op, "X=x OutSize=n", "Out=y")],
+    )
+    return lambda folder: paddle_models.save(folder, inputs, ops, ["y"]), {"x": [[[[1.0] * 4096]]], "n": size}
+
+
+def sparse_lookup(bags):
+    """Of means, which take the most work."""
+    feeds = {"ids": [1], "at": [[0] * (len(bags) + 1)], "n": [*bags, 1], "weights": [2.0]}
+    return tflite_request("EMBEDDING_LOOKUP_SPARSE", feeds, [np.ones((2, 4), np.float32)], combiner=1)
+
+
+PIXEL, STRIP, ROWS = [[[[1.0] * 3]]], [[[[1.0]] * 4096]], [[1.0], [2.0]]
+TF_SEGMENTS = [f"Segment{name}" for name in ("Sum", "Prod", "Max", "Min", "Mean")]
+REQUESTS = {
+    **{
+        f"{op} {size}": (request(op, {"x": PIXEL, "n": size}), verdict)
+        for request, ops in (
+            (tflite_request, ["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"]),
+            (tf_request, ["ResizeBilinear", "ResizeNearestNeighbor"]),
+        )
+        for op in ops
+        for size, verdict in (
+            ([1 << 14, 1 << 14], ELEMENTS),
+            ([BIG, BIG], ELEMENTS),
+            ([-BIG, -BIG], "not positive"),
+            ([0, 2], "not positive"),
+            ([500, 600], "it gave (1, 500, 600, 3)"),
+        )
+    },
+    # The result is small, and the image between the two axes' steps is not.
+    "tflite steps": (tflite_request("RESIZE_NEAREST_NEIGHBOR", {"x": STRIP, "n": [1 << 20, 1]}), ELEMENTS),
+    "tf steps": (tf_request("ResizeNearestNeighbor", {"x": STRIP, "n": [1 << 20, 1]}), ELEMENTS),
+    "paddle nearest steps": (paddle_resize("nearest_interp", [1 << 20, 1]), ELEMENTS),
+    "paddle bicubic steps": (paddle_resize("bicubic_interp_v2", [1 << 20, 1]), ELEMENTS),
+    "lookup past": (sparse_lookup([1 << 28]), ELEMENTS),
+    "lookup wraps": (sparse_lookup([1 << 22] * 3), ELEMENTS),
+    "lookup negative": (sparse_lookup([-2, -2]), "a size is negative"),
+    "lookup below": (sparse_lookup([1 << 11, 1 << 11]), "it gave (2048, 2048, 4)"),
+    "scatter wraps": (tflite_request("SCATTER_ND", {"at": [[0, 0, 0]], "x": [1.0], "n": [1 << 22] * 3}), ELEMENTS),
+    "tflite unsorted": (tflite_request("UNSORTED_SEGMENT_MAX", {"x": ROWS, "ids": [0, 1], "n": [BIG]}), ELEMENTS),
+    "tf unsorted": (tf_request("UnsortedSegmentMax", {"x": ROWS, "ids": [0, 1], "n": BIG}), ELEMENTS),
+    **{
+        f"{op} {last}": (tf_request(op, {"x": ROWS, "ids": [0, last]}), ELEMENTS)
+        for op in TF_SEGMENTS
+        for last in (1 << 28, 2**63 - 1)
+    },
+    # Half a GiB of zeros, which leaves no room under the cap for several int64 arrays of that length.
+    **{
+        f"{op} below": (tf_request(op, {"x": ROWS, "ids": [0, (1 << 27) - 1]}), f"it gave ({1 << 27}, 1)")
+        for op in ("SegmentMax", "SegmentMean")
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def answers(tmp_path_factory):
+    calls = [(str(make(tmp_path_factory.mktemp("request"))), feeds) for (make, feeds), _ in REQUESTS.values()]
+    done = subprocess.run(
+        [sys.executable, "-c", RUNNING_CHILD], input=json.dumps(calls), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return dict(zip(REQUESTS, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_size_that_a_request_gives_under_a_cap(answers, name):
+    assert REQUESTS[name][1] in answers[name]
+
+
+@pytest.mark.parametrize(("op", "first"), [("SegmentMax", -1), ("SegmentMin", -4), ("SegmentMean", -2.5)])
+def test_segments_that_are_mostly_empty(tmp_path, op, first):
+    make, feeds = tf_request(op, {"x": [[-1.0], [-4.0], [-np.inf]], "ids": [3, 3, 999]})
+    wanted = np.zeros((1000, 1), np.float32)
+    wanted[3], wanted[999] = first, -np.inf
+    np.testing.assert_array_equal(opweave.load(make(tmp_path)).run(feeds)["y"], wanted, strict=True)
+
+
+@pytest.mark.parametrize(
+    "call", ["output_shape = [1, 60000, 60000, 1]", "scales = [1.0, 30000.0, 30000.0, 1.0]"], ids=["shape", "scales"]
+)
+def test_a_mir_resize_that_a_file_makes_huge(tmp_path, call):
+    text = f"g (float[1, 2, 2, 1] x) => (y) {{ y = mir.resizeIm <{call}> (x) }}"
+    with pytest.raises(opweave.ModelError, match=ELEMENTS):
+        opweave.load(save_text(tmp_path / "m.onnxtxt", text))
+
+
+@pytest.mark.parametrize("size", [{"out_h": 60000, "out_w": 60000}, {"scale": 30000.0}])
+def test_a_paddle_resize_that_a_file_makes_huge(tmp_path, size):
+    ops = [paddle_models.op("nearest_interp", "X=x", "Out=y", align_corners=False, **size)]
+    with pytest.raises(opweave.ModelError, match=ELEMENTS):
+        opweave.load(paddle_models.save(tmp_path, {"x": ("f4", [1, 1, 2, 2])}, ops, ["y"]))

@@ -54,7 +54,7 @@ def flat_indices(indices: Value, shape: Sequence[Size]) -> Value:
 
 def scatter_nd(indices: Value, updates: Value, shape: Sequence[Size], filler: Any, combiner: Combiner) -> Value:
     """A tensor of fillers, combined with the updates at the coordinates along the last axis of `indices`."""
-    depth = indices.size(-1)
+    depth, shape = indices.size(-1), sizes.bounded(shape)
     rows = flat_indices(indices, shape[:depth])
     return reshape(_scatter_rows(rows, updates, sizes.product(shape[:depth]), shape[depth:], filler, combiner), shape)
 

@@ -20,21 +20,33 @@ def nearest_along(x: Value, axis: int, size: Value, scale: Value) -> Value:
 
     ONNX's Resize ties the size to the scale, and sources that round the size do not.
     """
-    sources = cast(cast(op.Range(0, size, 1), np.float32) / scale, np.int64)
+    shape = sizes.extents(x)
+    shape[axis] = sizes.single(size)
+    sources = cast(cast(sizes.count_to(x, sizes.bounded(shape)[axis]), np.float32) / scale, np.int64)
     return op.Gather(x, op.Min(sources, size_of(x, axis) - 1), axis=axis)
 
 
-def check_size(x: Value, size: Sequence[Size]) -> None:
-    """Hold the sizes that a file fixes against the limit."""
-    limits.allowed_shape([n for n in (*(x.shape or ())[:2], *size) if isinstance(n, int)])
+def allowed_size(x: Value, size: Sequence[Size]) -> list[Size]:
+    """The new spatial sizes of a channels-first image, which must be positive and keep it within the limit."""
+    positive = [sizes.checked(new, sizes.less(new, 1), "its new size is not positive") for new in size]
+    shape = [sizes.extent(x, 0), sizes.extent(x, 1), *positive]
+    limits.allowed_shape([n for n in shape if isinstance(n, int)])
+    return sizes.bounded(shape)[2:]
+
+
+def allowed_steps(x: Value, size: Sequence[Size]) -> list[Size]:
+    """`allowed_size` for a resize of one axis after another, whose steps can be larger than its result."""
+    new, old = allowed_size(x, size), sizes.extents(x)
+    for done in range(1, len(new)):
+        new[:done] = sizes.bounded([*old[:2], *new[:done], *old[2 + done :]])[2 : 2 + done]
+    return new
 
 
 def resize_bilinear(x: Value, size: Sequence[Size], grid: Grid) -> Value:
     """Resize the spatial axes of a channels-first image. Integers are rounded to the nearest."""
-    check_size(x, size)
     if x.dtype is not None and x.dtype.kind in "iu":
         return cast(round_half_away(resize_bilinear(cast(x, np.float32), size, grid)), x.dtype)
-    return _resized(x, size, mode="linear", coordinate_transformation_mode=grid)
+    return _resized(x, allowed_size(x, size), mode="linear", coordinate_transformation_mode=grid)
 
 
 def enlarge(x: Value, factors: Sequence[int], grid: Grid, linear: bool) -> Value:
@@ -46,10 +58,9 @@ def enlarge(x: Value, factors: Sequence[int], grid: Grid, linear: bool) -> Value
 
 def resize_nearest(x: Value, size: Sequence[Size], align_corners: bool, half_pixel: bool) -> Value:
     """Resize a channels-first image, picking the cells that TensorFlow's float32 arithmetic does."""
-    check_size(x, size)
-    picks, repeats = [], True
+    size, picks, repeats = allowed_steps(x, size), [], True
     for axis, new in enumerate(size, 2):
-        old, new = sizes.extent(x, axis), sizes.checked(new, sizes.less(new, 1), "its new size is not positive")
+        old = sizes.extent(x, axis)
         ends = sizes.choose(sizes.less(1, new), int(align_corners), 0)
         scale = cast(sizes.scalar(x, old - ends), np.float32) / cast(sizes.scalar(x, new - ends), np.float32)
         at = (cast(sizes.count_to(x, new), np.float32) + 0.5 * half_pixel) * scale
@@ -102,7 +113,6 @@ def _only_repeats(cells: Value, old: Size) -> bool:
 
 
 def _resized(x: Value, size: Sequence[Size], **attributes: str) -> Value:
-    size = [sizes.checked(new, sizes.less(new, 1), "its new size is not positive") for new in size]
     old, new = sizes.known(sizes.extents(x)[2:]), sizes.known(size)
     if old and new and all(a and b % a == 0 for a, b in zip(old, new, strict=True)):
         # Whole scales keep the op in onnxruntime's blocked layout even if the batch is free.

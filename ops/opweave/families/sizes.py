@@ -5,7 +5,8 @@ Both kinds take `+`, `-` and `*`, so one formula serves fixed and free shapes, a
 
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 import numpy as np
@@ -139,15 +140,22 @@ def choose(flag: Flag, yes: Size, no: Size) -> Size:
     return (yes if flag else no) if isinstance(flag, bool) else op.Where(flag, scalar(flag, yes), scalar(flag, no))
 
 
+@contextmanager
+def failing_as(beside: Value, message: str) -> Iterator[None]:
+    """If a node that is added meanwhile fails in a run, the message takes the place of onnxruntime's."""
+    builder = beside.builder
+    label, builder.label = builder.label, f"{builder.label}: {message}"
+    yield
+    builder.label = label
+
+
 def require(x: Value, broken: Value, message: str) -> Value:
     """`x`, unless any of the booleans in `broken` is true: then the run fails with the message.
 
     ONNX has no assertion, so this gathers a zero from an index that is out of range, in a node named for the message.
     """
-    builder = x.builder
-    label, builder.label = builder.label, f"{builder.label}: {message}"
-    zeros = op.Gather(np.zeros(1, x.dtype), cast(broken, np.int64))
-    builder.label = label
+    with failing_as(x, message):
+        zeros = op.Gather(np.zeros(1, x.dtype), cast(broken, np.int64))
     return x + zeros
 
 
@@ -195,8 +203,10 @@ def bounded(shape: Sequence[Size]) -> list[Size]:
 def _follows_values(size: Value) -> bool:
     """Whether it depends on what an input holds, or on anything outside the current body."""
     unexplained = {size} if size.const is None else set()
+    inputs = set(size.builder.graph.inputs)
     for node in reversed(size.builder.graph.nodes):
-        if not unexplained:
+        # No node explains an input, and walking on to the start for each op would make a load quadratic.
+        if not unexplained or not unexplained.isdisjoint(inputs):
             break
         if not unexplained.isdisjoint(node.results):
             unexplained.difference_update(node.results)

@@ -12,6 +12,7 @@ from opweave.kernels.rows import Combiner, as_ids, check_range, combine_rows, co
 
 Reduction = Literal["sum", "prod", "max", "min", "mean", "sqrt_n"]
 _COMBINERS: dict[Reduction, Combiner] = {"prod": "multiply", "max": "maximum", "min": "minimum"}
+_MOSTLY_EMPTY = 32
 
 
 def _matrix(x: Array, leading: int) -> Array:
@@ -85,6 +86,14 @@ def segment_reduce(
         rows, flat = rows[flat >= 0], flat[flat >= 0]
     total = _sorted_count(flat) if count is None else int(count.item())
     shape = allowed_shape([total, *data.shape[ids.ndim :]])
+    needs_counts = reduction in ("mean", "sqrt_n") or (count is None and reduction in ("max", "min"))
+    if needs_counts and total > _MOSTLY_EMPTY * len(flat):
+        # A count for each empty segment would take several times the memory of the result.
+        check_range(flat, total)
+        used, places = np.unique(flat, return_inverse=True)
+        spread = np.zeros((total, rows.shape[1]), data.dtype)
+        spread[used] = segment_reduce(rows, places, None if count is None else np.array(len(used)), reduction=reduction)
+        return spread.reshape(shape)
     dtype = np.dtype(np.float32) if data.dtype == np.float16 else data.dtype
     if reduction in ("mean", "sqrt_n") and dtype.kind != "f":
         dtype = np.dtype(np.int64)

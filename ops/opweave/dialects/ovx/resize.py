@@ -45,14 +45,14 @@ class _Resizer:
         old = sizes.extents(x)
         given = zip(outermost_first(self._size, count), old[-count:], strict=True)
         new = [*old[2:-count], *(n or sizes.single(cast(_float(x, was) * self._factor, np.int64)) for n, was in given)]
-        resize.check_size(x, new)
         if self._method == "NEAREST_NEIGHBOR":
             return resize.resize_nearest(x, new, self._aligned, self._centred)
         if self._method == "BILINEAR" and not (self._aligned and self._centred):
             grid: resize.Grid = "align_corners" if self._aligned else "half_pixel" if self._centred else "asymmetric"
             return resize.resize_bilinear(x, new, grid)
+        new = resize.allowed_steps(x, new)
         for axis in range(x.rank - count, x.rank):
-            x = self._along(x, axis, sizes.checked(new[axis - 2], sizes.less(new[axis - 2], 1), "its new size is 0"))
+            x = self._along(x, axis, new[axis - 2])
         return x
 
     def _along(self, x: Value, axis: int, new: Size) -> Value:

@@ -89,24 +89,22 @@ def _register(method: str, newer: bool) -> None:
         whole = [int(s.const) for s in scales if s.const is not None and s.const % 1 == 0 and not OutSize]
         if scales and not OutSize:
             size = [sizes.single(cast(_real(x, extent(x, 2 + i)) * s, np.int64)) for i, s in enumerate(scales)]
-        if sizes.known(size) is None:
-            size = sizes.bounded([*sizes.extents(x)[:2], *size])[2:]
         centred = not align_corners and (method == "bicubic" or (method == "bilinear" and align_mode == 0))
         grid: resize.Grid = "align_corners" if align_corners else "pytorch_half_pixel" if centred else "asymmetric"
         if len(whole) == 2 and (method == "bilinear" or (method == "nearest" and not align_corners)):
+            resize.allowed_size(x, size)
             y = resize.enlarge(x, whole, grid, linear=method == "bilinear")
         elif method == "bilinear" and not (newer and scales):
             y = resize.resize_bilinear(x, size, grid)
         else:
             y = x
-            for index, new in enumerate(size):
+            for index, new in enumerate(resize.allowed_steps(x, size)):
                 y = _resampled(y, 2 + index, new, scales[index] if newer and scales else None, method, grid)
         return channels_last(y, 4) if data_layout == "NHWC" else y
 
 
 def _resampled(x: Value, axis: int, new: Size, scale: Value | None, method: str, grid: resize.Grid) -> Value:
     old, ends = extent(x, axis), int(grid == "align_corners")
-    new = sizes.checked(new, sizes.less(new, 1), "its new size is not positive")
     ratio = 1 / scale if scale and not ends else _real(x, old - ends) / _real(x, sizes.larger(new - ends, 1))
     ratio = ratio * _real(x, sizes.choose(sizes.less(1, new), 1, 0))
     steps = cast(sizes.count_to(x, new), np.float32)

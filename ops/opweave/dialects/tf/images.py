@@ -39,24 +39,21 @@ def ExtractImagePatches(
     return photos.patches(x, size, window.same(window.lengths(x), size) if padding == "SAME" else window)
 
 
-def _new_size(x: Value, size: Value) -> list[sizes.Size]:
-    height, width = sizes.entries(op.Reshape(size, [2]))
-    if size.const is not None:
-        return [height, width]
-    return [sizes.allowed_count(height, width * sizes.extent(x, 0) * sizes.extent(x, -1)), width]
+def _new_size(size: Value) -> list[sizes.Size]:
+    return sizes.entries(op.Reshape(size, [2]))
 
 
 @tf()
 def ResizeBilinear(x: Value, size: Value, *, align_corners: bool = False, half_pixel_centers: bool = False) -> Value:
     grid: resize.Grid = "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
-    return channels_last(resize.resize_bilinear(channels_first(cast(x, np.float32), 4), _new_size(x, size), grid), 4)
+    return channels_last(resize.resize_bilinear(channels_first(cast(x, np.float32), 4), _new_size(size), grid), 4)
 
 
 @tf()
 def ResizeNearestNeighbor(
     x: Value, size: Value, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Value:
-    y = resize.resize_nearest(channels_first(x, 4), _new_size(x, size), align_corners, half_pixel_centers)
+    y = resize.resize_nearest(channels_first(x, 4), _new_size(size), align_corners, half_pixel_centers)
     return channels_last(y, 4)
 
 

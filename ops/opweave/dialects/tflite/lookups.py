@@ -27,7 +27,9 @@ def EMBEDDING_LOOKUP(ids: Value, table: Value, *, site: Site) -> Value:
 def EMBEDDING_LOOKUP_SPARSE(
     ids: Value, indices: Value, dense_shape: Value, weights: Value, table: Value, *, combiner: str
 ) -> Value:
-    bags = sizes.entries(dense_shape)[:-1]
+    bags, row = sizes.entries(dense_shape)[:-1], sizes.extents(table)[1:]
+    # Checked before they are multiplied, since the product could wrap around.
+    bags = sizes.bounded([*bags, *row])[: len(bags)]
     count = sizes.product(bags)
     bag_of = indexing.flat_indices(op.Slice(indices, [0], [-1], [1]), bags) if bags else ids * 0
     weights = op.Reshape(weights, [-1, *[1] * (table.rank - 1)])
@@ -36,7 +38,7 @@ def EMBEDDING_LOOKUP_SPARSE(
         summed = indexing.segment_reduce(weights if combiner == "MEAN" else weights * weights, bag_of, count, "add")
         empty = op.Equal(indexing.segment_reduce(weights * 0 + 1, bag_of, count, "add"), 0)
         totals = totals / op.Where(empty, 1, summed if combiner == "MEAN" else op.Sqrt(summed))
-    return sizes.reshape(totals, [*bags, *sizes.extents(table)[1:]])
+    return sizes.reshape(totals, [*bags, *row])
 
 
 def _count_keys(keys: Array) -> Array:
