@@ -140,3 +140,23 @@ def test_the_logarithm_of_a_small_sigmoid(tmp_path):
     x = np.float32([-200, -21, -16, 0, 20])
     got = load_text(tmp_path, X + text_node("s", "Sigmoid", "x") + text_node("y", "Log", "s")).run({"x": x})["y"]
     assert_same(got, -np.logaddexp(0, -x), atol=1e-6)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_convolution_whose_channels_the_file_leaves_open(tmp_path, padded):
+    kernel = "dim { size: 1 } dim { size: 1 } dim { size: 2 } dim { size: 2 }"
+    sides = "tensor_shape { dim { size: 4 } dim { size: 2 } } int_val: [0, 0, 1, 1, 1, 1, 0, 0]"
+    nodes = [
+        text_node("x", "Placeholder", dtype="type: DT_FLOAT"),
+        text_node("w", "Const", value=f"tensor {{ dtype: DT_FLOAT tensor_shape {{ {kernel} }} float_val: 1 }}"),
+        text_node("sides", "Const", value=f"tensor {{ dtype: DT_INT32 {sides} }}"),
+        text_node("padded", "Pad", "x", "sides"),
+        text_node(
+            "y", "Conv2D", "padded" if padded else "x", "w", strides="list { i: [1,1,1,1] }", padding='s: "VALID"'
+        ),
+    ]
+    model, x = load_text(tmp_path, "".join(nodes), ["y"]), floats(1, 3, 3, 2)
+    wanted = np.pad(x, [(0, 0), *[(int(padded),) * 2] * 2, (0, 0)]) @ np.ones((2, 2), np.float32)
+    assert_same(model.run({"x": x})["y"], wanted, atol=1e-6)
+    with pytest.raises(opweave.InputError, match=r"tf.Conv2D \(node 'y'\): it takes 2 channels: groups need"):
+        model.run({"x": floats(1, 3, 3, 4)})

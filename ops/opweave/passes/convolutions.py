@@ -27,9 +27,10 @@ def as_convolutions(graph: Graph, activation: Literal["PRelu", "Clip"]) -> None:
 def _fold_pad(editor: Editor, node: Node) -> Sequence[Value] | None:
     if node.op != "Conv" or node.attributes.get("auto_pad", "NOTSET") != "NOTSET":
         return None
-    dequantize = editor.maker(node.inputs[0], "DequantizeLinear")
-    transpose = editor.maker((dequantize or node).inputs[0], "Transpose")
-    pad = editor.maker((transpose or dequantize or node).inputs[0], "Pad")
+    check = _channel_check(editor, node.reads()[0])
+    dequantize = editor.maker((check or node).inputs[0], "DequantizeLinear")
+    transpose = editor.maker((dequantize or check or node).inputs[0], "Transpose")
+    pad = editor.maker((transpose or dequantize or check or node).inputs[0], "Pad")
     if not pad or pad.attributes.get("mode", "constant") != "constant" or operand(pad, 3):
         return None
     amounts, filler, zero = fixed(pad, 1), fixed(pad, 2, 0), fixed(dequantize, 2, 0) if dequantize else 0
@@ -42,10 +43,18 @@ def _fold_pad(editor: Editor, node: Node) -> Sequence[Value] | None:
     amounts, shape = amounts.reshape(2, -1)[:, order], tuple(x.shape[axis] for axis in order)
     if amounts[:, :2].any() or amounts.min() < 0:
         return None
-    for between in filter(None, (transpose, dequantize)):
+    for between in filter(None, (transpose, dequantize, check)):
         (x,) = editor.again(between, x, shape=shape)
     pads = amounts[:, 2:].ravel() + node.attributes.get("pads", 0)
     return editor.again(replace(node, attributes=node.attributes | {"pads": pads.tolist()}), x)
+
+
+def _channel_check(editor: Editor, x: Value) -> Node | None:
+    """The Reshape that makes the image, if it names the number of channels and copies every other size."""
+    node = editor.maker(x, "Reshape")
+    if not node or node.attributes.get("allowzero") or (sizes := fixed(node, 1)) is None:
+        return None
+    return node if len(node.reads()[0].shape or ()) == len(sizes) and np.flatnonzero(sizes).tolist() == [1] else None
 
 
 def _as_convolution(editor: Editor, node: Node) -> Sequence[Value] | None:

@@ -57,7 +57,14 @@ def Conv2D(x: Value, kernel: Value, *, sliding: Sliding) -> Value:
     weights, size = _weights(kernel)
     channels, taken = sizes.extent(x, -1 if sliding.data_format.endswith("C") else 1), sizes.extent(weights, 1)
     groups = max(channels // taken, 1) if isinstance(channels, int) and isinstance(taken, int) else 1
-    return convolve(x, weights, None, sliding.window(size, x), groups)
+    window = sliding.window(size, x)
+    if isinstance(taken, int) and not isinstance(channels, int):
+        # ONNX fixes the groups at load. This copies nothing, and fails for any other number of channels.
+        first = window.enter(x)
+        with sizes.failing_as(x, f"it takes {taken} channels: groups need a file that fixes the input's channels"):
+            first = op.Reshape(first, [0, taken, *[0] * len(size)])
+        x = window.leave(first)
+    return convolve(x, weights, None, window, groups)
 
 
 @tf()
