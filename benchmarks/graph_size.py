@@ -3,7 +3,8 @@
     python -m benchmarks.graph_size [--nodes 20000] [KIND...]
 
 Each graph is loaded in a fresh process, at a tenth of the size and at the whole. `seconds` is CPU time without imports,
-`in_ort` the share of it that onnxruntime takes to make sessions, and `peak_mb` how far the load raises peak memory.
+`in_ort` the part of it in which onnxruntime makes sessions, `ours` the rest, and `peak_mb` how far the load raises peak
+memory. Each is followed by how many times it grew.
 """
 
 import argparse
@@ -73,7 +74,7 @@ def measure(warm_up: str, file: str) -> None:
     onnxruntime.InferenceSession = timed
     before, whole = memory("VmRSS"), [0.0]
     model = clocked(lambda: opweave.load(file, threads=1), whole)
-    print(whole[0], spent[0] / whole[0], memory("VmHWM") - before)
+    print(whole[0], spent[0], whole[0] - spent[0], memory("VmHWM") - before)
     model.run({"x": np.eye(4, dtype=np.float32) + np.ones(SHAPE, np.float32)})
 
 
@@ -85,7 +86,7 @@ def clocked(work: Callable[[], Any], total: list[float]) -> Any:
 
 
 def main(kinds: list[str], nodes: int, scratch: Path) -> None:
-    print(f"{'graph':16}" + "".join(f"{name:>9}" for name in ("seconds", "growth", "in_ort", "peak_mb", "growth")))
+    print(f"{'graph':16}" + "".join(f"{name:>9}   growth" for name in ("seconds", "in_ort", "ours", "peak_mb")))
     for kind in kinds:
         warm_up, figures = write_graph(scratch / "small.onnx", kind, 20), []
         for count in nodes // 10, nodes:
@@ -97,10 +98,8 @@ def main(kinds: list[str], nodes: int, scratch: Path) -> None:
                 write_graph(scratch / "m.onnx", kind, count),
             ]
             figures.append(list(map(float, subprocess.check_output([sys.executable, *command]).split())))
-        (few_seconds, _, few_mb), (seconds, share, mb) = figures
-        print(
-            f"{kind:16}{seconds:9.2f}{seconds / few_seconds:8.1f}x{share:9.0%}{mb:9.0f}{mb / few_mb:8.1f}x", flush=True
-        )
+        cells = [f"{whole:9.2f}{whole / tenth:8.1f}x" for tenth, whole in zip(*figures, strict=True)]
+        print(f"{kind:16}" + "".join(cells), flush=True)
 
 
 if __name__ == "__main__":
