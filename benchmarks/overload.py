@@ -1,8 +1,9 @@
 """Ten times capacity for a minute, on loopback, with the server on one core. Linux only.
 
-    python -m benchmarks.overload [http | grpc] [MILLISECONDS_A_REQUEST] [SECONDS]
+    python -m benchmarks.overload [http | grpc] [MILLISECONDS_A_REQUEST] [SECONDS] [SECONDS_OF_PATIENCE]
 
-Requests come at a fixed rate whatever the server does, and each client gives up after ten seconds.
+Requests come at a fixed rate whatever the server does, and each client gives up when its patience ends. Capacity is the
+mean of what four clients get, one request after another, just before and just after.
 """
 
 import asyncio
@@ -21,7 +22,8 @@ from opweave_server.repository.memory import resident_bytes
 from tests.support.models import save_text
 from tests.support.server import Server
 
-FACTOR, PATIENCE, CAPACITY_SECONDS, WIDTH = 10, 10, 5, 256
+FACTOR, CAPACITY_SECONDS, WIDTH = 10, 10, 256
+UNHURRIED = 60
 
 
 def write_model(file: Path, milliseconds: float) -> None:
@@ -41,13 +43,13 @@ def write_model(file: Path, milliseconds: float) -> None:
     write(round(20 * milliseconds / 1000 / min(times)))
 
 
-async def measure(server: Server, transport: str, seconds: int) -> None:
+async def measure(server: Server, transport: str, seconds: int, patience: float) -> None:
     client, prober = (HttpClient if transport == "http" else GrpcClient)(server), HttpClient(server)
     taken: defaultdict[str, list[float]] = defaultdict(list)
 
-    async def ask(number: int, end: float) -> None:
+    async def ask(number: int, end: float, patience: float) -> None:
         began = time.perf_counter()
-        outcome = await client.infer("m", np.full((1, 1), number, np.float32), PATIENCE)
+        outcome = await client.infer("m", np.full((1, 1), number, np.float32), patience)
         good, refused = outcome.values == [number], outcome.status == 503 and outcome.says_when_to_retry
         kind = "good" if good else "refused" if refused else "wrong" if outcome.status else "given up"
         if time.perf_counter() < end:
@@ -55,36 +57,41 @@ async def measure(server: Server, transport: str, seconds: int) -> None:
 
     async def keep_asking(end: float) -> None:
         while time.perf_counter() < end:
-            await ask(1, end)
+            await ask(1, end, UNHURRIED)
 
     async def watch(end: float) -> None:
         while (began := time.perf_counter()) < end:
-            assert (await prober.call("GET", "/v2/health/ready", b"", PATIENCE))[0] == 200
+            assert (await prober.call("GET", "/v2/health/ready", b"", UNHURRIED))[0] == 200
             taken["health"].append(time.perf_counter() - began)
             taken["rss"].append(resident_bytes(server.process.pid) / 1e6)
             await asyncio.sleep(0.05)
 
-    await asyncio.gather(*(keep_asking(time.perf_counter() + CAPACITY_SECONDS) for _ in range(4)))
-    capacity = len(taken.pop("good")) / CAPACITY_SECONDS
-    start = time.perf_counter()
+    async def capacity() -> float:
+        await asyncio.gather(*(keep_asking(time.perf_counter() + CAPACITY_SECONDS) for _ in range(4)))
+        return len(taken.pop("good")) / CAPACITY_SECONDS
+
+    before, start = await capacity(), time.perf_counter()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(watch(start + seconds))
-        for number in range(round(FACTOR * capacity * seconds)):
-            await asyncio.sleep(start + number / (FACTOR * capacity) - time.perf_counter())
-            tasks.create_task(ask(number, start + seconds))
-    good, thirds = len(taken["good"]) / seconds, [max(part) for part in np.array_split(taken["rss"], 3)]
-    print(f"{transport}: capacity {capacity:.0f}/s; good answers {good:.0f}/s, {good / capacity:.2f}x")
-    print("  " + ", ".join(f"{len(taken[kind])} {kind}" for kind in ("refused", "given up", "wrong")))
-    print(f"  a refusal takes {np.percentile(taken['refused'] or [np.nan], 99) * 1000:.1f} ms at p99")
+        for number in range(round(FACTOR * before * seconds)):
+            await asyncio.sleep(start + number / (FACTOR * before) - time.perf_counter())
+            tasks.create_task(ask(number, start + seconds, patience))
+    good, thirds = len(taken.pop("good")) / seconds, [max(part) for part in np.array_split(taken["rss"], 3)]
+    counts = ", ".join(f"{len(taken[kind])} {kind}" for kind in ("refused", "given up", "wrong"))
+    refusal = np.percentile(taken["refused"] or [np.nan], [50, 99]) * 1000
+    after = await capacity()
+    ratio = 2 * good / (before + after)
+    print(f"{transport}: capacity {before:.1f}/s before, {after:.1f}/s after; good answers {good:.1f}/s, {ratio:.2f}x")
+    print(f"  {counts}; a refusal takes {refusal[0]:.0f} ms at p50 and {refusal[1]:.0f} ms at p99")
     print(f"  the slowest health check takes {max(taken['health']) * 1000:.1f} ms")
     print("  peak RSS in each third: " + ", ".join(f"{peak:.0f} MB" for peak in thirds))
 
 
-def main(transport: str = "http", milliseconds: str = "10", seconds: str = "60") -> None:
+def main(transport: str = "http", milliseconds: str = "10", seconds: str = "60", patience: str = "10") -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder, "m.onnx"), float(milliseconds))
         with server_on_its_own_core(folder) as server:
-            uvloop.run(measure(server, transport, int(seconds)))
+            uvloop.run(measure(server, transport, int(seconds), float(patience)))
 
 
 if __name__ == "__main__":
