@@ -12,8 +12,8 @@ from opweave.graph import limits
 from opweave.kernels import frames, regions, single_shot
 from opweave.kernels.limits import MOST_ELEMENTS
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES
-from opweave_server.http.connection import MOST_HEADER_BYTES
 from opweave_server.protocol import signature
+from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.repository.samples import MOST_SAMPLE_BYTES
 from opweave_server.scheduling import images, text
 from tests.support.server import ROOT

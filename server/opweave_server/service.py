@@ -10,6 +10,7 @@ from opweave_server.observe.logs import LogSettings
 from opweave_server.protocol.access import Access
 from opweave_server.protocol.errors import BadRequest, Refusal, Unavailable, shown
 from opweave_server.protocol.messages import Message
+from opweave_server.protocol.pauses import Pauses
 from opweave_server.protocol.request import Request
 from opweave_server.repository.control import Control
 
@@ -38,6 +39,7 @@ class Service:
         self.control, self.repository, self.max_request_bytes = control, control.repository, max_request_bytes
         self.regions = self.repository.resources.regions
         self.access = access
+        self.pauses = Pauses()
         self.started = self.leaving = False
         self._logs, self._strict = logs, strict_readiness
         self._closed_at: float | None = None

@@ -3,9 +3,13 @@
 import gzip
 import json
 import re
+import resource
 import socket
 import ssl
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPSConnection
 
 import numpy as np
 import pytest
@@ -185,6 +189,35 @@ def test_an_idle_tls_client_does_not_hold_up_the_exit(model, tmp_path):
         server.process.terminate()
         assert server.process.wait() == 0
         assert "without waiting" not in server.output
+
+
+def test_a_slow_tls_reader_gets_its_whole_reply(tmp_path):
+    certificate, key = self_signed(tmp_path / "server")
+    graph = "g (int64[1] size) => (float[n] y) { y = ConstantOfShape(size) }"
+    flags = ["--tls-cert", certificate, "--tls-key", key, "--idle-seconds", 2]
+    with Server(write_files(tmp_path, {"big.onnx": graph}) / "big.onnx", *flags) as server:
+        context = ssl.create_default_context(cafile=certificate)
+        with closing(HTTPSConnection(server.addresses["http"], context=context)) as connection:
+            inputs = [tensor([6_000_000], datatype="INT64", name="size")]
+            connection.request("POST", "/v2/models/big/infer", json.dumps({"inputs": inputs}))
+            reply, body = connection.getresponse(), b""
+            while part := reply.read(500_000):
+                body += part
+                time.sleep(0.1)
+    assert json.loads(body)["outputs"][0]["data"] == [0] * 6_000_000
+
+
+def test_the_soft_limit_on_files_does_not_bound_connections(model):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, hard))
+        try:
+            server = stack.enter_context(Server(model))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+        for _ in range(300):
+            stack.enter_context(connect(server))
+        assert server.get("/v2/health/ready").status == 200
 
 
 def test_uvicorns_own_variables_do_not_apply(model):

@@ -3,37 +3,17 @@
 import asyncio
 import time
 
-import numpy as np
 import pytest
 
 from opweave import InputError
-from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Port, Signature
 from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.pipeline import Pipeline
 from opweave_server.scheduling.policy import Policy, QueuePolicy
 from opweave_server.scheduling.workers import Workers
+from tests.support.asked import SIGNATURE, Asked
 
 FAULTY, LEAVER, COUNT = 3, 4, 30
-
-
-class Asked(Request):
-    def __init__(self, number):
-        super().__init__(4)
-        self.inputs, self.reply = {"x": np.float32([number])}, None
-
-    def decode(self, signature):
-        self.wanted = signature.all_outputs()
-
-    def encode(self, signature, answers):
-        return answers["y"].item()
-
-    def send(self, reply):
-        self.reply = reply
-
-    def refuse(self, refusal):
-        self.reply = str(refusal)
 
 
 def negate(inputs, outputs):
@@ -54,8 +34,7 @@ class CountingWorkers(Workers):
 
 def serve(requests, run, cost, policy, workers):
     async def submit_all():
-        signature = Signature("m", "1", [Port("x", "FP32", (1,))], [Port("y", "FP32", (1,))], None)
-        pipeline = Pipeline(signature, Batcher(run, None, policy, cost, workers))
+        pipeline = Pipeline(SIGNATURE, Batcher(run, None, policy, cost, workers))
         for request in requests:
             pipeline.submit(request)
         await pipeline.drain()

@@ -4,7 +4,6 @@ import json
 import signal
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -27,6 +26,7 @@ from tests.support.server import (
     adder,
     ask,
     data,
+    infer_inputs,
     read_reply,
     row,
     send,
@@ -41,6 +41,7 @@ LOOP = """g (int64[] trips) => (float[] y) <float zero = {0}, bool going = {1}> 
         on = Identity(go)  one = Constant <value = float {1}> ()  next = %s }> }"""
 FOREVER = 2**62
 ESTABLISHED = "01"
+INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +56,6 @@ def strict(tmp_path_factory, gate):
         "big.onnx": "g (int64[1] size) => (float[n] y) { y = ConstantOfShape(size) }",
         "held/1/model.onnxtxt": f"g (float[n, 1] x) => (float[n, 1] y) {{ y = {gate.node}(x) }}",
         "held/config.pbtxt": "max_batch_size: 4 dynamic_batching { default_queue_policy { max_queue_size: 1 } }",
-        "long/1/model.onnxtxt": f"g (float[n, 1] x) => (float[n, 1] y) {{ y = {gate.node}(x) }}",
-        "long/config.pbtxt": "max_batch_size: 4 dynamic_batching { default_queue_policy { max_queue_size: 4 } }",
         "loop.onnx": LOOP % "Add(sum, one)",
         "kernel_loop.onnxtxt": LOOP % "test.negated(sum)",
     }
@@ -126,26 +125,22 @@ def test_a_client_that_waits_for_a_slow_model_is_not_idle_and_the_surplus_is_tol
     assert [data(read_reply(connection)) for connection in (running, queued)] == [[1], [2]]
 
 
-def test_a_queue_shrinks_while_its_clients_give_up(strict, gate):
-    def fill(count):
-        gate.close()
-        running = send(strict, "long", row(0))
-        gate.wait_until_entered()
-        waiting = [send(strict, "long", row(1)) for _ in range(count)]
-        wait_for(lambda: strict.metric("opweave_queue_depth", model="long") == count)
-        return [running, *waiting]
-
-    connections = fill(4)
-    time.sleep(1.1)
+def test_a_refused_connection_serves_its_next_request(strict, gate):
+    # Refusals are held back only once a request has had to wait.
     for _ in range(2):
-        connections.pop().close()
-    wait_for(lambda: strict.metric("opweave_queue_depth", model="long") == 2)
-    assert "clients are giving up" in ask(strict, "long", row(1)).json["error"]
-    gate.open()
-    assert [read_reply(connection).status for connection in connections] == [200] * 3
-    connections = fill(4)
-    gate.open()
-    assert [read_reply(connection).status for connection in connections] == [200] * 5
+        gate.close()
+        running = send(strict, "held", row(1))
+        gate.wait_until_entered()
+        queued = send(strict, "held", row(2))
+        wait_for(lambda: strict.metric("opweave_queue_depth", model="held"))
+        with closing(strict.connection()) as connection:
+            for model, status in [("held", 503), ("m", 200)] * 3:
+                connection.request("POST", f"/v2/models/{model}/infer", json.dumps({"inputs": [row(3)]}))
+                assert read_reply(connection).status == status
+        with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+            strict.infer("grpc", "held", {"x": np.ones((1, 1), np.float32)})
+        gate.open()
+        assert [data(read_reply(connection)) for connection in (running, queued)] == [[1], [2]]
 
 
 def test_a_queue_is_bounded_in_bytes():
@@ -183,8 +178,32 @@ def test_refusals_that_reach_no_model_are_counted(strict):
     with grpc.insecure_channel(strict.addresses["grpc"]) as channel:
         for body, cause in (b"\xff", "not a valid"), (bytes(2_000_000), "--max-request-bytes"):
             with pytest.raises(grpc.RpcError, match=cause):
-                channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(body)
+                channel.unary_unary(INFER)(body)
     assert strict.metric("opweave_unrouted_requests_total") == before + 5
+
+
+def test_a_grpc_call_without_a_whole_message_is_ended_and_counted(strict):
+    def silence():
+        ended.wait(60)
+        yield b""
+
+    before, ended = strict.metric("opweave_unrouted_requests_total"), threading.Event()
+    with grpc.insecure_channel(strict.addresses["grpc"]) as channel:
+        for messages, cause in (iter(()), "ended before its message"), (silence(), "too long to arrive"):
+            with pytest.raises(grpc.RpcError, match=cause):
+                channel.stream_unary(INFER)(messages, timeout=30)
+        ended.set()
+        for compression in grpc.Compression.NoCompression, grpc.Compression.Gzip:
+            with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+                channel.unary_unary(INFER)(bytes(30_000_000), compression=compression)
+    wait_for(lambda: strict.metric("opweave_unrouted_requests_total") == before + 4)
+
+
+def test_grpc_metadata_has_the_limit_of_http_headers(strict):
+    inputs = {"x": np.ones((1, 1), np.float32)}
+    assert all(strict.infer("grpc", "m", inputs, headers={"a": "b" * 60_000})["y"] == 2 for _ in range(10))
+    with pytest.raises(InferenceServerException, match="metadata size"):
+        strict.infer("grpc", "m", inputs, headers={"a": "b" * 70_000})
 
 
 def test_old_connections_are_ended_with_no_request_lost(tmp_path):
@@ -212,6 +231,17 @@ def test_the_drain_delay_goes_on_answering_while_not_ready(tmp_path):
         assert server.infer("grpc", "m", {"x": np.ones((1, 1), np.float32)})["y"] == 2
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(30) == 0
+
+
+def test_an_idle_stream_does_not_hold_up_the_exit(tmp_path):
+    with Server(write_files(tmp_path, {"m.onnx": adder(1)})) as server, server.client("grpc") as client:
+        replies = []
+        client.start_stream(lambda result, error: replies.append(result))
+        client.async_stream_infer("m", infer_inputs("grpc", {"x": np.ones((1, 1), np.float32)}))
+        wait_for(lambda: replies)
+        server.process.terminate()
+        assert server.process.wait() == 0
+        assert "without waiting" not in server.output
 
 
 @pytest.mark.parametrize("budget", [1, 2, 4])

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import resource
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -60,6 +62,9 @@ class Launch:
 def launch(settings: Launch) -> None:
     if settings.control.at_start and settings.control.mode not in ("explicit", "lazy"):
         raise click.UsageError("--load-model needs the control mode explicit or lazy")
+    # The usual soft limit of 1,024 files is less than one full queue's connections. macOS refuses its own hard limit.
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     resources = Resources(
         Workers(settings.threads or available_cpus()),
         Settings(providers=resolve_providers(settings.providers), plan_cache=settings.plan_cache),

@@ -1,6 +1,7 @@
 """Holds every call against its key, and ends a call with a refusal."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -41,7 +42,9 @@ class Guard(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-async def abort(context: "grpc.aio.ServicerContext[bytes, bytes]", refusal: Refusal) -> Any:
+async def abort(context: "grpc.aio.ServicerContext[bytes, bytes]", refusal: Refusal) -> None:
     details = encodable(str(refusal)).encode()[:_MOST_ERROR_BYTES].decode(errors="ignore")
     hint = (("grpc-retry-pushback-ms", str(refusal.retry_seconds * 1000)),) if refusal.retry_seconds else ()
-    return await context.abort(grpc.StatusCode[refusal.grpc_code], details, hint)
+    # grpcio fails to send to a client that has just gone, and would log that as an error of ours.
+    with suppress(grpc.aio.InternalError):
+        await context.abort(grpc.StatusCode[refusal.grpc_code], details, hint)

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
+from functools import partial
 from typing import Any
 
+import grpc
 from google.protobuf.message import DecodeError
 
 from opweave.graph.types import Array
@@ -23,9 +25,7 @@ _MOST_UNANSWERED = 512
 class _GrpcRequest(Request):
     def __init__(self, service: Service, data: bytes, metadata: Mapping[str, str]) -> None:
         super().__init__(len(data))
-        if len(data) > service.max_request_bytes:
-            raise service.count(TooLarge(service.max_request_bytes))
-        self._metadata = metadata
+        self._service, self._metadata = service, metadata
         try:
             self.message: Message = _InferRequest.FromString(data)
         except DecodeError:
@@ -41,8 +41,8 @@ class _GrpcRequest(Request):
     def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Message:
         return grpc_codec.encode(self, signature, answers)
 
-    def submit_to(self, service: Service) -> None:
-        service.infer(self.message.model_name, self.message.model_version, self)
+    def submit(self) -> None:
+        self._service.infer(self.message.model_name, self.message.model_version, self)
 
 
 class _UnaryRequest(_GrpcRequest):
@@ -53,7 +53,11 @@ class _UnaryRequest(_GrpcRequest):
             self.outcome.set_result(reply)
 
     def refuse(self, refusal: Refusal) -> None:
-        self.send(refusal)
+        # Its traceback would lead back to this request, and keep the message until the garbage collector comes.
+        refusal.__traceback__ = None
+        if refusal.pause_seconds:
+            return self._service.pauses.call_within(refusal.pause_seconds, partial(self.send, refusal))
+        return self.send(refusal)
 
 
 def _metadata(service: Service, context: Any) -> Mapping[str, str]:
@@ -61,18 +65,15 @@ def _metadata(service: Service, context: Any) -> Mapping[str, str]:
     return dict(context.invocation_metadata()) if service.repository.tracer.wants_all else {}
 
 
-async def infer(service: Service, data: bytes, context: Any) -> Message:
+async def infer(service: Service, data: bytes, context: Any) -> Message | Refusal:
     request = _UnaryRequest(service, data, _metadata(service, context))
     request.outcome = asyncio.get_running_loop().create_future()
-    request.submit_to(service)
+    request.submit()
     try:
-        outcome = await request.outcome
+        return await request.outcome
     except asyncio.CancelledError:
         request.abandon()
         raise
-    if isinstance(outcome, Refusal):
-        raise outcome
-    return outcome
 
 
 class _StreamedRequest(_GrpcRequest):
@@ -109,36 +110,50 @@ class _StreamedRequest(_GrpcRequest):
 class _Stream:
     """One ModelStreamInfer call. As in Triton, replies keep the order of their requests, except decoupled ones."""
 
+    reading: asyncio.Task[None]
+
     def __init__(self, metadata: Mapping[str, str]) -> None:
         self._metadata = metadata
         self.outbox = asyncio.Queue[Message | None]()
         """None ends the call."""
         self.open: set[Request] = set()
         self._turns: dict[Request, Message | None] = {}
-        self._all_read = False
+        self._all_read = self._ended = False
         self.has_room = asyncio.Event()
 
-    async def read(self, service: Service, messages: AsyncIterator[bytes]) -> None:
+    def end(self) -> None:
+        """grpcio leaks the message of a cancelled read, so the reading is left to notice this by itself."""
+        self._ended = True
+        self.has_room.set()
+        for request in list(self.open):
+            request.abandon()
+
+    async def read(self, service: Service, context: Any) -> None:
         try:
-            async for data in messages:
+            # No read may start once the call has ended, since grpcio has freed it.
+            while not self._ended and isinstance(data := await context.read(), bytes) and not self._ended:
                 self._take(service, data)
                 # A client that does not read its replies is not read from.
-                while len(self.open) + len(self._turns) + self.outbox.qsize() > _MOST_UNANSWERED:
+                while not self._ended and len(self.open) + len(self._turns) + self.outbox.qsize() > _MOST_UNANSWERED:
                     self.has_room.clear()
                     await self.has_room.wait()
+        except grpc.aio.BaseError:
+            pass
         finally:
             self._all_read = True
             self._flush()
 
     def _take(self, service: Service, data: bytes) -> None:
         try:
+            if len(data) > service.max_request_bytes:
+                raise service.count(TooLarge(service.max_request_bytes))
             request = _StreamedRequest(service, data, self._metadata)
         except Refusal as refusal:
             return self.outbox.put_nowait(_StreamResponse(error_message=str(refusal)))
         request.stream = self
         self.open.add(request)
         self._turns[request] = None
-        return request.submit_to(service)
+        return request.submit()
 
     def stop_waiting_for(self, request: Request) -> None:
         self._turns.pop(request, None)
@@ -159,14 +174,12 @@ class _Stream:
             self.outbox.put_nowait(None)
 
 
-async def stream_infer(service: Service, messages: AsyncIterator[bytes], context: Any) -> AsyncIterator[bytes]:
+async def stream_infer(service: Service, _: object, context: Any) -> AsyncIterator[bytes]:
     stream = _Stream(_metadata(service, context))
-    reading = asyncio.ensure_future(stream.read(service, messages))
+    stream.reading = asyncio.ensure_future(stream.read(service, context))
     try:
         while (response := await stream.outbox.get()) is not None:
             yield response.SerializeToString()
             stream.has_room.set()
     finally:
-        reading.cancel()
-        for request in list(stream.open):
-            request.abandon()
+        stream.end()

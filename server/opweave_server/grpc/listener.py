@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,19 +15,21 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from opweave_server.grpc.guard import Guard, abort
+from opweave_server.grpc.guard import Guard
 from opweave_server.grpc.infer import infer, stream_infer
 from opweave_server.grpc.methods import METHODS
+from opweave_server.grpc.unary import unary_handler
 from opweave_server.protocol.access import Tls
-from opweave_server.protocol.errors import BadRequest, TooLarge, as_refusal
+from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.lifetimes import Lifetimes
 from opweave_server.protocol.messages import POOL, Message, message_class
+from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.service import Service
 
 SERVICE_NAME = "inference.GRPCInferenceService"
 _WATCH_SECONDS = 0.2
 _MOST_MESSAGE_BYTES = 2**31 - 1
-# grpcio refuses a larger message without telling us. One that is only this far over the limit is ours to refuse.
+# grpcio refuses a larger message in its own words. One that is only this far over the limit is ours to refuse.
 _SLACK_BYTES = 16 << 20
 
 
@@ -74,6 +76,11 @@ class GrpcListener:
             # grpcio cancels calls at random once a thousand wait to be picked up. Our queues refuse with a reason.
             "grpc.server.max_pending_requests": 1 << 16,
             "grpc.server.max_pending_requests_hard_limit": 1 << 16,
+            # It also cancels those that wait for 30 s, and onnxruntime can hold the GIL that long for a large model.
+            "grpc.server_max_unrequested_time_in_server": 3600,
+            # Between the two, which are 8 and 16 kB by default, it refuses at random.
+            "grpc.max_metadata_size": MOST_HEADER_BYTES,
+            "grpc.absolute_max_metadata_size": MOST_HEADER_BYTES,
             "grpc.server_handshake_timeout_ms": _milliseconds(lifetimes.greeting),
             "grpc.max_connection_idle_ms": _milliseconds(lifetimes.idle),
             # A connection with an open call is never idle. Pings find out whether its client is still there.
@@ -83,8 +90,8 @@ class GrpcListener:
         guards = [Guard(service, keys)] if (keys := service.access.keys) else None
         with _threads_that_wait_their_turn():
             self._server = grpc.aio.server(interceptors=guards, options=list({**options, **settings.options}.items()))
-        handlers = {name: _unary(partial(_call, service, name)) for name in METHODS}
-        handlers["ModelInfer"] = _unary(partial(infer, service))
+        calls = {name: partial(_call, service, name) for name in METHODS} | {"ModelInfer": partial(infer, service)}
+        handlers = {name: unary_handler(service, lifetimes.idle, call) for name, call in calls.items()}
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(stream_infer, service))
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(cast(Any, _Health(service)), self._server)
@@ -131,21 +138,8 @@ def _milliseconds(seconds: float) -> int:
 
 
 async def _call(service: Service, name: str, data: bytes, _: Any) -> Message:
-    if len(data) > service.max_request_bytes:
-        raise service.count(TooLarge(service.max_request_bytes))
     try:
         request = message_class(f"{name}Request").FromString(data)
     except DecodeError:
         raise BadRequest(f"the request is not a valid {name}Request") from None
     return message_class(f"{name}Response")(**await METHODS[name](service, request))
-
-
-def _unary(call: Callable[[bytes, Any], Awaitable[Message]]) -> "grpc.RpcMethodHandler[Any, Any]":
-    async def handle(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> Any:
-        try:
-            return (await call(data, context)).SerializeToString()
-        except Exception as error:
-            refusal = as_refusal(error)
-        return await abort(context, refusal)
-
-    return grpc.unary_unary_rpc_method_handler(handle)

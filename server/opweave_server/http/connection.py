@@ -5,8 +5,6 @@ to the application. Replies leave in the order of the requests, whichever way ea
 """
 
 import asyncio
-import socket
-from contextlib import suppress
 from dataclasses import dataclass
 from http import HTTPStatus
 from time import perf_counter
@@ -17,12 +15,13 @@ from starlette.types import ASGIApp
 
 from opweave_server.http.asgi import call_app
 from opweave_server.http.body import BodyReader
-from opweave_server.http.head import MOST_HEADER_BYTES, Head, HeadersTooLarge, read_head
+from opweave_server.http.head import Head, HeadersTooLarge, read_head
 from opweave_server.http.infer import HttpRequest, Reply, error_reply, refusal_reply
 from opweave_server.http.polling import Poller
+from opweave_server.http.tls import close_without_goodbye, unsent_bytes
 from opweave_server.protocol.access import Keys, Role
 from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, TooLarge, Unavailable, as_refusal
-from opweave_server.protocol.request import Request
+from opweave_server.protocol.request import MOST_HEADER_BYTES, Request
 from opweave_server.service import Service
 
 MOST_BYTES_ARRIVING = 1 << 30
@@ -81,7 +80,8 @@ class HttpConnection(asyncio.Protocol):
         """What is owed, in order, under the request or task that will give it."""
         self._headless: set[object] = set()
         self._poller = Poller()
-        self._closing = self._deaf = self._lingering = self._writing_paused = self._reading_paused = False
+        self._closing = self._deaf = self._lingering = False
+        self._writing_paused = self._reading_paused = self._held_back = False
 
     # asyncio and uvicorn call these.
 
@@ -136,26 +136,20 @@ class HttpConnection(asyncio.Protocol):
     def shutdown(self) -> None:
         """Close as soon as nothing is owed or half received."""
         self._closing = True
-        if self._replies or (self._received and not self._deaf) or self._transport.is_closing():
-            return
-        unsent = self._transport.get_write_buffer_size()
-        self._transport.close()
-        if self._transport.get_extra_info("sslcontext") and not unsent:
-            # TLS now waits for the client's goodbye or the end of its bytes, and an idle client sends neither.
-            with suppress(OSError), self._transport.get_extra_info("socket").dup() as wire:
-                wire.shutdown(socket.SHUT_RD)
+        if not (self._replies or (self._received and not self._deaf) or self._transport.is_closing()):
+            close_without_goodbye(self._transport)
 
     # The watch calls these.
 
     def progress(self) -> Progress:
-        unsent = self._transport.get_write_buffer_size()
+        unsent = unsent_bytes(self._transport)
         return Progress(self._began, self._received * (not self._deaf), self._in_body, len(self._replies), unsent)
 
     def close_after_next_reply(self) -> None:
         self._closing = True
 
     def time_out(self) -> None:
-        if self._transport.get_write_buffer_size() or self._deaf:
+        if unsent_bytes(self._transport) or self._deaf:
             self._transport.abort()
         elif self._received:
             self._give_up(BadRequest("the request took too long to arrive"), 408)
@@ -237,7 +231,7 @@ class HttpConnection(asyncio.Protocol):
         return self.data_received(rest)
 
     def _call_app(self, head: Head, body: bytes) -> None:
-        state = {"began": self._began, "role": self._role}
+        state = {"began": self._began, "role": self._role, "client": self}
         task = asyncio.ensure_future(call_app(self._app, head.method.decode(), head.target, head.headers, body, state))
         self._replies[task] = None
         if head.method == b"HEAD":
@@ -313,6 +307,16 @@ class HttpConnection(asyncio.Protocol):
                 self._close()
         return self._regulate()
 
+    def hold_back(self, seconds: float) -> None:
+        if self._service and not self._held_back:
+            self._service.pauses.call_within(seconds, self._let_go)
+            self._held_back = True
+            self._regulate()
+
+    def _let_go(self) -> None:
+        self._held_back = False
+        self._regulate()
+
     def _write(self, head: bytes, body: bytes) -> None:
         if self._transport.is_closing():
             return
@@ -330,8 +334,8 @@ class HttpConnection(asyncio.Protocol):
             self._transport.close()
 
     def _regulate(self) -> None:
-        """Stop reading from a client that does not read its replies, or that has many requests under way."""
-        pause = self._writing_paused or len(self._replies) > _MOST_PIPELINED
+        """Stop reading from a client that does not read its replies, is held back, or has many requests under way."""
+        pause = self._writing_paused or self._held_back or len(self._replies) > _MOST_PIPELINED
         if pause != self._reading_paused and not self._transport.is_closing():
             self._reading_paused = pause
             (self._transport.pause_reading if pause else self._transport.resume_reading)()

@@ -8,8 +8,8 @@ import httptools
 
 from opweave_server.http.infer import Options
 from opweave_server.protocol.errors import BadRequest, shown
+from opweave_server.protocol.request import MOST_HEADER_BYTES
 
-MOST_HEADER_BYTES = 1 << 16
 _SCHEME_AND_HOST = re.compile(rb"^https?://[^/?]*", re.IGNORECASE)
 _INFER_URL = re.compile(rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?/infer(?:\?.*)?")
 # Decompression and CORS are the application's.

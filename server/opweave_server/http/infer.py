@@ -42,6 +42,9 @@ class Options(NamedTuple):
 class Client(Protocol):
     def answer(self, request: Request, reply: Reply) -> None: ...
 
+    def hold_back(self, seconds: float) -> None:
+        """Leave its next request unread for up to this long."""
+
 
 class HttpRequest(Request):
     def __init__(self, body: bytes | memoryview, options: Options, client: Client) -> None:
@@ -78,6 +81,8 @@ class HttpRequest(Request):
 
     def refuse(self, refusal: Refusal) -> None:
         self._client.answer(self, refusal_reply(refusal))
+        if refusal.pause_seconds:
+            self._client.hold_back(refusal.pause_seconds)
 
 
 def error_reply(status: int, message: str) -> Reply:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 
 from opweave_server.http.compression import inflate
-from opweave_server.http.infer import Reply
+from opweave_server.http.infer import Client, Reply
 from opweave_server.protocol.errors import BadRequest, Refusal
 from opweave_server.protocol.json_tensors import parse
 from opweave_server.protocol.request import Request as InferRequest
@@ -50,11 +50,15 @@ class Waiter:
 
     def __init__(self, request: Request) -> None:
         self._began: float = request.state.began
+        self._client: Client = request.state.client
         self._reply = asyncio.Future[Reply]()
 
     def answer(self, request: InferRequest, reply: Reply) -> None:
         if not self._reply.done():
             self._reply.set_result(reply)
+
+    def hold_back(self, seconds: float) -> None:
+        self._client.hold_back(seconds)
 
     async def infer(self, service: Service, name: str, version: str, request: InferRequest) -> Response:
         service.infer(name, version, request, self._began)

@@ -12,6 +12,8 @@ class Refusal(Exception):
     grpc_code: ClassVar[str] = "INTERNAL"
     outcome: ClassVar[str] = "error"
     retry_seconds: ClassVar[int | None] = None
+    pause_seconds = 0.0
+    """How long its client may be held back, because the model has more than that to do."""
 
     def within(self, context: str) -> "Refusal":
         refusal = type(self).__new__(type(self))

@@ -8,6 +8,8 @@ from opweave.graph.types import Array
 from opweave_server.protocol.errors import Refusal
 from opweave_server.protocol.signature import Signature, Wanted
 
+MOST_HEADER_BYTES = 1 << 16
+
 
 class Request:
     """A transport subclasses this with its own encoding, and with its way to reach the client.
@@ -26,6 +28,8 @@ class Request:
 
     # Filled in by the pipeline.
     decoded: float
+    taken = 0.0
+    """When it last left a queue to be worked on."""
     rows = 1
     length = 0
     """Its size on the axis that a batch is padded along."""

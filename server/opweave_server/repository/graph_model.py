@@ -59,14 +59,14 @@ def load_graph_model(order: Order, path: Path) -> Version:
     if model.report.variables:
         sequences = sequences or SequencePolicy(_IDLE_SECONDS_WITHOUT_CONFIG, required=False)
         sequences = replace(sequences, states=[*sequences.states, *model.report.variables])
-    workers, queue, text = order.resources.workers, policy.default_queue, None
+    workers, text = order.resources.workers, None
     stage: Stage = Batcher(subject.run, verdict.merger, policy, timed, workers)
     if images:
-        stage = Preparing(stage, partial(prepare_images, images), queue, workers)
+        stage = Preparing(stage, partial(prepare_images, images), policy, workers)
     if tokenize := text_config.tokenizing(config, inputs, _tokenizer_places(config, path)):
         pooling = text_config.pooling(config, signature.outputs)
         signature = TextSignature(**{f.name: getattr(signature, f.name) for f in fields(signature)}, pooling=pooling)
-        text = partial(Text, tokenize=tokenize, pooling=pooling, policy=queue, workers=workers)
+        text = partial(Text, tokenize=tokenize, pooling=pooling, policy=policy, workers=workers)
     version = assemble(order, signature, stage, str(verdict), max_batch_size, sequences, text)
     version.report = model.report
     version.config.platform = version.config.platform or _PLATFORMS.get(

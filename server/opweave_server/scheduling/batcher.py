@@ -131,8 +131,6 @@ class Batcher(Scheduler):
             self._seconds_per_byte = (last.ended - last.started) / _size(last.requests)
         for request in batch:
             request.on_abandon = None
-            if request.abandoned:
-                self.note_abandoned(request)
         # Models that were already waiting for a worker come first.
         self._workers.when_free(self.dispatch)
         self._deliver(executions)

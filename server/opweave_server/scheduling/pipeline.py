@@ -8,11 +8,14 @@ from typing import Protocol
 from opweave.graph.types import Array
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished
-from opweave_server.protocol.errors import Cancelled, Refusal, Unsupported, as_refusal
+from opweave_server.protocol.errors import Cancelled, Refusal, Unavailable, Unsupported, as_refusal
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
+from opweave_server.scheduling.patience import Patience
 
 Answers = Mapping[str, Array]
+_GIVING_UP = "the wait for this model has grown so long that clients are giving up"
+_MOST_PAUSE_SECONDS = 0.025
 
 
 class Sink(Protocol):
@@ -33,6 +36,8 @@ class Stage:
     outer: Sink
     depth = 0
     """How many requests wait in it."""
+    treats_all_alike = True
+    """Whether it makes no difference which requests are turned away."""
 
     def attach(self, pipeline: "Pipeline", outer: Sink) -> None:
         self.pipeline, self.outer = pipeline, outer
@@ -43,6 +48,12 @@ class Stage:
     def start(self, request: Request) -> None:
         """Take a request on. Raising refuses it."""
         raise NotImplementedError
+
+    def fail(self, request: Request, error: Exception) -> None:
+        self.outer.fail(request, error)
+
+    def shed(self, count: int, refusal: Refusal) -> None:
+        """Refuse up to so many of the requests that have waited longest."""
 
     def lose_state(self, is_lost: Callable[[int], bool]) -> None:
         """The process that served the sequences in some slots has died."""
@@ -76,9 +87,6 @@ class Layer(Stage):
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         self.outer.succeed(request, answers, started, computed)
 
-    def fail(self, request: Request, error: Exception) -> None:
-        self.outer.fail(request, error)
-
     async def close(self) -> None:
         await self.inner.close()
 
@@ -95,6 +103,8 @@ class Pipeline:
             self.stages.append(inner.inner)
         self._stage = stage
         self._idle: asyncio.Event | None = None
+        self._patience = Patience()
+        self._last_wait = 0.0
         stage.attach(self, self)
 
     def submit(self, request: Request) -> None:
@@ -102,11 +112,17 @@ class Pipeline:
         try:
             if self.signature.decoupled and not request.streams:
                 raise Unsupported(f"model '{self.signature.name}' is decoupled, so it only answers on a gRPC stream")
+            if self._patience.kept and not self._patience.has_room(self.queue_depth, perf_counter()):
+                raise Unavailable(_GIVING_UP)
             self._stage.admit(request)
             request.decode(self.signature)
             self.last_used = request.decoded = perf_counter()
             self._stage.start(request)
         except Exception as error:
+            if isinstance(error, Unavailable):
+                self._patience.last_refusal = request.arrived
+                # The queue must not run dry meanwhile.
+                error.pause_seconds = min(_MOST_PAUSE_SECONDS, self._last_wait / 2)
             self.fail(request, error)
 
     def hand_over(self, request: Request, other: "Pipeline") -> None:
@@ -136,6 +152,8 @@ class Pipeline:
             self.trace(Finished(request.id, request.headers, moments))
         request.send(reply)
         self.stats.record_success(request.rows, moments)
+        self._patience.answers += 1
+        self._last_wait = started - request.decoded
         return self.release()
 
     def fail(self, request: Request, error: Exception) -> None:
@@ -146,6 +164,14 @@ class Pipeline:
             self.trace(Finished(request.id, request.headers, moments, refusal.outcome, str(refusal)))
         request.refuse(refusal)
         self.release()
+        if request.abandoned and request.taken - request.arrived > moments[1] - request.taken:
+            self._note_loss(moments[1])
+
+    def _note_loss(self, now: float) -> None:
+        if all(stage.treats_all_alike for stage in self.stages) and self._patience.note_loss(self.queue_depth, now):
+            # The oldest requests are the next to be given up, and they are in the innermost queue.
+            for stage in reversed(self.stages):
+                stage.shed(max(0, self.queue_depth - self._patience.kept), Unavailable(_GIVING_UP))
 
     def release(self) -> None:
         self.in_flight -= 1

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from itertools import islice
+from itertools import chain, islice
+from time import perf_counter
 
 from opweave_server.protocol.errors import Unavailable
 from opweave_server.protocol.request import Request
@@ -58,7 +59,13 @@ class Queue:
                 room -= group[0].rows
                 batch.append(group.popleft())
         self._account_for(batch)
+        now = perf_counter()
+        for request in batch:
+            request.taken = now
         return batch
+
+    def oldest(self, count: int) -> list[Request]:
+        return sorted(chain(*self._groups.values()), key=lambda request: request.arrived)[:count]
 
     def _add_similar_lengths(self, batch: list[Request], group: deque[Request], most_rows: int, most: int) -> None:
         """Add requests, nearest length first, while the padding that each brings costs less than its own run would."""

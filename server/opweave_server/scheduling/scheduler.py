@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 
-from opweave_server.protocol.errors import BadRequest, Cancelled, Unavailable, shown
+from opweave_server.protocol.errors import BadRequest, Cancelled, Refusal, Unavailable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.pipeline import Stage
@@ -20,10 +20,6 @@ from opweave_server.scheduling.queue import Queue
 # Requests past their timeout may be kept, behind the others of their level and ahead of the next.
 _BEHIND = 0.5
 _LONGEST_TIMEOUT_MICROSECONDS = 1 << 50
-# A queue that outlasts its clients' patience would only ever start work that nobody waits to see finished. So each
-# client that gives up after this long takes a place off the queue, and so many requests that start win one back.
-_TIRED_SECONDS = 1
-_STARTS_FOR_A_PLACE = 50
 
 
 class Scheduler(Stage):
@@ -43,7 +39,7 @@ class Scheduler(Stage):
         """In this turn of the event loop."""
         self._came_alone = False
         """Whether the last request had its turn to itself, so that the next is unlikely to find company."""
-        self._places_lost = 0.0
+        self.treats_all_alike = not policy.priority_levels
 
     def classify(self, request: Request) -> None:
         raise NotImplementedError
@@ -59,8 +55,10 @@ class Scheduler(Stage):
         # With priorities, the queue is only known once the request is decoded.
         if not self._policy.priority_levels:
             self._usual.check_room(request)
-            if self._places_lost and self.depth >= max(1, self._usual.policy.most_requests - self._places_lost):
-                raise Unavailable(f"{self.depth} requests are waiting, and clients are giving up on that wait")
+
+    def shed(self, count: int, refusal: Refusal) -> None:
+        for request in self._usual.oldest(count):
+            self._withdraw(request, refusal)
 
     def run_at_once(self, request: Request) -> bool:
         """Answer a request here and now, if that is quicker than queueing it."""
@@ -102,8 +100,6 @@ class Scheduler(Stage):
     def _take_batch(self, room: int) -> list[Request]:
         batch = self._next_batch(room)
         self.depth -= len(batch)
-        if self._places_lost:
-            self._places_lost = max(0, self._places_lost - len(batch) / _STARTS_FOR_A_PLACE) if self.depth else 0
         for request in batch if self._timeouts else ():
             self._cancel_timeout(request)
         return batch
@@ -142,7 +138,9 @@ class Scheduler(Stage):
         queue.push(request)
         asked = min(asked, _LONGEST_TIMEOUT_MICROSECONDS) if queue.policy.takes_request_timeout else 0
         if timeout := min(filter(None, [queue.policy.timeout, asked / 1e6]), default=0):
-            self._timeouts[request] = asyncio.get_running_loop().call_later(timeout, self._expire, request, level)
+            # Its wait in an earlier queue counts too.
+            left = timeout - max(0, request.taken - request.decoded)
+            self._timeouts[request] = asyncio.get_running_loop().call_later(left, self._expire, request, level)
 
     def _queue_at(self, level: float) -> Queue:
         if level not in self._queues:
@@ -157,19 +155,14 @@ class Scheduler(Stage):
         self._queues[level].remove(request)
         return self._queue_at(level + _BEHIND).push(request)
 
-    def note_abandoned(self, request: Request) -> None:
-        if perf_counter() - request.arrived > _TIRED_SECONDS:
-            self._places_lost = min(self._places_lost + 1, self._usual.policy.most_requests)
-
     def _drop(self, request: Request) -> None:
-        self.note_abandoned(request)
         self._withdraw(request, Cancelled("the client has gone"))
 
     def _withdraw(self, request: Request, error: Exception) -> None:
         if any(queue.remove(request) for queue in self._queues.values()):
             self._cancel_timeout(request)
             self.depth -= 1
-            self.outer.fail(request, error)
+            self.fail(request, error)
 
     def _cancel_timeout(self, request: Request) -> None:
         if timer := self._timeouts.pop(request, None):

@@ -53,6 +53,8 @@ class _Sequence:
 
 
 class Sequences(Layer):
+    treats_all_alike = False
+
     def __init__(self, inner: Stage, policy: SequencePolicy) -> None:
         super().__init__(inner)
         self.predecessors: list[Sequences] = []

@@ -16,7 +16,7 @@ from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Port, Signature, Wanted
 from opweave_server.scheduling.pipeline import Answers, Layer, Stage
-from opweave_server.scheduling.policy import QueuePolicy
+from opweave_server.scheduling.policy import Policy
 from opweave_server.scheduling.preparing import Preparing
 from opweave_server.scheduling.workers import Workers
 
@@ -131,7 +131,7 @@ class TextSignature(Signature):
 
 class Text(Preparing):
     def __init__(
-        self, inner: Stage, tokenize: Tokenizing, pooling: Pooling | None, policy: QueuePolicy, workers: Workers
+        self, inner: Stage, tokenize: Tokenizing, pooling: Pooling | None, policy: Policy, workers: Workers
     ) -> None:
         super().__init__(inner, tokenize, policy, workers)
         self._pooling = pooling
@@ -158,8 +158,8 @@ class Text(Preparing):
 
         def finish(outcome: Answers | Exception) -> None:
             if isinstance(outcome, Exception):
-                return self.outer.fail(request, outcome)
-            return self.outer.succeed(request, outcome, started, computed)
+                return self.fail(request, outcome)
+            return self.succeed(request, outcome, started, computed)
 
         return self._workers.run(partial(self._pooled, answers or {}, request.inputs), finish)
 

@@ -47,6 +47,11 @@ class Workers:
     def when_free(self, callback: Callable[[], None]) -> None:
         self._waiting[callback] = None
 
+    def give_way(self, callback: Callable[[], None]) -> None:
+        """Put it behind all others that wait."""
+        self._waiting.pop(callback, None)
+        self.when_free(callback)
+
     def run(self, work: Callable[[], Result], done: Callable[[Result], None], wants_help: bool = False) -> None:
         """Call `work`, which must not raise, in a thread, and then `done` on the event loop.
 
