@@ -65,6 +65,16 @@ def test_everything_imports_from_bytecode(inside):
     assert [line for line in loaded if ".pyc" not in line] == []
 
 
+def test_text_changes_its_case(inside):
+    graph = 'g (string[n] s) => (string[n] y) { y = StringNormalizer<case_change_action = "LOWER">(s) }'
+    script = f"""
+import numpy, opweave, pathlib
+(file := pathlib.Path("/tmp/m.onnxtxt")).write_text('<ir_version: 10, opset_import: ["": 21]> {graph}')
+print(ascii(opweave.load(file).run({{"s": numpy.array(["\\xc9T\\xc9"], object)}})["y"][0]))
+"""
+    assert run(*inside, "python", "-c", script) == ascii("été") + "\n"
+
+
 @pytest.mark.parametrize("way", ["default", "tritonserver as an argument", "tritonserver as the command"])
 def test_it_answers_and_stops(inside, config, monkeypatch, way):
     triton = ["tritonserver", "--model-repository=/models"]
