@@ -187,7 +187,10 @@ def test_a_grpc_call_without_a_whole_message_is_ended_and_counted(strict):
         ended.wait(60)
         yield b""
 
-    before, ended = strict.metric("opweave_unrouted_requests_total"), threading.Event()
+    def counts():
+        return np.array([strict.metric("opweave_unrouted_requests_total", outcome=o) for o in ("invalid", "cancelled")])
+
+    before, ended = counts(), threading.Event()
     with grpc.insecure_channel(strict.addresses["grpc"]) as channel:
         for messages, cause in (iter(()), "ended before its message"), (silence(), "too long to arrive"):
             with pytest.raises(grpc.RpcError, match=cause):
@@ -196,7 +199,7 @@ def test_a_grpc_call_without_a_whole_message_is_ended_and_counted(strict):
         for compression in grpc.Compression.NoCompression, grpc.Compression.Gzip:
             with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
                 channel.unary_unary(INFER)(bytes(30_000_000), compression=compression)
-    wait_for(lambda: strict.metric("opweave_unrouted_requests_total") == before + 4)
+    wait_for(lambda: list(counts() - before) == [1, 3])
 
 
 def test_grpc_metadata_has_the_limit_of_http_headers(strict):

@@ -109,6 +109,16 @@ def test_a_queue_has_all_its_places_again_after_the_overload(world):
     assert world.offer(pipeline, 1000, 1e6, lambda _: 600) == {"good": 1000}
 
 
+def test_bursts_after_a_spike_soon_fit_again(world):
+    pipeline, good = world.pipeline(), []
+    world.offer(pipeline, 600, 10 * CAPACITY, lambda _: 0.2)
+    for _ in range(6):
+        world.now += 1
+        good.append(world.offer(pipeline, 20, 1e6, lambda _: 600)["good"])
+    assert good[0] < 20
+    assert good[-2:] == [20, 20]
+
+
 def test_a_few_impatient_clients_cost_the_others_nothing(world):
     outcomes = world.offer(world.pipeline(), 1000, 2 * CAPACITY, lambda number: 600 if number % 10 else number / 40)
     assert outcomes.keys() == {"good", "the client has gone"}

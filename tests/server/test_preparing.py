@@ -36,12 +36,33 @@ def serve(*orders):
     asyncio.run(submit_all())
 
 
-def test_it_runs_at_most_a_batch_ahead_of_the_model():
+def slowly(inputs):
+    time.sleep(0.01)
+    return dict(inputs)
+
+
+def test_dear_work_stays_close_to_the_model():
     events, requests = [], list(map(Asked, range(100)))
-    pipeline = model(Workers(1), events, most_rows=4)
+    pipeline = model(Workers(1), events, slowly, most_rows=4)
     serve(*((pipeline, request) for request in requests))
     assert [request.reply for request in requests] == list(range(100))
-    assert all(events.index(("run", number)) < events.index(("prepare", number + 5)) for number in range(95))
+    assert all(events.index(("run", number)) < events.index(("prepare", number + 27)) for number in range(73))
+
+
+def test_requests_that_need_no_work_do_not_hold_up_those_that_do():
+    async def submit_all():
+        for request in map(Asked, range(50)):
+            pipeline.in_flight += 1
+            request.decode(SIGNATURE)
+            request.decoded = request.arrived
+            pipeline.stages[-1].start(request)
+        pipeline.submit(Asked(-1))
+        await pipeline.drain()
+
+    events = []
+    pipeline = model(Workers(1), events, most_rows=4)
+    asyncio.run(submit_all())
+    assert events.index(("prepare", -1)) < events.index(("run", 5))
 
 
 def test_a_flood_of_faulty_pictures_starves_no_other_model():

@@ -12,19 +12,20 @@ from typing import Any, TypeAlias
 import grpc
 
 from opweave_server.grpc.guard import abort
-from opweave_server.protocol.errors import BadRequest, Refusal, TooLarge, as_refusal
+from opweave_server.protocol.errors import BadRequest, Cancelled, Refusal, TooLarge, as_refusal
 from opweave_server.protocol.messages import Message
 from opweave_server.service import Service
 
 Call: TypeAlias = Callable[[bytes, Any], Awaitable[Message | Refusal]]
-_NO_MESSAGE = "the call ended before its message"
+_NO_MESSAGE, _TOO_SLOW = "the call ended before its message", "the request took too long to arrive"
 
 
 def unary_handler(service: Service, seconds: float, call: Call) -> "grpc.RpcMethodHandler[Any, Any]":
     """A message has `seconds` to arrive."""
-    loop, ending = asyncio.get_running_loop(), set[asyncio.Task[None]]()
+    loop, late, ending = asyncio.get_running_loop(), set[Any](), set[asyncio.Task[None]]()
 
     def time_out(context: Any) -> None:
+        late.add(context)
         ending.add(task := loop.create_task(_end_from_outside(context)))
         task.add_done_callback(ending.discard)
 
@@ -36,7 +37,9 @@ def unary_handler(service: Service, seconds: float, call: Call) -> "grpc.RpcMeth
         finally:
             timer.cancel()
             if not isinstance(data, bytes):
-                service.count(BadRequest(_NO_MESSAGE))
+                # grpcio does not tell a client that left from one that sent nothing, or far too much.
+                service.count(BadRequest(_TOO_SLOW) if context in late else Cancelled(_NO_MESSAGE))
+            late.discard(context)
         if not isinstance(data, bytes):
             return await abort(context, BadRequest(_NO_MESSAGE))
         try:
@@ -55,4 +58,4 @@ def unary_handler(service: Service, seconds: float, call: Call) -> "grpc.RpcMeth
 
 async def _end_from_outside(context: Any) -> None:
     with suppress(grpc.aio.AbortError):
-        await abort(context, BadRequest("the request took too long to arrive"))
+        await abort(context, BadRequest(_TOO_SLOW))

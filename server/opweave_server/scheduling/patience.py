@@ -15,6 +15,9 @@ _ANSWERS_FOR_A_LOSS, _ANSWERS_FOR_A_LOSS_WHILE_REFUSING = 1, 20
 _SHARE_KEPT = 0.25
 _GROWTH_SECONDS = 30
 """In each such time, the queue gains as many places as it kept."""
+_DOUBLING_SECONDS = 1
+"""A queue that runs dry is too short. It then doubles, at most this often."""
+_MOST_KEPT = 1 << 30
 _CALM_SECONDS = 5
 """This long after the last refusal, it has all of its places again."""
 
@@ -25,9 +28,9 @@ class Patience:
         self.last_refusal = -math.inf
         """The caller keeps these two up to date."""
         self.kept = 0
-        """The places left by the last cut, or 0 if none holds."""
+        """The places left by the last cut or doubling, or 0 if no cut holds."""
         self._losses = self._signs = 0
-        self._last_sign = self._cut = -math.inf
+        self._last_sign = self._resized = -math.inf
 
     def note_loss(self, depth: int, now: float) -> bool:
         """Returns whether the queue must now shrink to `kept`."""
@@ -40,10 +43,13 @@ class Patience:
         if self._signs < _SIGNS or not (refusing or depth >= _LEAST_DEPTH):
             return False
         self.answers = self._losses = self._signs = 0
-        self.kept, self._cut, self.last_refusal = max(1, int(depth * _SHARE_KEPT)), now, now
+        self.kept, self._resized, self.last_refusal = max(1, int(depth * _SHARE_KEPT)), now, now
         return True
 
     def has_room(self, depth: int, now: float) -> bool:
         if now - self.last_refusal >= _CALM_SECONDS:
             self.kept = 0
-        return not self.kept or depth + 1 <= self.kept * (1 + (now - self._cut) / _GROWTH_SECONDS)
+        places = self.kept and self.kept * (1 + (now - self._resized) / _GROWTH_SECONDS)
+        if not depth and now - self._resized >= _DOUBLING_SECONDS:
+            self.kept, self._resized = min(int(2 * places), _MOST_KEPT), now
+        return not self.kept or depth + 1 <= places

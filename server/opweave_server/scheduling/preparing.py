@@ -20,16 +20,20 @@ Prepare = Callable[[Answers], dict[str, Array]]
 
 # It keeps a worker for several requests in a row, since they could never share a batch otherwise.
 _TURN_SECONDS = 0.03
+# Work that is further ahead of the model is likely lost on a client that gives up. Cheap work never gets so far.
+_MOST_SECONDS_AHEAD = 0.25
 
 
 class Preparing(Scheduler, Layer):
-    """Requests wait here by the model's priorities and timeouts, until the model lacks a full batch for each worker."""
+    """Requests wait here as they do for the model, by its priorities and timeouts."""
 
     def __init__(self, inner: Stage, prepare: Prepare, policy: Policy, workers: Workers) -> None:
         Layer.__init__(self, inner)
         Scheduler.__init__(self, replace(policy, delay=0, preferred_rows=()), Cost())
         self._prepare, self._workers = prepare, workers
-        self._lead = policy.most_rows * workers.budget
+        self._full_batches = policy.most_rows * workers.budget
+        self._ahead: dict[Request, float] = {}
+        """The seconds spent on each request that has gone on to the model."""
         self._running, self._turn_seconds, self._held = 0, 0.0, False
 
     def admit(self, request: Request) -> None:
@@ -46,7 +50,9 @@ class Preparing(Scheduler, Layer):
         """Each is prepared alone."""
 
     def room(self) -> int:
-        self._held = self.pipeline.stages[-1].depth >= self._lead
+        if not self.pipeline.stages[-1].depth:
+            self._ahead.clear()
+        self._held = len(self._ahead) >= self._full_batches and sum(self._ahead.values()) > _MOST_SECONDS_AHEAD
         return 0 if self._held else self._workers.room(self._running > 0, self.dispatch)
 
     def launch(self, batch: list[Request]) -> None:
@@ -57,13 +63,14 @@ class Preparing(Scheduler, Layer):
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         super().succeed(request, answers, started, computed)
-        self._look_again()
+        self._forget(request)
 
     def fail(self, request: Request, error: Exception) -> None:
         super().fail(request, error)
-        self._look_again()
+        self._forget(request)
 
-    def _look_again(self) -> None:
+    def _forget(self, request: Request) -> None:
+        self._ahead.pop(request, None)
         if self._held:
             self._held = False
             asyncio.get_running_loop().call_soon(self.dispatch)
@@ -76,7 +83,7 @@ class Preparing(Scheduler, Layer):
 
     def _finish(self, request: Request, outcome: dict[str, Array] | Exception) -> None:
         self._running -= 1
-        self._turn_seconds += perf_counter() - request.taken
+        self._turn_seconds += (seconds := perf_counter() - request.taken)
         if self._turn_seconds > _TURN_SECONDS:
             self._turn_seconds = 0
             self._workers.give_way(self.dispatch)
@@ -85,4 +92,5 @@ class Preparing(Scheduler, Layer):
         if isinstance(outcome, Exception):
             return self.fail(request, outcome)
         request.inputs, request.size = outcome, sum(array.nbytes for array in outcome.values())
+        self._ahead[request] = seconds
         return Layer.start(self, request)
