@@ -11,6 +11,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import Executor, ProcessPoolExecutor
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +22,7 @@ import opweave
 from benchmarks.clients import GrpcClient, HttpClient, server_on_its_own_core
 from opweave_server.repository.memory import resident_bytes
 from tests.support.models import save_text
-from tests.support.server import Server
+from tests.support.server import Server, read_reply
 
 FACTOR, CAPACITY_SECONDS, WIDTH = 10, 10, 256
 UNHURRIED = 60
@@ -43,8 +45,20 @@ def write_model(file: Path, milliseconds: float) -> None:
     write(round(20 * milliseconds / 1000 / min(times)))
 
 
-async def measure(server: Server, transport: str, seconds: int, patience: float) -> None:
-    client, prober = (HttpClient if transport == "http" else GrpcClient)(server), HttpClient(server)
+def watch(address: str, pid: int, seconds: int) -> tuple[float, list[float]]:
+    """The slowest health check, and RSS in MB. In a process of its own, so that busy clients do not delay it."""
+    connection, end, slowest, sizes = HTTPConnection(address), time.perf_counter() + seconds, 0.0, []
+    while (began := time.perf_counter()) < end:
+        connection.request("GET", "/v2/health/ready")
+        assert read_reply(connection).status == 200
+        slowest = max(slowest, time.perf_counter() - began)
+        sizes.append(resident_bytes(pid) / 1e6)
+        time.sleep(0.05)
+    return slowest, sizes
+
+
+async def measure(server: Server, prober: Executor, transport: str, seconds: int, patience: float) -> None:
+    client = (HttpClient if transport == "http" else GrpcClient)(server)
     taken: defaultdict[str, list[float]] = defaultdict(list)
 
     async def ask(number: int, end: float, patience: float) -> None:
@@ -59,39 +73,35 @@ async def measure(server: Server, transport: str, seconds: int, patience: float)
         while time.perf_counter() < end:
             await ask(1, end, UNHURRIED)
 
-    async def watch(end: float) -> None:
-        while (began := time.perf_counter()) < end:
-            assert (await prober.call("GET", "/v2/health/ready", b"", UNHURRIED))[0] == 200
-            taken["health"].append(time.perf_counter() - began)
-            taken["rss"].append(resident_bytes(server.process.pid) / 1e6)
-            await asyncio.sleep(0.05)
-
     async def capacity() -> float:
         await asyncio.gather(*(keep_asking(time.perf_counter() + CAPACITY_SECONDS) for _ in range(4)))
         return len(taken.pop("good")) / CAPACITY_SECONDS
 
     before, start = await capacity(), time.perf_counter()
+    watched, cpu = prober.submit(watch, server.addresses["http"], server.process.pid, seconds), time.process_time()
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(watch(start + seconds))
         for number in range(round(FACTOR * before * seconds)):
             await asyncio.sleep(start + number / (FACTOR * before) - time.perf_counter())
             tasks.create_task(ask(number, start + seconds, patience))
-    good, thirds = len(taken.pop("good")) / seconds, [max(part) for part in np.array_split(taken["rss"], 3)]
+    (slowest, sizes), busy = watched.result(), (time.process_time() - cpu) / seconds
+    good, thirds = len(taken.pop("good")) / seconds, [max(part) for part in np.array_split(sizes, 3)]
     counts = ", ".join(f"{len(taken[kind])} {kind}" for kind in ("refused", "given up", "wrong"))
     refusal = np.percentile(taken["refused"] or [np.nan], [50, 99]) * 1000
     after = await capacity()
     ratio = 2 * good / (before + after)
     print(f"{transport}: capacity {before:.1f}/s before, {after:.1f}/s after; good answers {good:.1f}/s, {ratio:.2f}x")
     print(f"  {counts}; a refusal takes {refusal[0]:.0f} ms at p50 and {refusal[1]:.0f} ms at p99")
-    print(f"  the slowest health check takes {max(taken['health']) * 1000:.1f} ms")
+    print(f"  the slowest health check takes {slowest * 1000:.1f} ms; the clients use {busy:.0%} of their core")
     print("  peak RSS in each third: " + ", ".join(f"{peak:.0f} MB" for peak in thirds))
 
 
 def main(transport: str = "http", milliseconds: str = "10", seconds: str = "60", patience: str = "10") -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder, "m.onnx"), float(milliseconds))
-        with server_on_its_own_core(folder) as server:
-            uvloop.run(measure(server, transport, int(seconds), float(patience)))
+        with server_on_its_own_core(folder) as server, ProcessPoolExecutor(1) as prober:
+            # It must fork before grpcio starts its threads.
+            prober.submit(int).result()
+            uvloop.run(measure(server, prober, transport, int(seconds), float(patience)))
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -128,6 +129,20 @@ def test_a_few_impatient_clients_cost_the_others_nothing(world):
 def test_a_model_with_priorities_keeps_its_queue(world):
     pipeline = world.pipeline(policy=Policy(priority_levels=2, default_level=1))
     assert world.offer(pipeline, 2000, 10 * CAPACITY, lambda _: 1).keys() == {"good", "the client has gone"}
+
+
+def test_many_pauses_end_over_several_turns():
+    async def pause():
+        pauses, ended, seen = Pauses(), [], set()
+        for number in range(1000):
+            pauses.call_within(0.001, partial(ended.append, number))
+        while len(ended) < 1000:
+            seen.add(len(ended))
+            await asyncio.sleep(0)
+        assert ended == list(range(1000))
+        assert len(seen) > 10
+
+    asyncio.run(pause())
 
 
 def test_pauses_end_together_with_the_shortest():

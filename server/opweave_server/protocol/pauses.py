@@ -8,6 +8,9 @@ import asyncio
 import math
 from collections.abc import Callable
 
+# So that health checks get their turns while a whole queue is being refused.
+_MOST_IN_A_TURN = 32
+
 
 class Pauses:
     def __init__(self) -> None:
@@ -24,6 +27,10 @@ class Pauses:
             self._timer, self._end = loop.call_later(seconds, self._resume), end
 
     def _resume(self) -> None:
-        paused, self._paused, self._timer, self._end = self._paused, [], None, math.inf
+        paused, self._paused = self._paused[:_MOST_IN_A_TURN], self._paused[_MOST_IN_A_TURN:]
+        if self._paused:
+            self._timer = asyncio.get_running_loop().call_later(0.001, self._resume)
+        else:
+            self._timer, self._end = None, math.inf
         for resume in paused:
             resume()

@@ -169,9 +169,11 @@ class Pipeline:
 
     def _note_loss(self, now: float) -> None:
         if all(stage.treats_all_alike for stage in self.stages) and self._patience.note_loss(self.queue_depth, now):
+            refusal = Unavailable(_GIVING_UP)
+            refusal.pause_seconds = _MOST_PAUSE_SECONDS
             # The oldest requests are the next to be given up, and they are in the innermost queue.
             for stage in reversed(self.stages):
-                stage.shed(max(0, self.queue_depth - self._patience.kept), Unavailable(_GIVING_UP))
+                stage.shed(max(0, self.queue_depth - self._patience.kept), refusal)
 
     def release(self) -> None:
         self.in_flight -= 1
