@@ -19,15 +19,15 @@ import numpy as np
 import uvloop
 
 from opweave.runtime.session import Settings
+from opweave_server.backends.version import Resources
 from opweave_server.observe.traces import Tracer
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.repository.control import Control, ControlSettings
 from opweave_server.repository.repository import Repository
 from opweave_server.repository.sources import Sources
-from opweave_server.repository.version import Resources
-from opweave_server.scheduling.relay import Relay
-from opweave_server.scheduling.workers import Workers
+from opweave_server.scheduling.internal_request import Relay
+from opweave_server.workers.pool import Workers
 
 CLIENTS, SECONDS, ROUNDS, LARGE = 32, 2, 3, 256
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from opweave.kernels.detection import suppress_in_c, suppress_in_numpy
+from opweave.kernels.detection.nms import suppress_in_c, suppress_in_numpy
 from opweave.runtime.session import Session, Settings, Source
 from tests.support.models import parse
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import opweave
-from opweave.kernels import chains
+from opweave.kernels.sequential import recurrent
 from tests.support.models import floats
 from tests.support.paddle_models import op, save
 
@@ -44,9 +44,9 @@ def main() -> None:
             few, many = (seconds(partial(model.run, each)) / len(each["x"]) * 1e9 for each in feeds)
             print(f"{described['type']:20}{length or 'all':>16}{few:10.0f}{many:10.0f}{many / few:8.2f}")
     x, offsets, width = floats(200, WIDTH), np.array([0, 120, 200]), WIDTH // 3
-    gru = x, offsets, floats(width, 2 * width), floats(width, width), floats(2, width), chains.GruForm(1, 2)
+    gru = x, offsets, floats(width, 2 * width), floats(width, width), floats(2, width), recurrent.GruForm(1, 2)
     for name, arguments in ("gru", gru), ("viterbi", (x, offsets, WEIGHTS["moves"])):
-        ours, twin = (seconds(partial(getattr(chains, f"{name}_in_{way}"), *arguments)) for way in ("c", "numpy"))
+        ours, twin = (seconds(partial(getattr(recurrent, f"{name}_in_{way}"), *arguments)) for way in ("c", "numpy"))
         print(f"{name}, 200 tokens in 2 sequences: NumPy / C = {twin / ours:.1f}")
 
 

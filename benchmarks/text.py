@@ -20,12 +20,12 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from opweave import Model, load
+from opweave.batching.merging import Tensors
 from opweave.runtime.session import Settings
+from opweave_server.backends.engine.batching_check import Examined, examine
+from opweave_server.config.pbtxt import read_config
 from opweave_server.protocol.request import Request
-from opweave_server.repository.config import read_config
-from opweave_server.repository.examining import Examined, examine
 from opweave_server.scheduling.cost import Cost, measure
-from opweave_server.scheduling.merging import Tensors
 from opweave_server.scheduling.policy import DEFAULT_MAX_BATCH_SIZE, QueuePolicy
 from opweave_server.scheduling.queue import Queue
 

@@ -10,11 +10,11 @@ from google.protobuf import json_format
 
 from fuzz.samples import Sample, clean_refusals
 from opweave.runtime.session import CPU, Settings
-from opweave_server.repository import image_config, policies, ports
-from opweave_server.repository.audit import audit
-from opweave_server.repository.config import Config, parse_config, read_config
-from opweave_server.repository.examining import examine
-from opweave_server.repository.samples import read_samples
+from opweave_server.backends.engine.batching_check import examine
+from opweave_server.backends.samples import read_samples
+from opweave_server.config import image_config, policies, ports
+from opweave_server.config.audit import audit
+from opweave_server.config.pbtxt import Config, parse_config, read_config
 from tests.support.models import save_text
 from tests.support.server import parameters
 

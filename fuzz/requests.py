@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError
 
 from fuzz.samples import Sample
 from opweave.graph.types import Quantization
-from opweave_server.http.compression import inflate
 from opweave_server.protocol import grpc_codec, http_codec, v1_codec
 from opweave_server.protocol.binary import write_binary
 from opweave_server.protocol.datatypes import dtype_of
@@ -21,6 +20,7 @@ from opweave_server.protocol.messages import message_class
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.protocol.signature import Port, Signature
+from opweave_server.transport.http.compression import inflate
 
 _DATATYPES = ("BOOL", "UINT8", "INT8", "INT64", "UINT64", "FP16", "BF16", "FP32", "FP64", "BYTES")
 _Message = message_class("ModelInferRequest")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from opweave.graph.registry import all_ops
+from opweave.builder.registry import all_ops
 
 PLACES = {"onnxruntime": "onnxruntime", "c": "C", "numpy": "NumPy", "refused": "Refused"}
 INTRODUCTION = """# Ops

@@ -9,13 +9,14 @@ from opweave.formats.acuity.expressions import MOST_UNSET_ENTRIES
 from opweave.formats.acuity.tokens import MOST_EXPANDED_TOKENS
 from opweave.formats.tflite.metadata import MOST_LABEL_BYTES
 from opweave.graph import limits
-from opweave.kernels import frames, regions, single_shot
+from opweave.kernels.detection import regions, single_shot
+from opweave.kernels.images import frames
 from opweave.kernels.limits import MOST_ELEMENTS
+from opweave_server.backends.samples import MOST_SAMPLE_BYTES
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES
 from opweave_server.protocol import signature
 from opweave_server.protocol.request import MOST_HEADER_BYTES
-from opweave_server.repository.samples import MOST_SAMPLE_BYTES
-from opweave_server.scheduling import images, text
+from opweave_server.tasks import pictures, text
 from tests.support.server import ROOT
 
 
@@ -32,8 +33,8 @@ ENFORCED = {
     "Product of a shape's sizes": signature._MOST_ELEMENTS,
     "Texts in a request": text.MOST_TEXTS,
     "Bytes of text": text.MOST_TEXT_BYTES,
-    "Pixels of a picture": images.MOST_PICTURE_PIXELS,
-    "Bytes of a request's images": images.MOST_RESULT_BYTES,
+    "Pixels of a picture": pictures.MOST_PICTURE_PIXELS,
+    "Bytes of a request's images": pictures.MOST_RESULT_BYTES,
     "Elements of a fill": MOST_ELEMENTS,
     "Items in a tensor list": MOST_ITEMS,
     "Detections": single_shot.MOST_DETECTIONS,

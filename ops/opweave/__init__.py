@@ -5,10 +5,10 @@ import os
 # onnxruntime reads this once, as it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+from opweave.builder.op import multi_op, op
+from opweave.builder.registry import Dialect, like, tensor
 from opweave.errors import Error, InputError, ModelError
 from opweave.graph.ir import Value
-from opweave.graph.op import multi_op, op
-from opweave.graph.registry import Dialect, like, tensor
 from opweave.graph.types import Array, TensorSpec
 from opweave.loading import load
 from opweave.model import Model

@@ -11,7 +11,7 @@ from opweave.graph.ir import Node, Value
 from opweave.graph.protos import model_proto
 from opweave.graph.types import Array, TensorSpec
 from opweave.loading.lowering import Lowered, read_and_lower
-from opweave.passes.optimize import Target
+from opweave.rewrites.optimize import Target
 
 # Protobuf's limit is 2 GiB, which leaves room for the graph.
 _MOST_INLINE_BYTES = 1_900_000_000

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opweave.analysis.traits import Traits
+from opweave.builder.registry import Runs
 from opweave.errors import InputError, ModelError
-from opweave.graph.registry import Runs
 from opweave.graph.types import Array, TensorSpec, format_dtype, format_shape
-from opweave.passes.traits import Traits
 from opweave.runtime.session import Run
 
 

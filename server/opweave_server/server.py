@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from opweave import Error
-from opweave_server.grpc.listener import GrpcListener, GrpcSettings
-from opweave_server.http.app import create_app, metrics_app
-from opweave_server.http.listener import HttpListener
+from opweave_server.api.service import Service
 from opweave_server.observe.logs import log
 from opweave_server.observe.metrics import Metrics
 from opweave_server.observe.nv_metrics import NvMetrics, OptIn
 from opweave_server.protocol.access import Tls
-from opweave_server.protocol.lifetimes import Lifetimes
-from opweave_server.service import Service
+from opweave_server.transport.grpc.listener import GrpcListener, GrpcSettings
+from opweave_server.transport.http.app import create_app, metrics_app
+from opweave_server.transport.http.listener import HttpListener
+from opweave_server.transport.timeouts import Lifetimes
 
 # How long gRPC gets to send the replies that are ready, once no work is left. Idle streams never end by themselves.
 _LAST_REPLIES_SECONDS = 5

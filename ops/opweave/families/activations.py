@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from opweave.builder.op import op
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 
 def capped_relu(x: Value, cap: float) -> Value:

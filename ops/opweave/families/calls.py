@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.registry import Kernel, Runs
 from opweave.graph.ir import Value
-from opweave.graph.registry import Kernel, Runs
 from opweave.graph.types import Dim
 
 

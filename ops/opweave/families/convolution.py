@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from opweave.builder.op import op
+from opweave.builder.quantization import accumulator_bias, dequantize
 from opweave.families import sizes
 from opweave.families.shapes import slice_axes
 from opweave.families.sizes import Size
 from opweave.families.window import Window, pad_spatial
 from opweave.graph.ir import Value
-from opweave.graph.op import op
-from opweave.graph.quantization import accumulator_bias, dequantize
 from opweave.graph.types import Array, Quantization
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.builder.op import op
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 
 def decode_boxes(offsets: Value, anchors: Value, scales: Sequence[float]) -> Value:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
+from opweave.builder import control
+from opweave.builder.op import cast, op
 from opweave.families import generators, shapes, sizes
 from opweave.families.sizes import Size
-from opweave.graph import control
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.graph.protos import type_proto, value_of_type
 
 MOST_ITEMS = 1 << 20

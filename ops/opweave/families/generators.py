@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.families import sizes
 from opweave.families.arithmetic import is_integer
 from opweave.families.sizes import Size
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 def fill(shape: Value, value: Value) -> Value:

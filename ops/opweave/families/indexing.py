@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from opweave.builder.op import cast, multi_op, op
 from opweave.families import sizes
 from opweave.families.calls import call, typed
 from opweave.families.shapes import pad
 from opweave.families.sizes import Size, count_to, expand, extent, extents, require, reshape, vector
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
 from opweave.graph.types import Array
 
 Combiner = Literal["none", "add", "mul", "max", "min"]

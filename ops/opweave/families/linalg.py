@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.families import sizes
 from opweave.families.arithmetic import as_real
 from opweave.families.calls import call, typed
 from opweave.families.sizes import Size, count_to, extent
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.graph.types import Array, DType
-from opweave.kernels import linalg
+from opweave.kernels.numeric import linalg
 
 
 def _stack_of(a: Value, *last: Size | None) -> Value:

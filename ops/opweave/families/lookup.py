@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from opweave.builder.op import cast, op
+from opweave.builder.registry import Kernel
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.registry import Kernel
 from opweave.graph.types import Array
-from opweave.kernels.lookup import Index
+from opweave.kernels.indexing.lookup import Index
 
 
 def positions(keys: Value, queries: Value) -> Value:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.families.sizes import count_to, extent
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 def l2_normalize(x: Value, axes: Sequence[int], least_norm: float) -> Value:

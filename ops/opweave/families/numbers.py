@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import cast
 from opweave.families import sizes
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
-from opweave.graph.op import cast
 from opweave.graph.types import Array, DType
 from opweave.kernels.limits import allowed_shape
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.families import sizes
 from opweave.families.window import Window, pad_spatial
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 def max_pool(x: Value, size: Sequence[int], window: Window) -> Value:

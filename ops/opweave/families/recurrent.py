@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opweave.builder import control
+from opweave.builder.op import multi_op, op
 from opweave.families import sizes
 from opweave.families.normalization import standardize
 from opweave.families.shapes import TO_THE_END, flip, swap_last_axes
-from opweave.graph import control
 from opweave.graph.ir import Value
-from opweave.graph.op import multi_op, op
 
 Activation: TypeAlias = Callable[[Value], Value]
 _NORM_EPSILON = 1e-8

@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from opweave.builder.op import cast, op
+from opweave.builder.quantization import round_half_away
 from opweave.families import sizes
 from opweave.families.sizes import Size, size_of
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.quantization import round_half_away
 from opweave.kernels import limits
 
 Grid = Literal["asymmetric", "half_pixel", "pytorch_half_pixel", "align_corners"]

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.registry import Runs
 from opweave.families import sizes
 from opweave.families.calls import call, typed
 from opweave.families.sizes import Size
 from opweave.graph.ir import Value
-from opweave.graph.registry import Runs
-from opweave.kernels import HAS_C, segments
-from opweave.kernels.rows import Combiner
-from opweave.kernels.segments import Reduction
+from opweave.kernels import HAS_C
+from opweave.kernels.indexing import segments
+from opweave.kernels.indexing.rows import Combiner
+from opweave.kernels.indexing.segments import Reduction
 
 RUNS: Runs = "c" if HAS_C else "numpy"
 _call = partial(call, runs=RUNS, mixes_rows=True)

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder import control
+from opweave.builder.op import cast, multi_op, op
 from opweave.families import sizes
 from opweave.families.calls import call, typed
 from opweave.families.sizes import Size, checked, choose, extent, extents, less, reshape, sized, vector
-from opweave.graph import control
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
 
 TO_THE_END = np.iinfo(np.int64).max
 TO_THE_START = np.iinfo(np.int64).min

@@ -11,8 +11,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.kernels import limits
 
 Size: TypeAlias = int | Value

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from opweave.builder.op import op
 from opweave.families import sizes
 from opweave.families.shapes import pad
 from opweave.families.sizes import Size
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The graph type, its builder, the op registry and tensor types."""
+"""The graph type and tensor types, and their ONNX forms."""

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from opweave.graph.types import Array, DType, Quantization, Shape, format_dtype, format_shape
 
 if TYPE_CHECKING:
-    from opweave.graph.builder import Builder
-    from opweave.graph.registry import Kernel
+    from opweave.builder.builder import Builder
+    from opweave.builder.registry import Kernel
 
 
 def _operator(op_type: str, reflected: bool = False) -> Callable[[Value, Any], Value]:

@@ -9,7 +9,7 @@ from opweave import formats
 from opweave.errors import ModelError, one_line
 from opweave.loading.plain import load_plain
 from opweave.model import Model
-from opweave.passes.int8 import summary
+from opweave.rewrites.quantized.int8 import summary
 from opweave.runtime.cpus import available_cpus
 from opweave.runtime.session import CPU, Settings, resolve_providers
 

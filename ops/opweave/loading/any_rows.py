@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from opweave import formats
+from opweave.analysis.draft import Draft
 from opweave.errors import ModelError, one_line
 from opweave.formats import onnx_outline
 from opweave.loading import load_with
 from opweave.model import Model
-from opweave.passes.draft import Draft
-from opweave.passes.rows import BATCH, target_for_any_rows
+from opweave.rewrites.general.rows import BATCH, target_for_any_rows
 from opweave.runtime.outline import Outline, all_nodes
 from opweave.runtime.session import DOMAINS, Settings, Source
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import onnxruntime as ort
 
+from opweave.builder.registry import DIALECT_MODULES, find_op
 from opweave.errors import one_line
 from opweave.formats import Format, Selection, onnx_outline
 from opweave.formats.folders import leads_outside
-from opweave.graph.registry import DIALECT_MODULES, find_op
 from opweave.loading import archive
 from opweave.loading.compiled import Compiled
 from opweave.model import Report

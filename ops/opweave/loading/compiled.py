@@ -9,8 +9,8 @@ import numpy as np
 
 from opweave.errors import ModelError
 from opweave.model import Model, Report
-from opweave.runtime.plan import Plan
-from opweave.runtime.recipe import Recipe
+from opweave.runtime.executor import Plan
+from opweave.runtime.plan import Recipe
 from opweave.runtime.session import Settings
 
 

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
+from opweave.analysis.draft import Draft
 from opweave.formats import Format, Selection
 from opweave.loading.lowering import compile_file
 from opweave.model import Model
-from opweave.passes.draft import Draft
-from opweave.passes.int8 import quantize_products
+from opweave.rewrites.quantized.int8 import quantize_products
 from opweave.runtime.outline import OutlineModel
-from opweave.runtime.recipe import SessionStep
+from opweave.runtime.plan import SessionStep
 from opweave.runtime.saturation import signed_weights_saturate
 from opweave.runtime.session import Settings, Source
 

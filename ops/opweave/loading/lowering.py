@@ -5,28 +5,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from opweave.analysis.traits import analyse
+from opweave.builder.builder import Builder
+from opweave.builder.registry import Runs, find_op
+from opweave.compiler.compile import compile_graph, name_values
+from opweave.compiler.fold import RuntimeEvaluator
+from opweave.compiler.legalize import legalize
+from opweave.compiler.lower import lower
+from opweave.compiler.standard import StandardOps, lowered_opsets, runtime_knows
 from opweave.errors import ModelError
 from opweave.formats import Format, Selection, SourceModel
-from opweave.graph.builder import Builder
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.protos import value_of_type
-from opweave.graph.registry import Runs, find_op
 from opweave.graph.types import TensorSpec, refined_shape
 from opweave.loading.compiled import Compiled
 from opweave.loading.ranks import load_for_any_ranks
 from opweave.loading.variables import compile_with_variables
 from opweave.model import MissingOpsError, Model, Placement, Report
-from opweave.passes.batch_axis import free_batch_axis
-from opweave.passes.compile import compile_graph, name_values
-from opweave.passes.fold import RuntimeEvaluator
-from opweave.passes.halve import halve_weights
-from opweave.passes.legalize import legalize
-from opweave.passes.lower import lower
-from opweave.passes.optimize import Target, optimize
-from opweave.passes.prune import prune
-from opweave.passes.rows import for_any_rows
-from opweave.passes.standard import StandardOps, lowered_opsets, runtime_knows
-from opweave.passes.traits import analyse
+from opweave.rewrites.general.batch_axis import free_batch_axis
+from opweave.rewrites.general.float16_weights import halve_weights
+from opweave.rewrites.general.rows import for_any_rows
+from opweave.rewrites.optimize import Target, optimize
+from opweave.rewrites.prune import prune
 from opweave.runtime.saturation import signed_weights_saturate
 from opweave.runtime.session import CPU, DOMAINS, Settings
 

@@ -4,15 +4,15 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from opweave.analysis.draft import Draft
+from opweave.analysis.traits import analyse, may_divide_by_given_integers
 from opweave.errors import ModelError
 from opweave.formats import Selection
 from opweave.formats import onnx_outline as outline
 from opweave.model import Model, Placement, Report
-from opweave.passes.draft import Draft
-from opweave.passes.int8 import quantize_products
-from opweave.passes.packing import LENGTHS, pack
-from opweave.passes.products import unsafe_optimizers
-from opweave.passes.traits import analyse, may_divide_by_given_integers
+from opweave.rewrites.encoders import LENGTHS, pack
+from opweave.rewrites.general.matmul_workaround import unsafe_optimizers
+from opweave.rewrites.quantized.int8 import quantize_products
 from opweave.runtime.outline import without_unknown_fields
 from opweave.runtime.saturation import signed_weights_saturate
 from opweave.runtime.session import CPU, DOMAINS, FALSE_KERNELS, Session, Settings, Source

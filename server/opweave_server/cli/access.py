@@ -9,7 +9,7 @@ import click
 
 from opweave_server.cli.common import server_option
 from opweave_server.protocol.access import Access, Keys, Tls
-from opweave_server.protocol.lifetimes import Lifetimes
+from opweave_server.transport.timeouts import Lifetimes
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = {"type": click.FloatRange(0, 1e6, min_open=True), "metavar": "S"}

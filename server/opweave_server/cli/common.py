@@ -14,10 +14,10 @@ from opweave import Error
 from opweave.errors import one_line
 from opweave.formats import Selection
 from opweave.kernels import HAS_C, NO_C_NOTICE
+from opweave_server.config.pbtxt import Config, read_config
 from opweave_server.observe.logs import printable
-from opweave_server.repository import hub
-from opweave_server.repository.config import Config, read_config
-from opweave_server.repository.discovery import model_folder
+from opweave_server.repository.sources import hub
+from opweave_server.repository.sources.disk import model_folder
 
 Decorator = Callable[[Any], Any]
 

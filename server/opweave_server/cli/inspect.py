@@ -8,13 +8,13 @@ import click
 import numpy as np
 
 from opweave import TensorSpec
+from opweave.batching.trial import Verdict
 from opweave.graph.types import format_dtype, format_shape
 from opweave.model import MissingOpsError, Report
 from opweave.runtime.session import Settings
+from opweave_server.backends.engine.batching_check import examine
+from opweave_server.backends.engine.loading import seen_by_clients
 from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c
-from opweave_server.repository.examining import examine
-from opweave_server.repository.graph_model import seen_by_clients
-from opweave_server.scheduling.trial import Verdict
 
 
 @click.command("inspect")

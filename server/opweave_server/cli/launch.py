@@ -17,6 +17,8 @@ from opweave import Error
 from opweave.formats import SUFFIXES
 from opweave.runtime.cpus import available_cpus
 from opweave.runtime.session import Settings, resolve_providers
+from opweave_server.api.service import Service
+from opweave_server.backends.version import Resources
 from opweave_server.cli.common import echo_table, warn_if_no_c
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
@@ -25,11 +27,9 @@ from opweave_server.protocol.shared_memory import Regions
 from opweave_server.repository.control import Control, ControlSettings
 from opweave_server.repository.repository import Repository
 from opweave_server.repository.sources import Sources
-from opweave_server.repository.version import Resources
-from opweave_server.scheduling.layers import ResponseCache
-from opweave_server.scheduling.workers import Workers
+from opweave_server.scheduling.middleware.cache import ResponseCache
 from opweave_server.server import Address, Network, Server
-from opweave_server.service import Service
+from opweave_server.workers.pool import Workers
 
 DEFAULT_MAX_REQUEST_BYTES = "256MiB"
 _DEFAULT_CACHE_BYTES = 64 << 20

@@ -15,9 +15,9 @@ from opweave.loading import load_with
 from opweave.runtime.cpus import available_cpus
 from opweave.runtime.profile import Place, Profiler
 from opweave.runtime.session import Settings
+from opweave_server.backends.engine.precision import precision_of
+from opweave_server.backends.samples import read_samples
 from opweave_server.cli.common import echo_table, locate, model_options
-from opweave_server.repository.precision import precision_of
-from opweave_server.repository.samples import read_samples
 
 _PROFILED_RUNS = 10
 _SLOWEST_NODES = 10

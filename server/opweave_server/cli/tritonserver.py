@@ -8,13 +8,13 @@ import click
 from opweave_server.cli.access import FILE, access_options, take_access
 from opweave_server.cli.common import Decorator, Size, comma_separated, plugin_option
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
-from opweave_server.grpc.listener import GrpcSettings
 from opweave_server.observe.logs import LogSettings, log
 from opweave_server.observe.nv_metrics import OptIn
 from opweave_server.observe.traces import Tracer
 from opweave_server.protocol.access import Tls
 from opweave_server.repository.control import ControlSettings
 from opweave_server.server import Address, Network
+from opweave_server.transport.grpc.listener import GrpcSettings
 
 _PORTS = {"HTTP": 8000, "gRPC": 8001, "metrics": 8002}
 _GRPC_OPTIONS = {

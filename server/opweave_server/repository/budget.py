@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping
 
 from opweave import ModelError
+from opweave_server.backends.version import Fingerprint, Load, Version
 from opweave_server.repository import memory
-from opweave_server.repository.discovery import Fingerprint
 from opweave_server.repository.entry import Entry
-from opweave_server.repository.version import Load, Version
 
 # How long a load waits for busy models to fall idle. After that it goes over the budget rather than fail.
 _PATIENCE_SECONDS = 2

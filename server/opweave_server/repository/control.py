@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opweave import Error, ModelError
+from opweave_server.backends.version import Fingerprint, Version
 from opweave_server.observe.logs import log
 from opweave_server.protocol.errors import BadRequest, shown
-from opweave_server.repository import upload
-from opweave_server.repository.discovery import Fingerprint, Found, fingerprint
 from opweave_server.repository.entry import Entry
 from opweave_server.repository.repository import Repository
-from opweave_server.repository.sources import Sources
-from opweave_server.repository.version import Version
+from opweave_server.repository.sources import Sources, upload
+from opweave_server.repository.sources.disk import Found, fingerprint
 
 MODES = ("none", "poll", "explicit", "lazy")
 # Files that look the same twice, this far apart, are taken to be whole.

@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from opweave_server.backends.version import Fingerprint, Version
 from opweave_server.observe.stats import ModelStats
-from opweave_server.repository.discovery import Fingerprint, Found
-from opweave_server.repository.version import Version
+from opweave_server.repository.sources.disk import Found
 
 
 class Note(NamedTuple):

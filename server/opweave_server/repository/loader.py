@@ -7,15 +7,15 @@ from pathlib import Path
 from opweave import ModelError
 from opweave.formats import model_files
 from opweave.formats.refusals import SAVED_MODEL
+from opweave_server.backends import warmup
+from opweave_server.backends.engine.loading import load_graph_model
+from opweave_server.backends.ensemble.loading import load_ensemble
+from opweave_server.backends.python.loading import load_python_model
+from opweave_server.backends.samples import SAMPLES_FILE
+from opweave_server.backends.version import Load, Order, Version
+from opweave_server.config.audit import audit
 from opweave_server.observe.logs import log
-from opweave_server.repository import warmup
-from opweave_server.repository.audit import audit
-from opweave_server.repository.discovery import Found
-from opweave_server.repository.ensemble_model import load_ensemble
-from opweave_server.repository.graph_model import load_graph_model
-from opweave_server.repository.python_model import load_python_model
-from opweave_server.repository.samples import SAMPLES_FILE
-from opweave_server.repository.version import Load, Order, Version
+from opweave_server.repository.sources.disk import Found
 
 _PYTHON_FILE = "model.py"
 # Triton keeps a model that has external data in a folder of this name.

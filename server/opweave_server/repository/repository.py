@@ -10,18 +10,19 @@ from typing import Any
 
 from opweave import Error, ModelError
 from opweave.errors import one_line
+from opweave_server.backends.version import Fingerprint, Order, Resources, Version
+from opweave_server.config import policies
+from opweave_server.config.pbtxt import Config, parse_config, read_config
 from opweave_server.observe.logs import log
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished, Tracer
 from opweave_server.protocol.errors import NotFound, Refusal, Unavailable, shown
 from opweave_server.protocol.request import Request
-from opweave_server.repository import memory, policies
+from opweave_server.repository import memory
 from opweave_server.repository.budget import Budget
-from opweave_server.repository.config import Config, parse_config, read_config
-from opweave_server.repository.discovery import Fingerprint, Found, fingerprint, model_folder, program_files
 from opweave_server.repository.entry import LOADING, UNLOADED, UNLOADING, Entry, Note
 from opweave_server.repository.loader import load_version
-from opweave_server.repository.version import Order, Resources, Version
+from opweave_server.repository.sources.disk import Found, fingerprint, model_folder, program_files
 from opweave_server.scheduling.policy import DEFAULT_QUEUE_SIZE
 
 

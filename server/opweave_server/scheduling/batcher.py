@@ -6,14 +6,14 @@ from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
+from opweave.batching.merging import Merger, Run, Tensors
 from opweave.runtime.cancel import Cancellation
 from opweave_server.protocol.errors import Cancelled
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
-from opweave_server.scheduling.merging import Merger, Run, Tensors
 from opweave_server.scheduling.policy import Policy
 from opweave_server.scheduling.scheduler import Scheduler, total_rows
-from opweave_server.scheduling.workers import Workers
+from opweave_server.workers.pool import Workers
 
 # A shorter run gains less from other cores than it takes to wake them.
 _WORTH_HELP_SECONDS = 4e-4

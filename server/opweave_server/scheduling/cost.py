@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from opweave import Error
-from opweave_server.scheduling import trial_data
-from opweave_server.scheduling.merging import Tensors
-from opweave_server.scheduling.trial import Subject, Verdict
+from opweave.batching import trial_data
+from opweave.batching.merging import Tensors
+from opweave.batching.trial import Subject, Verdict
 
 _BUDGET_SECONDS = 0.18
 # What it costs to hand a batch to a thread and get it back.

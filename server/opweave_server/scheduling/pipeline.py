@@ -11,7 +11,7 @@ from opweave_server.observe.traces import Finished
 from opweave_server.protocol.errors import Cancelled, Refusal, Unavailable, Unsupported, as_refusal
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
-from opweave_server.scheduling.patience import Patience
+from opweave_server.scheduling.load_shedding import Patience
 
 Answers = Mapping[str, Array]
 _GIVING_UP = "the wait for this model has grown so long that clients are giving up"

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from opweave.builder.binding import Site
+from opweave.builder.op import cast, op
+from opweave.builder.quantization import quantize
+from opweave.builder.registry import Dialect
 from opweave.families.activations import capped_relu
 from opweave.families.arithmetic import divide
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.quantization import quantize
-from opweave.graph.registry import Dialect
 from opweave.graph.types import Quantization, shapes_agree
 
 mir = Dialect("mir")

@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 import numpy as np
 
+from opweave.builder.binding import Group
+from opweave.builder.op import cast, op
+from opweave.builder.registry import Dialect
 from opweave.families.convolution import convolve, convolve_transposed, dense
 from opweave.families.pooling import average_pool, max_pool
 from opweave.families.window import Window
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.registry import Dialect
 
 mir = Dialect("mir")
 

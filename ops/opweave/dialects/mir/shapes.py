@@ -5,13 +5,13 @@ from typing import Literal
 
 import numpy as np
 
+from opweave.builder.op import cast, op
+from opweave.builder.quantization import round_half_away
+from opweave.builder.registry import Dialect
 from opweave.families import indexing, shapes
 from opweave.families.resize import nearest_along
 from opweave.families.sizes import size_of
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.quantization import round_half_away
-from opweave.graph.registry import Dialect
 
 mir = Dialect("mir")
 

@@ -1,9 +1,9 @@
 """MIR's edges, constants and changes of representation."""
 
-from opweave.graph import quantization
-from opweave.graph.binding import Site
+from opweave.builder import quantization
+from opweave.builder.binding import Site
+from opweave.builder.registry import Dialect
 from opweave.graph.ir import Value
-from opweave.graph.registry import Dialect
 from opweave.graph.types import Array
 
 mir = Dialect("mir")

@@ -7,12 +7,12 @@ from typing import Annotated, Any, TypeVar
 import ml_dtypes
 import numpy as np
 
+from opweave.builder.binding import Group, Site
+from opweave.builder.op import cast, op
+from opweave.builder.registry import Dialect
 from opweave.families import sizes
 from opweave.families.sizes import Size
-from opweave.graph.binding import Group, Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.registry import Dialect
 from opweave.graph.types import DType
 
 nd4j = Dialect("nd4j")

@@ -5,10 +5,10 @@ A tensor array has a handle, which is only a token here, and a flow, which here 
 
 import numpy as np
 
+from opweave.builder.op import op
 from opweave.dialects.nd4j.arguments import Args, nd4j
 from opweave.families import flow
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 nd4j.lowerings({"If": flow.choose, "While": flow.repeat})
 

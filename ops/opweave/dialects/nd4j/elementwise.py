@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.nd4j.arguments import Args, coded_dtype, nd4j, unary
 from opweave.families import arithmetic, generators
 from opweave.families.arithmetic import as_real
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 _SAME_TYPE: dict[str, Callable[[Value], Value]] = {
     "identity": lambda x: x,

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.nd4j.arguments import Args, coded_dtype, first_element, nd4j
 from opweave.families import generators, indexing, segments, sizes
 from opweave.families.arithmetic import as_real
 from opweave.families.sizes import Size
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 def _largest(x: Value, least: int) -> Value:

@@ -2,45 +2,45 @@
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.nd4j.arguments import Args, nd4j, on_numpy
-from opweave.families import arithmetic, photos, sizes
+from opweave.families import arithmetic, images, sizes
 from opweave.families.calls import call, typed
 from opweave.families.window import Window
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 @on_numpy
 def adjust_hue(image: Value, turns: Value | None = None, *, args: Args) -> Value:
-    return photos.adjust_hue(image, args.number(turns, 0), args.integer(0, -1))
+    return images.adjust_hue(image, args.number(turns, 0), args.integer(0, -1))
 
 
 @on_numpy
 def adjust_saturation(image: Value, factor: Value | None = None, *, args: Args) -> Value:
-    return photos.adjust_saturation(image, args.number(factor, 0), args.integer(0, -1))
+    return images.adjust_saturation(image, args.number(factor, 0), args.integer(0, -1))
 
 
 @nd4j.lowering
 def adjust_contrast(image: Value, factor: Value | None = None, *, args: Args) -> Value:
     # The mean runs over the batch too.
-    return photos.adjust_contrast(image, args.number(factor, 0), range(image.rank - 1))
+    return images.adjust_contrast(image, args.number(factor, 0), range(image.rank - 1))
 
 
 @nd4j.lowering
 def adjust_contrast_v2(image: Value, factor: Value | None = None, *, args: Args) -> Value:
-    return photos.adjust_contrast(image, args.number(factor, 0))
+    return images.adjust_contrast(image, args.number(factor, 0))
 
 
 @on_numpy
-def draw_bounding_boxes(images: Value, boxes: Value, colors: Value | None = None, *, args: Args) -> Value:
-    return photos.draw_boxes(images, boxes, colors)
+def draw_bounding_boxes(pictures: Value, boxes: Value, colors: Value | None = None, *, args: Args) -> Value:
+    return images.draw_boxes(pictures, boxes, colors)
 
 
 @nd4j.lowering
 def extract_image_patches(x: Value, *, args: Args) -> Value:
     *numbers, same = args.integers(7)
     window = Window(numbers[2:4], [0, 0], [0, 0], True, numbers[4:])
-    return photos.patches(x, numbers[:2], window.same(window.lengths(x), numbers[:2]) if same else window)
+    return images.patches(x, numbers[:2], window.same(window.lengths(x), numbers[:2]) if same else window)
 
 
 @nd4j.lowering(name="fake_quant_with_min_max_vars_per_channel")

@@ -4,13 +4,13 @@ from typing import get_args
 
 import numpy as np
 
+from opweave.builder.op import cast, multi_op, op
 from opweave.dialects.nd4j.arguments import Args, nd4j, on_numpy, unary
 from opweave.families import indexing, segments, shapes, sizes
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
-from opweave.kernels.rows import Combiner
-from opweave.kernels.segments import Reduction, partition_gradient, segment_gradient
+from opweave.kernels.indexing.rows import Combiner
+from opweave.kernels.indexing.segments import Reduction, partition_gradient, segment_gradient
 
 in_c = nd4j.lowering(runs=segments.RUNS)
 _SCATTERS: dict[str, Combiner] = {

@@ -6,6 +6,7 @@ A window's iargs are its sizes, strides, paddings and dilations, each for every 
 from collections.abc import Callable
 from dataclasses import replace
 
+from opweave.builder.op import op
 from opweave.dialects.nd4j.arguments import Args, Arguments, nd4j
 from opweave.families import sizes
 from opweave.families.convolution import convolve
@@ -13,7 +14,6 @@ from opweave.families.pooling import average_pool, max_pool
 from opweave.families.shapes import swap_last_axes
 from opweave.families.window import Window
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 _VALID, _SAME, _CAUSAL = range(3)
 

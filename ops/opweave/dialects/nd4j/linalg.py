@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.nd4j.arguments import Args, coded_dtype, nd4j, on_numpy, unary
 from opweave.families import indexing, linalg, sizes
 from opweave.families.arithmetic import as_real
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 def _digamma(x: Value) -> Value:

@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from opweave.builder.op import cast, multi_op, op
 from opweave.dialects.nd4j.arguments import Args, nd4j
 from opweave.families import arithmetic, recurrent, shapes, sizes
 from opweave.families.recurrent import Activation, Gate, Lstm
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
 
 # By code: how many of the targs it takes, and the function.
 _ACTIVATIONS: list[tuple[int, Callable[..., Value]]] = [

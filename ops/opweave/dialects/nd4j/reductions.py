@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.nd4j.arguments import Args, Arguments, nd4j
 from opweave.families import arithmetic, generators, shapes, sizes
 from opweave.families.arithmetic import as_real
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.graph.types import Array
 
 _ALL_AXES = np.iinfo(np.int32).max

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opweave.builder.op import cast, op
+from opweave.builder.registry import tensor
 from opweave.dialects.nd4j.arguments import Args, Arguments, nd4j, unary, whole_numbers
 from opweave.families import generators, shapes, sizes
 from opweave.families.sizes import Size
 from opweave.families.window import channels_first, channels_last
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.registry import tensor
 from opweave.graph.types import Array
 
 nd4j.lowerings({"size": unary(op.Size), "rank": unary(shapes.rank_of), "shape_of": unary(op.Shape)})

@@ -2,15 +2,16 @@
 
 import numpy as np
 
+from opweave.builder.op import cast, op
+from opweave.builder.registry import like, tensor
 from opweave.dialects.nd4j.arguments import Args, Arguments, nd4j, on_numpy
 from opweave.families import arithmetic, sizes
 from opweave.families.calls import call, typed
 from opweave.families.shapes import swap_last_axes
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.registry import like, tensor
 from opweave.graph.types import Array
-from opweave.kernels import checks, random
+from opweave.kernels import checks
+from opweave.kernels.numeric import random
 
 # With a second seed that is not 0, a seed of 0 is repeatable too.
 _SECOND_SEED = 1

@@ -9,12 +9,12 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
+from opweave.builder.binding import Group, Site
+from opweave.builder.op import cast, op
+from opweave.builder.quantization import saturate
+from opweave.builder.registry import Dialect, Function, Quantized, Runs
 from opweave.families import sizes
-from opweave.graph.binding import Group, Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.quantization import saturate
-from opweave.graph.registry import Dialect, Function, Quantized, Runs
 from opweave.kernels import HAS_C
 
 ovx = Dialect("ovx")

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from opweave.builder.binding import Group
+from opweave.builder.op import op
 from opweave.dialects.ovx.conventions import Enum, in_own_types, numpy_axis, older, outermost_first, real
 from opweave.dialects.ovx.pooling import POOL
 from opweave.dialects.ovx.windows import Geometry, Sliding, pad_mode_of, padded
 from opweave.families import sizes
 from opweave.families.convolution import convolve, convolve_transposed, dense_rows
 from opweave.families.shapes import split
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 
 def _bias(bias: Value | None, x: Value, w: Value) -> Value | None:

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import op
+from opweave.builder.quantization import folded
+from opweave.builder.registry import Runs
 from opweave.dialects.ovx.conventions import IN_C, Definer, Enum, outermost_first, whole
 from opweave.families.calls import call
 from opweave.families.detection import decode_boxes
 from opweave.graph.ir import Value
-from opweave.graph.op import op
-from opweave.graph.quantization import folded
-from opweave.graph.registry import Runs
 from opweave.graph.types import Array, Shape
-from opweave.kernels import regions
-from opweave.kernels.detection import non_max_suppression, suppress_by_decay
-from opweave.kernels.keypoints import peaks
-from opweave.kernels.single_shot import check_limit, detect, just_below, padded
+from opweave.kernels.detection import regions
+from opweave.kernels.detection.keypoints import peaks
+from opweave.kernels.detection.nms import non_max_suppression, suppress_by_decay
+from opweave.kernels.detection.single_shot import check_limit, detect, just_below, padded
 
 _in_numpy, _in_c = Definer(floats=True, runs="numpy"), Definer(floats=True, runs=IN_C)
 

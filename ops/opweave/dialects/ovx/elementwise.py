@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.ovx.conventions import (
     Enum,
     alike,
@@ -19,7 +20,6 @@ from opweave.dialects.ovx.conventions import (
 from opweave.families import arithmetic, sizes
 from opweave.families.shapes import swap_last_axes
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "ACOSH": op.Acosh,

@@ -5,6 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.binding import Site
+from opweave.builder.op import cast, multi_op, op
+from opweave.builder.quantization import dequantize
+from opweave.builder.registry import Kernel
 from opweave.dialects.ovx.conventions import (
     Definer,
     Enum,
@@ -20,14 +24,10 @@ from opweave.dialects.ovx.conventions import (
 )
 from opweave.families import indexing, lookup, shapes, sizes
 from opweave.families.calls import call
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
-from opweave.graph.quantization import dequantize
-from opweave.graph.registry import Kernel
 from opweave.graph.types import Array
-from opweave.kernels import random
-from opweave.kernels.hashing import projected_bits
+from opweave.kernels.indexing.hashing import projected_bits
+from opweave.kernels.numeric import random
 
 
 def _combiner(reduction: Enum) -> Any:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.builder.op import op
+from opweave.builder.quantization import folded
 from opweave.dialects.ovx.conventions import Enum, along, choice, in_floats, numpy_axis
 from opweave.families import sizes
 from opweave.families.arithmetic import reduce_windows
 from opweave.families.normalization import l2_normalize, standardize
 from opweave.families.shapes import pad
 from opweave.graph.ir import Value
-from opweave.graph.op import op
-from opweave.graph.quantization import folded
 
 _LEAST_NORM = 1e-6
 

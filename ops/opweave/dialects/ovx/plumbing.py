@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.binding import Site
+from opweave.builder.op import op
 from opweave.dialects.ovx.conventions import fixed_shape, in_own_types, moving, ovx
 from opweave.errors import COMPILED_FOR_AN_NPU
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 from opweave.graph.types import Array
 
 _ENDING_BYTES = 64

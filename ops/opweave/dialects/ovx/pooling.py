@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opweave.builder.op import cast, multi_op, op
 from opweave.dialects.ovx.conventions import Definer, Enum, choice, in_floats, moving, outermost_first, real, whole
 from opweave.dialects.ovx.windows import Geometry, Sliding, rounded
 from opweave.families import indexing, sizes
@@ -12,7 +13,6 @@ from opweave.families.pooling import average_pool, max_pool
 from opweave.families.shapes import slice_axes
 from opweave.families.window import Window, pad_spatial
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
 
 _pooling = Definer(floats=True, quantized="kept")
 

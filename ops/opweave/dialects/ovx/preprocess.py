@@ -6,19 +6,19 @@ from typing import Annotated
 
 import numpy as np
 
+from opweave.builder.binding import Group, Site
+from opweave.builder.op import op
+from opweave.builder.quantization import dequantize
+from opweave.builder.registry import Kernel
 from opweave.dialects.ovx.conventions import IN_C, Definer, Enum, choice, in_floats, older, outermost_first
 from opweave.dialects.ovx.shapes import permute
 from opweave.families import resize, sizes
 from opweave.families.shapes import flip, slice_by_sizes
 from opweave.families.window import channels_first
-from opweave.graph.binding import Group, Site
 from opweave.graph.ir import Value
-from opweave.graph.op import op
-from opweave.graph.quantization import dequantize
-from opweave.graph.registry import Kernel
 from opweave.graph.types import Array
-from opweave.kernels.frames import Crop, Preprocessor
-from opweave.kernels.pixel_formats import PIXEL_FORMATS, PixelFormat
+from opweave.kernels.images.frames import Crop, Preprocessor
+from opweave.kernels.images.pixel_formats import PIXEL_FORMATS, PixelFormat
 
 _on_frames = Definer(floats=False, quantized="stored", runs=IN_C)
 _SOURCE_FORMATS = {

@@ -6,6 +6,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from opweave.builder.binding import Group
+from opweave.builder.op import multi_op, op
+from opweave.builder.quantization import folded
 from opweave.dialects.ovx.conventions import Enum, choice, in_floats
 from opweave.dialects.ovx.windows import Geometry
 from opweave.families import recurrent, sizes
@@ -13,10 +16,7 @@ from opweave.families.convolution import convolve
 from opweave.families.recurrent import Activation, Gate, Lstm, joined, steps_first
 from opweave.families.shapes import flip, pad, split
 from opweave.families.window import channels_first, channels_last
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import multi_op, op
-from opweave.graph.quantization import folded
 
 Operands = Sequence[Value | None]
 _NONE: Operands = [None] * 4

@@ -5,14 +5,14 @@ from typing import Annotated
 
 import numpy as np
 
+from opweave.builder.binding import Group
+from opweave.builder.op import cast, op
 from opweave.dialects.ovx.conventions import Definer, Enum, choice, in_floats, outermost_first
 from opweave.dialects.ovx.windows import pad_mode_of
 from opweave.families import resize, sizes
 from opweave.families.sizes import Size
 from opweave.families.window import channels_first, channels_last, pad_spatial
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 _resizing = Definer(floats=True, quantized="kept")
 

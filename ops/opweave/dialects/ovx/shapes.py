@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.builder.binding import Site
+from opweave.builder.op import op
 from opweave.dialects.ovx.conventions import (
     Enum,
     alike,
@@ -20,9 +22,7 @@ from opweave.dialects.ovx.windows import padded
 from opweave.families import shapes, sizes
 from opweave.families.sizes import Size
 from opweave.families.window import channels_first, channels_last
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 
 @moving.named("RESHAPE", "RESHAPE2")

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+from opweave.builder.binding import Group
+from opweave.builder.op import op
 from opweave.dialects.ovx.conventions import Enum, choice, outermost_first
 from opweave.families import sizes
 from opweave.families.shapes import mirror_pad, pad
 from opweave.families.sizes import Size
 from opweave.families.window import Window
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 
 @dataclass(frozen=True, kw_only=True)

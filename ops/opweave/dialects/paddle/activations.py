@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import cast, op
+from opweave.builder.quantization import round_half_away
 from opweave.dialects.paddle.schema import keeps_rank_zero, operator
 from opweave.families import sizes
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.quantization import round_half_away
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     **{name.lower(): getattr(op, name) for name in ("Relu", "Sigmoid", "Tanh", "Log", "Exp", "Floor", "Ceil", "Sqrt")},

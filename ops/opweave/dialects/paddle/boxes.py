@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.paddle.schema import Values, operator
 from opweave.families import detection, shapes, sizes
 from opweave.families.sizes import extent, extents
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 def _cells(x: Value) -> Value:

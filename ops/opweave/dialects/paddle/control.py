@@ -6,17 +6,17 @@ tensor array is an ONNX sequence, and its LoD is a second one.
 
 import numpy as np
 
+from opweave.builder import control
+from opweave.builder.binding import Site
+from opweave.builder.op import cast, op
 from opweave.dialects.paddle.creation import scalar
 from opweave.dialects.paddle.schema import PACKED, Values, dtype_of, operator, paddle
 from opweave.families import sizes
 from opweave.families.calls import call
 from opweave.families.flow import MOST_ITEMS
-from opweave.graph import control
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.graph.protos import dtype_code
-from opweave.kernels import lod
+from opweave.kernels.sequential import lod
 
 
 @operator("assign", "share_data", "write_back", shares="X")

@@ -7,7 +7,7 @@ import numpy as np
 from opweave.dialects.paddle.schema import PACKED, Values, operator
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
-from opweave.kernels import regions, selection
+from opweave.kernels.detection import regions, selection
 
 _COUNTS = typed(np.int32, [None])
 _INDICES = typed(np.int32, [None, 1])

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.paddle.activations import activated
 from opweave.dialects.paddle.schema import Values, dtype_of, operator
 from opweave.families import arithmetic
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 Binary = Callable[[Value, Value], Value]
 

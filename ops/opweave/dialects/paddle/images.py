@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.paddle.layers import window_of
 from opweave.dialects.paddle.schema import Values, listed, operator
 from opweave.families import pooling, resize, sizes
 from opweave.families.sizes import Size, extent
 from opweave.families.window import Window, channels_first, channels_last, pad_spatial
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 @operator("pool2d", "max_pool2d_with_index", shares="X")

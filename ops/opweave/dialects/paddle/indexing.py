@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.paddle.schema import Values, dtype_of, listed, operator
 from opweave.families import indexing, shapes, sizes
 from opweave.families.sizes import extent, extents
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 @operator(shares="Ids")

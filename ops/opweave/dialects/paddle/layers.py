@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import op
 from opweave.dialects.paddle.activations import activated
 from opweave.dialects.paddle.schema import Values, keeps_rank_zero, listed, operator
 from opweave.dialects.paddle.shapes import as_matrix, folded
@@ -13,7 +14,6 @@ from opweave.families import convolution, normalization, shapes, sizes
 from opweave.families.sizes import extent, extents
 from opweave.families.window import Window, channels_first, channels_last
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 
 @operator(shares="X")

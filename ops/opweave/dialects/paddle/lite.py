@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.paddle.precision import to_int8, to_steps
 from opweave.dialects.paddle.schema import Values, operator
 from opweave.families.window import channels_first, channels_last
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 @operator("io_copy", "io_copy_once", shares="Input")

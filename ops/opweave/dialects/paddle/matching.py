@@ -5,12 +5,12 @@ from typing import Literal
 
 import numpy as np
 
+from opweave.builder.op import op
 from opweave.dialects.paddle.schema import PACKED, Values, operator, rows_of
 from opweave.families import convolution, sizes
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
-from opweave.graph.op import op
-from opweave.kernels import sequences
+from opweave.kernels.sequential import sequences
 
 
 @operator("search_fc", "search_seq_fc", shares="X")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.op import cast, op
+from opweave.builder.quantization import round_half_away
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.quantization import round_half_away
 
 _WEIGHTS = ("Filter", "W", "Weight", "Y")
 

@@ -4,14 +4,14 @@ from typing import Literal
 
 import numpy as np
 
+from opweave.builder.op import cast, multi_op, op
 from opweave.dialects.paddle.activations import activated
 from opweave.dialects.paddle.schema import PACKED, Values, operator
 from opweave.families import shapes, sizes
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
-from opweave.kernels import chains, sequences
-from opweave.kernels.chains import ACTIVATIONS, GruForm
+from opweave.kernels.sequential import recurrent, sequences
+from opweave.kernels.sequential.recurrent import ACTIVATIONS, GruForm
 
 Activation = Literal["identity", "sigmoid", "tanh", "relu"]
 
@@ -38,7 +38,7 @@ def gru(
 ) -> Values:
     form = GruForm(ACTIVATIONS.index(gate_activation), ACTIVATIONS.index(activation), origin_mode, reverse=is_reverse)
     inputs = [Input + Bias if Bias else Input, Input_lod, *_two_matrices(Weight), H0]
-    return call(chains.gru, inputs, typed(Input.dtype, [None, Weight.size(0)]), runs="c", form=form)
+    return call(recurrent.gru, inputs, typed(Input.dtype, [None, Weight.size(0)]), runs="c", form=form)
 
 
 @operator(gives="Hidden Gate ResetHiddenPrev")
@@ -71,7 +71,7 @@ def search_grnn(X: Value, Wi: Value, Wh: Value, X_lod: Value, *, num_hidden: int
 
     form = GruForm(ACTIVATIONS.index("sigmoid"), ACTIVATIONS.index("tanh"), update_keeps=True, reset_after=True)
     inputs = [op.MatMul(X, columns(Wi, [2, 1, 0])), X_lod, columns(Wh, [2, 1]), columns(Wh, [0]), None]
-    return call(chains.gru, inputs, typed(X.dtype, [None, num_hidden]), runs="c", form=form)
+    return call(recurrent.gru, inputs, typed(X.dtype, [None, num_hidden]), runs="c", form=form)
 
 
 @operator(gives="ViterbiPath", shares="Emission", runs="c")
@@ -82,7 +82,7 @@ def crf_decoding(
     rows, lod = Emission, Emission_lod
     if Length:
         rows, lod = call(sequences.unpad, [Emission, Length], typed(rows.dtype, [None, None]), PACKED)
-    (path,) = call(chains.viterbi, [rows, lod, Transition], typed(np.int64, [None, 1]), runs="c")
+    (path,) = call(recurrent.viterbi, [rows, lod, Transition], typed(np.int64, [None, 1]), runs="c")
     if Length:
         steps = sizes.count_to(Length, sizes.extent(Emission, 1))
         inside = op.Less(steps, op.Reshape(cast(Length, np.int64), [-1, 1]))

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opweave.builder.op import cast, multi_op, op
 from opweave.dialects.paddle.schema import Values, dtype_of, keeps_rank_zero, listed, operator
 from opweave.dialects.paddle.shapes import fixed
 from opweave.families import shapes, sizes
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, multi_op, op
 
 
 def _ranked(y: Value, saved_by: int) -> Value:

@@ -12,13 +12,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opweave.builder.binding import Site, bind
+from opweave.builder.registry import Dialect, Function, Runs
 from opweave.dialects.paddle.precision import real_inputs, stored_result
 from opweave.families import sizes
 from opweave.families.calls import typed
 from opweave.families.sizes import Size
-from opweave.graph.binding import Site, bind
 from opweave.graph.ir import Value
-from opweave.graph.registry import Dialect, Function, Runs
 from opweave.graph.types import DType
 
 paddle = Dialect("paddle")

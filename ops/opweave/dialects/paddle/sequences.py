@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.paddle.images import patches
 from opweave.dialects.paddle.schema import PACKED, Values, dtype_of, listed, operator, rows_of
 from opweave.families import sizes
@@ -12,8 +13,7 @@ from opweave.families.calls import call, typed
 from opweave.families.sizes import extent
 from opweave.families.window import Window
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.kernels import beams, sequences
+from opweave.kernels.sequential import beams, sequences
 
 Pooling = Literal["AVERAGE", "SUM", "SQRT", "MAX", "MIN", "FIRST", "LAST"]
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.paddle.schema import PACKED, Values, dtype_of, keeps_rank_zero, listed, operator
 from opweave.families import generators, shapes, sizes
 from opweave.families.calls import call
 from opweave.families.sizes import Size, extent, extents
 from opweave.families.window import channels_first, channels_last
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.kernels import lod
+from opweave.kernels.sequential import lod
 
 
 @operator("reshape", "reshape2", shares="X")

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.control import Body
+from opweave.builder.op import cast, op
+from opweave.builder.registry import like
 from opweave.dialects.tf.registration import dialect, table, tf
 from opweave.families import flow, sizes
-from opweave.graph.control import Body
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.registry import like
 from opweave.graph.types import Array, DType, Shape, refined_shape, shapes_agree
 from opweave.kernels import checks
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.tf.registration import INT64, table, tf
 from opweave.families import arithmetic, indexing, numbers, sizes
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.graph.types import DType
 
 _AS_IN_ONNX = (

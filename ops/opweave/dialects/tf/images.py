@@ -6,21 +6,21 @@ from typing import Literal
 
 import numpy as np
 
+from opweave.builder.op import cast, op
 from opweave.dialects.tf.registration import table, tf
-from opweave.families import photos, resize, segments, shapes, sizes
+from opweave.families import images, resize, segments, shapes, sizes
 from opweave.families.calls import call, typed
 from opweave.families.window import Window, channels_first, channels_last
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.graph.types import Array
-from opweave.kernels.detection import non_max_suppression, soft_non_max_suppression
-from opweave.kernels.overlaps import suppress_by_overlaps
+from opweave.kernels.detection.nms import non_max_suppression, soft_non_max_suppression
+from opweave.kernels.detection.overlaps import suppress_by_overlaps
 
 table(
     {
-        "AdjustHue": lambda image, turns: photos.adjust_hue(image, turns),
-        "AdjustSaturation": lambda image, factor: photos.adjust_saturation(image, factor),
-        "DrawBoundingBoxes DrawBoundingBoxesV2": photos.draw_boxes,
+        "AdjustHue": lambda image, turns: images.adjust_hue(image, turns),
+        "AdjustSaturation": lambda image, factor: images.adjust_saturation(image, factor),
+        "DrawBoundingBoxes DrawBoundingBoxesV2": images.draw_boxes,
     },
     "numpy",
 )
@@ -28,7 +28,7 @@ table(
 
 @tf()
 def AdjustContrastv2(image: Value, factor: Value) -> Value:
-    return photos.adjust_contrast(image, factor)
+    return images.adjust_contrast(image, factor)
 
 
 @tf()
@@ -36,7 +36,7 @@ def ExtractImagePatches(
     x: Value, *, ksizes: Sequence[int], strides: Sequence[int], rates: Sequence[int], padding: Literal["SAME", "VALID"]
 ) -> Value:
     window, size = Window(strides[1:3], [0, 0], [0, 0], True, rates[1:3]), ksizes[1:3]
-    return photos.patches(x, size, window.same(window.lengths(x), size) if padding == "SAME" else window)
+    return images.patches(x, size, window.same(window.lengths(x), size) if padding == "SAME" else window)
 
 
 def _new_size(size: Value) -> list[sizes.Size]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from opweave.builder.op import cast, op
 from opweave.dialects.tf.registration import INT32, table, tf
 from opweave.families import indexing, segments, shapes, sizes
 from opweave.families.sizes import entries, single
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.graph.types import DType
-from opweave.kernels.rows import Combiner
-from opweave.kernels.segments import Reduction
+from opweave.kernels.indexing.rows import Combiner
+from opweave.kernels.indexing.segments import Reduction
 
 _REDUCTIONS: list[Reduction] = ["sum", "prod", "max", "min"]
 _SCATTERS: dict[str, Combiner] = {

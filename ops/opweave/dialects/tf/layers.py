@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from opweave.builder.binding import Group
+from opweave.builder.op import cast, op
 from opweave.dialects.tf.registration import tf
 from opweave.families import arithmetic, normalization, sizes
 from opweave.families.convolution import convolve, convolve_transposed, transposed_to
 from opweave.families.pooling import average_pool, max_pool
 from opweave.families.sizes import Size
 from opweave.families.window import Window
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 Layout = Literal["NHWC", "NCHW", "NDHWC", "NCDHW"]
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from opweave.builder.op import op
 from opweave.dialects.tf.registration import INT32, table, tf
 from opweave.families import linalg
 from opweave.families.shapes import swap_last_axes
 from opweave.families.sizes import single
 from opweave.graph.ir import Value
-from opweave.graph.op import op
 
 
 def _unary(name: str) -> Callable[..., Value]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.graph.registry import Dialect, Function, Runs
+from opweave.builder.registry import Dialect, Function, Runs
 
 dialect = Dialect("tf")
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)

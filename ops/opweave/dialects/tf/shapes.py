@@ -5,14 +5,14 @@ from typing import Annotated, Literal
 
 import numpy as np
 
+from opweave.builder.binding import Group
+from opweave.builder.op import cast, op
 from opweave.dialects.tf.registration import INT32, table, tf
 from opweave.families import generators, shapes, sizes
 from opweave.families.shapes import amounts
 from opweave.families.sizes import entries, single
 from opweave.families.window import channels_first, channels_last
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 def _in_blocks(rearrange: Callable[..., Value]) -> Callable[..., Value]:

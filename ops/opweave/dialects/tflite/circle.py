@@ -1,10 +1,10 @@
 """The ops that Circle adds to TFLite's."""
 
+from opweave.builder.op import multi_op, op
+from opweave.builder.quantization import folded
 from opweave.dialects.tflite.options import Fused, tflite
 from opweave.families import normalization, recurrent, shapes, sizes
 from opweave.graph.ir import Value
-from opweave.graph.op import multi_op, op
-from opweave.graph.quantization import folded
 
 
 @tflite.lowering

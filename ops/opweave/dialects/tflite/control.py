@@ -3,9 +3,9 @@
 The reader has already turned each write to a variable or a table into a new value, and has inlined CALL_ONCE.
 """
 
+from opweave.builder import control
+from opweave.builder.binding import Site
 from opweave.dialects.tflite.options import tflite
-from opweave.graph import control
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
 
 

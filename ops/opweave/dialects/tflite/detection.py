@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from opweave.builder.quantization import folded
+from opweave.builder.registry import Kernel, Runs, tensor
 from opweave.dialects.tflite.options import tflite
 from opweave.families.detection import decode_boxes
 from opweave.graph.ir import Value
-from opweave.graph.quantization import folded
-from opweave.graph.registry import Kernel, Runs, tensor
 from opweave.graph.types import Array
 from opweave.kernels import HAS_C
-from opweave.kernels.detection import non_max_suppression, soft_non_max_suppression
-from opweave.kernels.single_shot import check_limit, detect, just_below, padded
+from opweave.kernels.detection.nms import non_max_suppression, soft_non_max_suppression
+from opweave.kernels.detection.single_shot import check_limit, detect, just_below, padded
 
 _RUNS: Runs = "c" if HAS_C else "numpy"
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from opweave.builder.binding import Site
+from opweave.builder.op import cast, op
+from opweave.builder.quantization import folded
 from opweave.dialects.tflite.options import ACTIVATIONS, Fused, tflite
 from opweave.families import arithmetic, indexing, numbers
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.quantization import folded
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "ABS": op.Abs,

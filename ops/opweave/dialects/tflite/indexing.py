@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from opweave.builder.binding import Site
+from opweave.builder.op import cast, op
 from opweave.dialects.tflite.options import tflite
 from opweave.families import indexing, shapes, sizes
 from opweave.families.sizes import entries, single
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 
 @tflite.lowering(quantized="kept")

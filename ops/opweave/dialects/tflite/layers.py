@@ -7,6 +7,9 @@ from typing import Annotated
 
 import numpy as np
 
+from opweave.builder.binding import Group
+from opweave.builder.op import op
+from opweave.builder.quantization import dequantize
 from opweave.dialects.tflite.options import Fused, bias_for, tflite, weights_for
 from opweave.families import normalization, resize, sizes
 from opweave.families.convolution import convolve, convolve_transposed, dense_rows, transposed_to
@@ -14,10 +17,7 @@ from opweave.families.pooling import average_pool, max_pool
 from opweave.families.shapes import swap_last_axes
 from opweave.families.sizes import Size
 from opweave.families.window import Window, channels_first, channels_last
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import op
-from opweave.graph.quantization import dequantize
 
 _SHUFFLED_4X16_INT8, _SHUFFLED_16X1_FLOAT32 = 1, 127
 

@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from opweave.builder.binding import Site
+from opweave.builder.op import cast, op
+from opweave.builder.registry import Kernel, tensor
 from opweave.dialects.tflite.options import tflite
 from opweave.families import indexing, lookup, sizes
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.registry import Kernel, tensor
 from opweave.graph.types import Array
-from opweave.kernels.hashing import projected_bits
-from opweave.kernels.lookup import Index
+from opweave.kernels.indexing.hashing import projected_bits
+from opweave.kernels.indexing.lookup import Index
 
 
 @tflite.lowering(quantized="stored")

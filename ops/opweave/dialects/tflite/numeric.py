@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from opweave.builder.binding import Group, Site
+from opweave.builder.op import cast
+from opweave.builder.registry import Kernel
 from opweave.dialects.tflite.options import tflite
 from opweave.families import numbers, sizes
-from opweave.graph.binding import Group, Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast
-from opweave.graph.registry import Kernel
 from opweave.graph.types import Array
-from opweave.kernels import random
+from opweave.kernels.numeric import random
 
 
 @tflite.lowering(quantized="stored", runs="numpy")

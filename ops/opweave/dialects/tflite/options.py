@@ -4,14 +4,14 @@ from typing import Annotated
 
 import numpy as np
 
+from opweave.builder.binding import Group
+from opweave.builder.op import cast, op
+from opweave.builder.quantization import dequantize
+from opweave.builder.registry import Dialect
 from opweave.families.activations import capped_relu
 from opweave.families.arithmetic import sign_bit
 from opweave.families.recurrent import Activation, tanh
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
-from opweave.graph.quantization import dequantize
-from opweave.graph.registry import Dialect
 from opweave.graph.types import Quantization
 
 tflite = Dialect("tflite")

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from opweave.builder.binding import Group
+from opweave.builder.op import multi_op, op
+from opweave.builder.quantization import folded
 from opweave.dialects.tflite.options import Fused, tflite, weights_for
 from opweave.families import recurrent
 from opweave.families.convolution import dense_rows
 from opweave.families.recurrent import Activation, Gate, Lstm, joined, steps_first
-from opweave.graph.binding import Group
 from opweave.graph.ir import Value
-from opweave.graph.op import multi_op, op
-from opweave.graph.quantization import folded
 
 Operands = Sequence[Value | None]
 

@@ -3,11 +3,11 @@
 import operator
 from collections.abc import Callable
 
+from opweave.builder.binding import Site
+from opweave.builder.op import cast, op
 from opweave.dialects.tflite.options import tflite
 from opweave.families import arithmetic, sizes
-from opweave.graph.binding import Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "SUM": arithmetic.exact_sum,

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import numpy as np
 
+from opweave.builder.binding import Group, Site
+from opweave.builder.op import cast, op
 from opweave.dialects.tflite.options import Fused, tflite
 from opweave.families import generators, shapes, sizes
 from opweave.families.sizes import entries, single
 from opweave.families.window import channels_first, channels_last
-from opweave.graph.binding import Group, Site
 from opweave.graph.ir import Value
-from opweave.graph.op import cast, op
 from opweave.graph.types import refined_shape
 
 moving = tflite.lowering(quantized="kept")

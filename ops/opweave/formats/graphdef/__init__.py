@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
+from opweave.compiler.dataflow import Dataflow
 from opweave.errors import ModelError, one_line
 from opweave.formats import Selection, SourceModel
 from opweave.formats.graphdef.nodes import Nodes
@@ -15,7 +16,6 @@ from opweave.formats.graphdef.schema import GraphMessage
 from opweave.formats.refusals import UNFROZEN
 from opweave.graph.ir import Graph, Value
 from opweave.graph.limits import Claims, check_nesting
-from opweave.passes.dataflow import Dataflow
 
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp", "ReadVariableOp", "ResourceGather"}
 

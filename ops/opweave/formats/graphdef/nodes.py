@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from opweave.builder.registry import find_op
+from opweave.compiler.dataflow import Role, Vertex
 from opweave.errors import ModelError, one_line
 from opweave.formats.graphdef import schema
 from opweave.graph.ir import Graph, Node, Value, node_label
 from opweave.graph.limits import Claims
-from opweave.graph.registry import find_op
-from opweave.passes.dataflow import Role, Vertex
 
 _ROLES: dict[str, Role] = {
     "Placeholder": "input",

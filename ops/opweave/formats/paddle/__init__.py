@@ -14,7 +14,7 @@ from opweave.formats.paddle.blocks import Held, Translator
 from opweave.formats.paddle.inputs import input_value, is_token_column, lod_levels
 from opweave.formats.paddle.program import Program, Variable
 from opweave.graph.ir import Graph, Value
-from opweave.kernels.lod import companion_name
+from opweave.kernels.sequential.lod import companion_name
 
 _OPTIONAL_OFFSETS = helper.make_optional_type_proto(helper.make_tensor_type_proto(TensorProto.INT64, [None]))
 

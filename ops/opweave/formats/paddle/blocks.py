@@ -14,7 +14,7 @@ from opweave.formats.flatbuffer import DamageError
 from opweave.formats.paddle.program import Block, Op, Program, Variable
 from opweave.graph.ir import Graph, Node, Value, node_label
 from opweave.graph.limits import Claims, check_nesting
-from opweave.kernels.lod import pack
+from opweave.kernels.sequential.lod import pack
 
 _KERNEL = "__@kernel_type_attr@__"
 # Inputs that inference has no use for.

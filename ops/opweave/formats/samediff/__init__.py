@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opweave.compiler.dataflow import Dataflow, Vertex
 from opweave.dialects.nd4j.arguments import DTYPES
 from opweave.errors import ModelError
 from opweave.formats import Selection, SourceModel
@@ -15,7 +16,6 @@ from opweave.formats.samediff import names
 from opweave.formats.samediff.arrays import array_of
 from opweave.graph.ir import Node, Value, node_label
 from opweave.graph.limits import Claims
-from opweave.passes.dataflow import Dataflow, Vertex
 
 _RESULT, _PLACEHOLDER = 2, 3
 _WITHOUT_MEANING = ("Assert", "noop", "create_list")

@@ -1,6 +1,6 @@
 """The dialect's name for each of SameDiff's aliases and legacy ops."""
 
-from opweave.passes.dataflow import Role
+from opweave.compiler.dataflow import Role
 
 CUSTOM, LOGIC = 21, 119
 ROLES: dict[int, Role] = {30: "switch", 60: "merge", 70: "condition", 80: "next", 90: "exit", 100: "enter"}

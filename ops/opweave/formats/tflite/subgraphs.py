@@ -11,13 +11,13 @@ from typing import Any
 
 from flatbuffers import flexbuffers
 
+from opweave.builder.registry import find_op
 from opweave.errors import ModelError, one_line
 from opweave.formats import State
 from opweave.formats.flatbuffer import DamageError, Table, span
 from opweave.formats.tflite import schema, tensors
 from opweave.graph.ir import Graph, Node, Value, node_label
 from opweave.graph.limits import Claims, check_nesting
-from opweave.graph.registry import find_op
 from opweave.graph.types import Array
 
 DOMAIN = "tflite"

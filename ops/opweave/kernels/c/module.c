@@ -11,14 +11,14 @@ int borrow(PyObject *object, Py_buffer *view, const char *name, int rank, const 
     return 0;
 }
 
-extern PyMethodDef chains_methods[];
+extern PyMethodDef recurrent_methods[];
 extern PyMethodDef detection_methods[];
 extern PyMethodDef frames_methods[];
 extern PyMethodDef numbers_methods[];
 extern PyMethodDef rows_methods[];
 
 static PyMethodDef *const tables[] = {
-    chains_methods,
+    recurrent_methods,
     detection_methods,
     frames_methods,
     numbers_methods,

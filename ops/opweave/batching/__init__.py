@@ -1,0 +1,1 @@
+"""Whether rows may share a run, and how they are joined and split."""

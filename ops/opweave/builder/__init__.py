@@ -1,0 +1,1 @@
+"""What an op's author uses: the builder, `op`, the registry and quantisation."""

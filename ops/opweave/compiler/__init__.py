@@ -1,0 +1,1 @@
+"""From a graph of source ops to a plan: lower, fold, legalize, partition."""

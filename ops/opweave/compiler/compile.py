@@ -1,0 +1,67 @@
+"""Turns a lowered graph into the recipe of a plan."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from opweave.compiler.partition import partition
+from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.protos import model_proto
+from opweave.runtime.plan import KernelStep, Recipe, SessionStep
+
+
+def name_values(root: Graph, outputs: Mapping[str, Value]) -> None:
+    """Give every value a name of its own. Inputs keep theirs, and so do the others where they can."""
+    names = {value.name: value for value in root.inputs}
+    for name, value in outputs.items():
+        if name not in names and names.get(value.name) is not value:
+            value.name, names[name] = name, value
+    for graph in root.graphs():
+        used = (value for node in graph.nodes for value in (*node.inputs, *node.outputs) if value)
+        for value in (*graph.inputs, *used, *graph.outputs):
+            while names.get(value.name) is not value:
+                if value.name and value.name not in names and value.name not in outputs:
+                    names[value.name] = value
+                else:
+                    value.name = f"{value.name or 'v'}_{len(names)}"
+
+
+def compile_graph(graph: Graph, opsets: Mapping[str, int]) -> Recipe:
+    """The recipe of a graph whose values are named."""
+    parts = partition(graph)
+    reads = [Graph(nodes=part if isinstance(part, list) else [part]).captures() for part in parts]
+    wanted = {*graph.outputs, *(value for values in reads for value in values)}
+    steps = [
+        _session(part, values, wanted, opsets) if isinstance(part, list) else _kernel(part, values, opsets)
+        for part, values in zip(parts, reads, strict=True)
+    ]
+    # A session has its own copy of the constants that it reads.
+    held = [value for part in parts if isinstance(part, Node) for value in part.inputs] + graph.outputs
+    constants = {value.name: value.const for value in held if value and value.const is not None}
+    return Recipe(steps, constants, _names(graph.outputs))
+
+
+def _session(nodes: list[Node], reads: list[Value], wanted: set[Value], opsets: Mapping[str, int]) -> SessionStep:
+    inputs = [value for value in reads if value.const is None]
+    outputs = [value for node in nodes for value in node.results if value in wanted]
+    model, constants = model_proto(Graph(inputs, outputs, nodes), opsets)
+    return SessionStep(model.SerializeToString(), constants, _names(inputs), _names(outputs))
+
+
+def _kernel(node: Node, reads: list[Value], opsets: Mapping[str, int]) -> KernelStep:
+    assert node.kernel
+    bodies = {name: compile_graph(body, opsets) for name, body in node.bodies.items()}
+    direct = set(node.inputs)
+    inputs = [value for value in reads if value.const is None or value in direct]
+    edges = {name: Graph([*map(_bare, body.inputs)], [*map(_bare, body.outputs)]) for name, body in node.bodies.items()}
+    operands, results = ([value and _bare(value) for value in values] for values in (node.inputs, node.outputs))
+    kernel = replace(node.kernel, returns=())
+    bare = replace(node, inputs=operands, outputs=results, attributes=node.attributes | edges, kernel=kernel)
+    return KernelStep(bare, bodies, _names(inputs), _names(node.results))
+
+
+def _bare(value: Value) -> Value:
+    return Value(value.dtype, value.shape, name=value.name)
+
+
+def _names(values: list[Value]) -> list[str]:
+    return [value.name for value in values]

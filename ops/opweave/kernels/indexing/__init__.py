@@ -1,0 +1,1 @@
+"""Kernels that scatter, group, look up and hash."""

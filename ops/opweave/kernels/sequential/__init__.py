@@ -1,0 +1,1 @@
+"""Kernels over sequences that lie end to end, with no padding."""

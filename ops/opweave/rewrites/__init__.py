@@ -1,0 +1,1 @@
+"""Passes from a Graph to a Graph that gives the same answers."""

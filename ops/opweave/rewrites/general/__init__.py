@@ -1,0 +1,1 @@
+"""Rewrites that suit every CPU."""

@@ -1,0 +1,1 @@
+"""Rewrites for 8-bit integers."""

@@ -1,0 +1,1 @@
+"""Rewrites for the blocked channel layout that onnxruntime uses on x86."""

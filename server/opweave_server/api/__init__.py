@@ -1,0 +1,1 @@
+"""What each route means, whichever transport it came by."""

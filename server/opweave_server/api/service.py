@@ -1,0 +1,116 @@
+"""What the server answers, whichever transport asks."""
+
+import math
+from collections.abc import Mapping
+from importlib.metadata import version as installed_version
+from time import perf_counter
+from typing import Any
+
+from opweave_server.api.pauses import Pauses
+from opweave_server.observe.logs import LogSettings
+from opweave_server.protocol.access import Access
+from opweave_server.protocol.errors import BadRequest, Refusal, Unavailable, shown
+from opweave_server.protocol.messages import Message
+from opweave_server.protocol.request import Request
+from opweave_server.repository.control import Control
+
+_EXTENSIONS = [
+    "classification",
+    "sequence",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "schedule_policy",
+    "model_configuration",
+    "system_shared_memory",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+    "trace",
+    "logging",
+]
+NO_CUDA = "CUDA shared memory is not supported"
+
+
+class Service:
+    def __init__(
+        self, control: Control, logs: LogSettings, access: Access, max_request_bytes: int, strict_readiness: bool
+    ) -> None:
+        """With `strict_readiness`, the server is only ready while every model that was asked for is."""
+        self.control, self.repository, self.max_request_bytes = control, control.repository, max_request_bytes
+        self.regions = self.repository.resources.regions
+        self.access = access
+        self.pauses = Pauses()
+        self.started = self.leaving = False
+        self._logs, self._strict = logs, strict_readiness
+        self._closed_at: float | None = None
+
+    def infer(self, name: str, version: str, request: Request, began: float = math.inf) -> None:
+        """`began` is when the request's first byte came, if that was before it was whole."""
+        if self._closed_at is not None and self._closed_at < began:
+            return self.repository.refuse(request, Unavailable("the server is shutting down"))
+        return self.repository.route(name, version, request)
+
+    @property
+    def ready(self) -> bool:
+        broken = self._strict and any(e.failure and not e.serving for e in self.repository.entries.values())
+        return self.started and not self.leaving and not broken
+
+    def count(self, refusal: Refusal) -> Refusal:
+        """For a refusal that a transport makes itself."""
+        self.repository.unrouted[refusal.outcome] += 1
+        return refusal
+
+    def close(self) -> None:
+        """Take no new inference."""
+        self._closed_at = perf_counter()
+
+    def server_metadata(self) -> dict[str, Any]:
+        return {"name": "opweave", "version": installed_version("opweave"), "extensions": _EXTENSIONS}
+
+    def why_not_ready(self, name: str, version: str) -> str | None:
+        if reason := self.repository.why_not_ready(name, version):
+            return reason
+        return "the server is shutting down" if self.leaving else None
+
+    async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
+        found = await self.repository.acquire(name, version)
+        return found.metadata([version] if version else list(map(str, self.repository.entries[name].serving)))
+
+    async def model_config(self, name: str, version: str) -> Message:
+        return (await self.repository.acquire(name, version)).config
+
+    def statistics(self, name: str, version: str) -> dict[str, Any]:
+        """With no name, every model's; with no version, every version's."""
+        chosen = [s for s in self.repository.all_stats() if name in ("", s.name) and version in ("", s.version)]
+        if name and not chosen:
+            raise BadRequest(self.why_not_ready(name, version) or f"model '{name}' has not been loaded yet")
+        return {"model_stats": [stats.statistics() for stats in chosen]}
+
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        """Files must be bytes by now."""
+        config = parameters.get("config")
+        files = {key.removeprefix("file:"): value for key, value in parameters.items() if key.startswith("file:")}
+        if not isinstance(config, str | None) or not all(isinstance(content, bytes) for content in files.values()):
+            raise BadRequest("the parameter 'config' must be text, and each 'file:' must be bytes")
+        if unknown := [key for key in parameters if key != "config" and not key.startswith("file:")]:
+            raise BadRequest(f"a load request has no parameter {shown(unknown[0])}")
+        await self.control.load(name, config, files)
+
+    async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+        await self.control.unload(name, parameters.get("unload_dependents") is True)
+
+    def log_settings(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return self._logs.update(changes)
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
+
+    def trace_settings(self, name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
+        if name and name not in self.repository.entries:
+            raise BadRequest(f"Request for unknown model: {shown(name)} is not found")
+        try:
+            self.repository.tracer.update(name, changes)
+        except ValueError as error:
+            raise BadRequest(str(error)) from None
+        self.repository.apply_tracing(self.repository.versions())
+        return self.repository.tracer.settings(name)

@@ -1,0 +1,151 @@
+"""Loads a model file with the engine, as its config says, and decides whether it batches."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from opweave import Array, Model, ModelError
+from opweave.batching import joining, trial
+from opweave.batching.ragged import BatchInput, RaggedMerger
+from opweave.errors import UnknownTensorError
+from opweave.formats import Selection, find_model_file
+from opweave.loading import load_with
+from opweave.loading.any_rows import load_for_any_rows
+from opweave.runtime.session import Settings
+from opweave_server.backends.engine import free_batch
+from opweave_server.backends.engine.precision import describe_error, precision_of
+from opweave_server.backends.samples import SAMPLES_FILE, read_samples
+from opweave_server.backends.warmup import warmup_inputs
+from opweave_server.config import image_config, ports
+from opweave_server.config.pbtxt import Config
+from opweave_server.protocol.datatypes import configured_datatype, dtype_of
+from opweave_server.protocol.messages import enum_name
+
+
+@dataclass(frozen=True)
+class Examined:
+    """A model, and what trying it showed."""
+
+    model: Model
+    subject: trial.Subject
+    verdict: trial.Verdict
+
+
+def examine(config: Config, path: Path, settings: Settings, frees_unasked: bool = True) -> Examined:
+    """Load a model as its config says, and decide whether it batches."""
+    config = image_config.without_image_entries(config)
+    file = find_model_file(path)
+    settings = replace(settings, precision=precision_of(config), packing=_may_batch_rows(config))
+    model, subject = _loaded(config, file, settings, load_with)
+    asked = bool(config.max_batch_size) or _batching(config) == "on"
+    may_free = (asked or frees_unasked) and _may_batch_rows(config) and not model.report.variables
+    if not (may_free and free_batch.is_candidate(config, subject, asked)):
+        return Examined(model, subject, _verdict(config, subject))
+    try:
+        samples = _sample_inputs(config, model, file.with_name(SAMPLES_FILE), any_rows=True)
+        freeing = free_batch.Freeing(subject, samples, pinned=asked)
+        freed, freed_subject = _loaded(config, file, settings, load_for_any_rows)
+        return Examined(freed, freed_subject, freeing.judge(freed_subject, trusted=_batching(config) == "on"))
+    except (trial.Unequal, ModelError) as cause:
+        reason = f"it only takes one row, and stays so because {cause}"
+    if asked:
+        raise config.error(_asking_field(config), f"the model cannot batch: {reason}")
+    return Examined(model, subject, trial.Verdict(None, reason))
+
+
+def _loaded(
+    config: Config, file: Path, settings: Settings, load: Callable[[Path, Selection, Settings], Model]
+) -> tuple[Model, trial.Subject]:
+    message = config.message
+    listed = [entry.name for entry in message.output]
+    outputs = [*listed, *(state.output_name for state in message.sequence_batching.state)] if listed else None
+    named = {entry.name for entry in message.input}
+    selection = Selection(
+        outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, list(named), state=True
+    )
+    try:
+        model = load(file, selection, settings)
+    except UnknownTensorError as error:
+        raise config.error("output.name", str(error), error.name) from error
+    inputs = [*model.inputs, *(replace(spec, optional=True) for spec in model.overridable if spec.name in named)]
+    flattened = ports.flattened_tensors(config)
+    subject = trial.Subject(
+        model.run_checked,
+        ports.narrowed(config, "input", inputs, flattened),
+        ports.narrowed(config, "output", model.outputs, flattened),
+        model.report.traits.mixes_rows,
+        _sample_inputs(config, model, file.with_name(SAMPLES_FILE)),
+        model.report.lengths_input,
+        model.report.int8_products > 0,
+        # Some of onnxruntime's own ops trust the lengths that they are given.
+        model.report.traits.cost_follows_shapes and all(op.domain != "com.microsoft" for op in model.report.ops),
+    )
+    if model.report.int8_products:
+        measured = describe_error(subject, load(file, selection, replace(settings, precision="float32")))
+        model.report = replace(model.report, notes=[*model.report.notes, measured])
+    return model, subject
+
+
+def _may_batch_rows(config: Config) -> bool:
+    return not ports.is_ragged(config) and config.max_batch_size != 0 and _batching(config) != "off"
+
+
+def _batching(config: Config) -> str:
+    return config.choice("batching", ["auto", "on", "off"], "auto")
+
+
+def _asking_field(config: Config) -> str:
+    return "max_batch_size" if config.max_batch_size else "parameters"
+
+
+def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
+    mode = _batching(config)
+    if ports.is_ragged(config):
+        return trial.Verdict(_ragged_merger(config, subject), "its config describes ragged batches")
+    if joining.has_companions(subject) and mode != "off" and config.max_batch_size != 0:
+        return joining.judge(subject)
+    if (config.max_batch_size or mode == "on") and (obstacle := trial.obstacle(subject)):
+        raise config.error(_asking_field(config), f"the model cannot batch: {obstacle}")
+    if mode == "off" or config.max_batch_size == 0:
+        return trial.Verdict(None, "its config turns batching off")
+    if any(spec.dtype is None for spec in (*subject.inputs, *subject.outputs)):
+        return trial.Verdict(None, "it takes or gives something other than tensors")
+    return trial.judge(subject, trusted=mode == "on")
+
+
+def _ragged_merger(config: Config, subject: trial.Subject) -> RaggedMerger:
+    message, types = config.message, {spec.name: spec.dtype for spec in subject.inputs}
+    if not config.max_batch_size:
+        raise config.error("max_batch_size", "ragged batches need it to be above 0")
+    for field, entries in ("batch_input", message.batch_input), ("batch_output", message.batch_output):
+        for entry in entries:
+            if len(entry.source_input) != 1 or entry.source_input[0] not in types:
+                raise config.error(f"{field}.source_input", "it must name one input of the model")
+    added = []
+    for entry in message.batch_input:
+        for name in entry.target_name:
+            if not entry.data_type or types.get(name) != (dtype := dtype_of(configured_datatype(entry))):
+                raise config.error(
+                    "batch_input.target_name", f"the model has no input '{name}' of that data_type", name
+                )
+            added.append(BatchInput(name, enum_name(entry, "kind"), dtype, entry.source_input[0]))
+    scattered = {name: entry.source_input[0] for entry in message.batch_output for name in entry.target_name}
+    return RaggedMerger(list(types), [e.name for e in message.input if e.allow_ragged_batch], added, scattered)
+
+
+def _sample_inputs(config: Config, model: Model, file: Path, any_rows: bool = False) -> Mapping[str, Array] | None:
+    """The inputs in the io.npz beside a model, or else the rows of its warm-up, if they suit the model."""
+    candidates = [read_samples(file).inputs] if file.exists() else []
+    warm = [warmup_inputs(config, sample) for sample in config.message.model_warmup]
+    with suppress(KeyError, ValueError):
+        candidates += [{name: np.concatenate([each[name] for each in warm]) for name in warm[0]}] if warm else []
+    for inputs in candidates:
+        specs = {spec.name: spec for spec in model.inputs if spec.name in inputs or not spec.optional}
+        rows = {name: array[:1] if any_rows and array.ndim else array for name, array in inputs.items()}
+        suits = (a.dtype == specs[name].dtype and specs[name].fits(a.shape) for name, a in rows.items())
+        if inputs.keys() == specs.keys() and all(suits):
+            return inputs
+    return None

@@ -1,0 +1,1 @@
+"""Models whose steps are requests to other models."""

@@ -1,0 +1,1 @@
+"""Models that are a `model.py`, as Triton's Python backend has them."""

@@ -1,0 +1,133 @@
+"""One loaded version of a model, and how its parts are put together."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from opweave import TensorSpec
+from opweave.model import Report
+from opweave.runtime.session import Settings
+from opweave_server.config import ports
+from opweave_server.config.pbtxt import Config
+from opweave_server.observe.logs import log
+from opweave_server.protocol.messages import Message
+from opweave_server.protocol.shared_memory import Regions
+from opweave_server.protocol.signature import Port, Signature
+from opweave_server.scheduling.internal_request import Route
+from opweave_server.scheduling.middleware.cache import Caching, ResponseCache
+from opweave_server.scheduling.middleware.ordering import InOrder
+from opweave_server.scheduling.middleware.reshape import Reshaping
+from opweave_server.scheduling.middleware.sequences import SequencePolicy, Sequences
+from opweave_server.scheduling.pipeline import Pipeline, Stage
+from opweave_server.workers.pool import Workers
+
+Fingerprint = tuple[tuple[str, int, int, int], ...]
+"""The path, size, modification time and inode of each file."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the server lends to its models."""
+
+    workers: Workers
+    engine: Settings
+    regions: Regions
+    cache: ResponseCache | None
+    allow_python: bool
+    frees_batch_axes: bool = True
+    """Whether a model that was exported for one row may batch although its config does not ask for that."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """A version to load."""
+
+    name: str
+    number: int
+    config: Config
+    resources: Resources
+    route: Route
+    loop: asyncio.AbstractEventLoop
+
+    def ports(self, side: str, specs: Sequence[TensorSpec], batch_axis: bool) -> list[Port]:
+        return [ports.port_of(self.config, side, spec, batch_axis) for spec in specs]
+
+    def signature(
+        self, inputs: Sequence[Port], outputs: Sequence[Port], batched: bool, decoupled: bool = False
+    ) -> Signature:
+        config, regions = self.config, self.resources.regions
+        most_rows, chosen = config.max_batch_size or 0, config.parameter("signature")
+        return Signature(self.name, str(self.number), inputs, outputs, regions, batched, most_rows, decoupled, chosen)
+
+
+@dataclass(eq=False)
+class Version:
+    pipeline: Pipeline
+    config: Message
+    """As published: the user's, completed."""
+    batching: str
+    """Whether it batches, and why."""
+    processes: Sequence[int] = ()
+    files: Fingerprint = field(default=())
+    memory: int = 0
+    report: Report | None = None
+    """What the engine found out, if it is the engine that runs the model."""
+
+    @property
+    def sequences(self) -> Sequences | None:
+        return next((stage for stage in self.pipeline.stages if isinstance(stage, Sequences)), None)
+
+    def metadata(self, versions: list[str]) -> dict[str, Any]:
+        signature = self.pipeline.signature
+        return {
+            "name": signature.name,
+            "versions": versions,
+            "platform": self.config.platform or self.config.backend,
+            "inputs": [port.metadata() for port in signature.inputs],
+            "outputs": [port.metadata() for port in signature.outputs],
+        }
+
+
+Load = Callable[[], Awaitable[Version]]
+
+
+def assemble(
+    order: Order,
+    signature: Signature,
+    stage: Stage,
+    batching: str,
+    max_batch_size: int,
+    sequences: SequencePolicy | None = None,
+    translating: Callable[[Stage], Stage] | None = None,
+) -> Version:
+    """Put the layers that the config asks for around the stage that computes.
+
+    `translating` adds one that changes which tensors a request has, and so must be outside the cache.
+    """
+    config = order.config
+    inward = ports.reshapes(config, "input", signature.inputs, bool(max_batch_size))
+    outward = ports.reshapes(config, "output", signature.outputs, bool(max_batch_size))
+    if inward or outward:
+        stage = Reshaping(stage, inward, outward)
+    if sequences:
+        stage = Sequences(stage, sequences)
+    if config.message.response_cache.enable:
+        if sequences or signature.decoupled:
+            raise config.error("response_cache", "the answers of a stateful or decoupled model cannot be cached")
+        if order.resources.cache:
+            stage = Caching(stage, order.resources.cache)
+        else:
+            log.warning("%s is ignored: the server has no cache", config.locate("response_cache"))
+    if translating:
+        stage = translating(stage)
+    if config.message.dynamic_batching.preserve_ordering and not sequences:
+        stage = InOrder(stage)
+
+    published = deepcopy(config.message)
+    published.name, published.max_batch_size = order.name, max_batch_size
+    ports.publish_ports(published, signature.inputs, signature.outputs)
+    if not published.version_policy.WhichOneof("policy_choice"):
+        published.version_policy.latest.num_versions = 1
+    return Version(Pipeline(signature, stage), published, batching)

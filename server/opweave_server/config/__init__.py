@@ -1,0 +1,1 @@
+"""Reads config.pbtxt and a model's own files."""

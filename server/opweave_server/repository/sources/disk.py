@@ -1,0 +1,131 @@
+"""Which models a path holds."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from opweave import ModelError
+from opweave.formats import is_model_file, is_named_by_its_folder, model_files, weight_files
+from opweave_server.backends.version import Fingerprint
+from opweave_server.config.pbtxt import CONFIG_FILE
+from opweave_server.protocol.errors import encodable
+
+
+@dataclass(frozen=True)
+class Found:
+    name: str
+    versions: Mapping[int, Path]
+    """Each is a model file, or the folder that holds one."""
+    folder: Path | None = None
+    """Where its config and labels are. A bare file has none."""
+    problem: str = ""
+    uploaded: bool = False
+
+
+Place = Path | Found
+
+
+def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, Found]:
+    """A place may come with a name for its model."""
+    models: dict[str, Found] = {}
+    for found in (found for path in paths for found in _named(*(path if isinstance(path, tuple) else ("", path)))):
+        if found.name != (name := encodable(found.name)):
+            found = replace(found, name=name, problem="its name is not UTF-8, so no client could ask for it")
+        if other := models.get(found.name):
+            places = [str(each.folder or each.versions[1]) for each in (other, found)]
+            found = replace(found, problem=f"two models have this name: {' and '.join(places)}")
+        models[found.name] = found
+    return models
+
+
+def _named(name: str, place: Place) -> list[Found]:
+    """A repository, or a folder of several files, keeps its own names."""
+    models = [place] if isinstance(place, Found) else list(_models_in(place))
+    is_one_model = len(models) == 1 and models[0].folder in (None, place)
+    return [replace(models[0], name=name)] if name and is_one_model else models
+
+
+def _models_in(path: Path) -> Iterator[Found]:
+    try:
+        if not path.is_dir():
+            path.stat()
+            yield Found(_name(path.parent) if is_named_by_its_folder(path) else path.stem, {1: path})
+        elif (path / CONFIG_FILE).exists() or _version_folders(path) or _is_one_export(path):
+            yield model_folder(path)
+        else:
+            yield from filter(None, map(_model_at, _visible(path)))
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _is_one_export(folder: Path) -> bool:
+    files = model_files(folder)
+    return len(files) == 1 and is_named_by_its_folder(files[0])
+
+
+def _name(folder: Path) -> str:
+    # Not `resolve`: a model is named after the link that points to it.
+    return Path(os.path.abspath(folder)).name  # noqa: PTH100
+
+
+def _model_at(path: Path) -> Found | None:
+    if not path.is_dir():
+        return Found(path.stem, {1: path}) if is_model_file(path) else None
+    found = model_folder(path)
+    return found if found.versions or found.problem or (path / CONFIG_FILE).exists() else None
+
+
+def model_folder(folder: Path, name: str = "") -> Found:
+    """`NAME/1/model.onnx`, or `NAME/model.onnx` as version 1."""
+    name = name or _name(folder)
+    try:
+        return Found(name, _version_folders(folder) or ({1: folder} if model_files(folder) else {}), folder)
+    except OSError as error:
+        return Found(name, {}, folder, f"cannot read {error.filename}: {error.strerror}")
+
+
+def _version_folders(folder: Path) -> dict[int, Path]:
+    def is_version(path: Path) -> bool:
+        return bool(re.fullmatch(r"0|[1-9][0-9]*", path.name)) and path.is_dir()
+
+    # A numbered folder with versions of its own is a model with a number for a name.
+    return {
+        int(path.name): path
+        for path in _visible(folder)
+        if is_version(path) and not any(map(is_version, _visible(path)))
+    }
+
+
+def _visible(folder: Path) -> list[Path]:
+    """Kubernetes keeps the real files of a volume in hidden folders, behind links."""
+    # A folder may be listed and yet not entered, which Python 3.14's `is_dir` would pass over in silence.
+    os.stat(f"{folder}/.")  # noqa: PTH116
+    return sorted(
+        p for p in folder.iterdir() if not p.name.startswith(".") and p.name not in ("lost+found", "__pycache__")
+    )
+
+
+def fingerprint(found: Found, version: int | None = None) -> Fingerprint:
+    """Changes whenever a file of the model does; with a version, whenever a file that this version uses does."""
+    others = [path for number, path in found.versions.items() if version not in (None, number)]
+    places = [found.folder] if found.folder else [found.versions[1], *weight_files(found.versions[1])]
+    return tuple(state for place in places for state in _file_states(place, others, depth=8))
+
+
+def program_files(files: Fingerprint) -> Fingerprint:
+    return tuple(file for file in files if file[0].endswith((".py", CONFIG_FILE)))
+
+
+def _file_states(path: Path, skipped: Sequence[Path], depth: int) -> Iterator[tuple[str, int, int, int]]:
+    try:
+        if not path.is_dir():
+            status = path.stat()
+            yield str(path), status.st_size, status.st_mtime_ns, status.st_ino
+        elif depth and path not in skipped:
+            for child in _visible(path):
+                yield from _file_states(child, skipped, depth - 1)
+    except OSError:
+        # It vanished or is unreadable. Loading will say which.
+        yield str(path), -1, -1, -1

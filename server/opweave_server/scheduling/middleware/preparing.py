@@ -1,0 +1,96 @@
+"""Work on a request's inputs that must be done before it can join a batch, and is too slow for the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+
+from opweave.graph.types import Array
+from opweave_server.protocol.errors import Cancelled
+from opweave_server.protocol.request import Request
+from opweave_server.scheduling.cost import Cost
+from opweave_server.scheduling.pipeline import Answers, Layer, Stage
+from opweave_server.scheduling.policy import Policy
+from opweave_server.scheduling.scheduler import Scheduler
+from opweave_server.workers.pool import Workers
+
+Prepare = Callable[[Answers], dict[str, Array]]
+"""From the inputs that a client sent to those that the model takes. It runs in a worker thread."""
+
+# It keeps a worker for several requests in a row, since they could never share a batch otherwise.
+_TURN_SECONDS = 0.03
+# Work that is further ahead of the model is likely lost on a client that gives up. Cheap work never gets so far.
+_MOST_SECONDS_AHEAD = 0.25
+
+
+class Preparing(Scheduler, Layer):
+    """Requests wait here as they do for the model, by its priorities and timeouts."""
+
+    def __init__(self, inner: Stage, prepare: Prepare, policy: Policy, workers: Workers) -> None:
+        Layer.__init__(self, inner)
+        Scheduler.__init__(self, replace(policy, delay=0, preferred_rows=()), Cost())
+        self._prepare, self._workers = prepare, workers
+        self._full_batches = policy.most_rows * workers.budget
+        self._ahead: dict[Request, float] = {}
+        """The seconds spent on each request that has gone on to the model."""
+        self._running, self._turn_seconds, self._held = 0, 0.0, False
+
+    def admit(self, request: Request) -> None:
+        super().admit(request)
+        self.inner.admit(request)
+
+    def start(self, request: Request) -> None:
+        try:
+            super().start(request)
+        except Exception as error:
+            self.fail(request, error)
+
+    def classify(self, request: Request) -> None:
+        """Each is prepared alone."""
+
+    def room(self) -> int:
+        if not self.pipeline.stages[-1].depth:
+            self._ahead.clear()
+        self._held = len(self._ahead) >= self._full_batches and sum(self._ahead.values()) > _MOST_SECONDS_AHEAD
+        return 0 if self._held else self._workers.room(self._running > 0, self.dispatch)
+
+    def launch(self, batch: list[Request]) -> None:
+        (request,) = batch
+        self._running += 1
+        request.on_abandon = None
+        self._workers.run(partial(self._prepared, request), partial(self._finish, request))
+
+    def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
+        super().succeed(request, answers, started, computed)
+        self._forget(request)
+
+    def fail(self, request: Request, error: Exception) -> None:
+        super().fail(request, error)
+        self._forget(request)
+
+    def _forget(self, request: Request) -> None:
+        self._ahead.pop(request, None)
+        if self._held:
+            self._held = False
+            asyncio.get_running_loop().call_soon(self.dispatch)
+
+    def _prepared(self, request: Request) -> dict[str, Array] | Exception:
+        try:
+            return self._prepare(request.inputs)
+        except Exception as error:
+            return error
+
+    def _finish(self, request: Request, outcome: dict[str, Array] | Exception) -> None:
+        self._running -= 1
+        self._turn_seconds += (seconds := perf_counter() - request.taken)
+        if self._turn_seconds > _TURN_SECONDS:
+            self._turn_seconds = 0
+            self._workers.give_way(self.dispatch)
+        if request.abandoned:
+            outcome = Cancelled("the client has gone")
+        if isinstance(outcome, Exception):
+            return self.fail(request, outcome)
+        request.inputs, request.size = outcome, sum(array.nbytes for array in outcome.values())
+        self._ahead[request] = seconds
+        return Layer.start(self, request)

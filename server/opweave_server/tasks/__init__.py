@@ -1,0 +1,1 @@
+"""Pre- and post-processing: from texts and pictures to tensors, and from tensors to answers."""

@@ -1,0 +1,95 @@
+"""Turns camera frames and JPEG or PNG pictures into the tensor that a model takes."""
+
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opweave import TensorSpec
+from opweave.errors import one_line
+from opweave.graph.types import Array
+from opweave.kernels.images.frames import Preprocessor
+from opweave.kernels.images.pixel_formats import PIXEL_FORMATS, PixelFormat
+from opweave_server.protocol.binary import as_bytes
+from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.signature import Port
+from opweave_server.scheduling.pipeline import Answers
+
+MOST_PICTURE_PIXELS = 1 << 26
+MOST_RESULT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    spec: TensorSpec
+    """What the model takes."""
+    source: PixelFormat | None
+    """None for pictures."""
+    preprocessor: Preprocessor
+    channels: str
+    """rgb, bgr or gray."""
+    shape: tuple[int, ...]
+    """Of one image in the model, which may have flattened it."""
+
+    @property
+    def port(self) -> Port:
+        if self.source is None:
+            return Port(self.spec.name, "BYTES", None, aliases=self.spec.aliases)
+        return Port(self.spec.name, "UINT8", (None, *self.source.shape), aliases=self.spec.aliases)
+
+    def tensor(self, given: Array) -> Array:
+        count = len(given) if self.source else given.size
+        has_rows = self.spec.dims is None or len(self.spec.dims) > len(self.shape)
+        shape = (count, *self.shape) if has_rows or count != 1 else self.shape
+        if not count or not self.spec.fits(shape):
+            raise ValueError(f"it has {count} images, and the model takes {Port('', '', self.spec.shape).dims}")
+        if math.prod(shape) * np.dtype(self.spec.dtype).itemsize > MOST_RESULT_BYTES:
+            raise ValueError(f"its {count} images would take more than {MOST_RESULT_BYTES} bytes once resized")
+        if self.source:
+            return self._resized(given, self.source).reshape(shape)
+        source = PIXEL_FORMATS["gray" if self.channels == "gray" else "rgb"]
+        images = [self._resized(decode_picture(as_bytes(item), source.name)[None], source) for item in given.flat]
+        return (images[0] if count == 1 else np.concatenate(images)).reshape(shape)
+
+    def _resized(self, frames: Array, source: PixelFormat) -> Array:
+        channels = source.channels([frames])
+        if self.channels == "gray":
+            return self.preprocessor(channels[:1], PIXEL_FORMATS["gray"])
+        channels = [*channels] * (3 // len(channels))
+        return self.preprocessor(channels, source, reverse=source.blue_first != (self.channels == "bgr"))
+
+
+def prepare_images(images: Sequence[ImageInput], inputs: Answers) -> dict[str, Array]:
+    prepared = dict(inputs)
+    for image in images:
+        try:
+            prepared[image.spec.name] = image.tensor(inputs[image.spec.name])
+        except ValueError as error:
+            raise BadRequest(f"input '{image.spec.name}': {error}") from None
+    return prepared
+
+
+def decode_picture(content: bytes, colours: str) -> Array:
+    """Upright, and without its alpha: [height, width] if `colours` is gray, and else [height, width, 3]."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    try:
+        picture: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG", "PNG"])
+        if picture.width * picture.height > MOST_PICTURE_PIXELS:
+            raise Image.DecompressionBombError
+        ImageOps.exif_transpose(picture, in_place=True)
+        if picture.mode.startswith("I"):
+            # Pillow would clip 16-bit levels rather than scale them.
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        elif picture.mode == "P":
+            picture = picture.convert("RGBA")
+        mode = "L" if colours == "gray" else "RGB"
+        return np.asarray(picture if picture.mode == mode else picture.convert(mode))
+    except Image.DecompressionBombError:
+        raise ValueError(f"a picture has more than {MOST_PICTURE_PIXELS} pixels") from None
+    except UnidentifiedImageError:
+        raise ValueError("a picture is not a JPEG or PNG file, or is damaged") from None
+    except Exception as error:
+        raise ValueError(f"a picture is damaged: {one_line(error)}") from None

@@ -1,0 +1,1 @@
+"""Bytes to calls: HTTP and gRPC, and the timeouts that they share."""

@@ -1,0 +1,341 @@
+"""One HTTP/1.1 connection, as the protocol class that uvicorn runs.
+
+An uncompressed inference request goes straight to the pipeline, with no task and no ASGI. Every other request goes
+to the application. Replies leave in the order of the requests, whichever way each took.
+"""
+
+import asyncio
+from dataclasses import dataclass
+from http import HTTPStatus
+from time import perf_counter
+from typing import Any, NamedTuple, cast
+
+import httptools
+from starlette.types import ASGIApp
+
+from opweave_server.api.service import Service
+from opweave_server.protocol.access import Keys, Role
+from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, TooLarge, Unavailable, as_refusal
+from opweave_server.protocol.request import MOST_HEADER_BYTES, Request
+from opweave_server.transport.http.asgi import call_app
+from opweave_server.transport.http.body import BodyReader
+from opweave_server.transport.http.head import Head, HeadersTooLarge, read_head
+from opweave_server.transport.http.infer import HttpRequest, Reply, error_reply, refusal_reply
+from opweave_server.transport.http.polling import Poller
+from opweave_server.transport.http.tls import close_without_goodbye, unsent_bytes
+
+MOST_BYTES_ARRIVING = 1 << 30
+_MOST_PIPELINED = 64
+# Closing while a client still sends would reset the connection, and lose the refusal on its way.
+_LINGER_SECONDS = 10
+_HEAD = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n%scontent-length: %d\r\n\r\n".encode() for s in HTTPStatus}
+
+
+@dataclass
+class Intake:
+    """The large bodies that a port's connections are in the middle of receiving."""
+
+    limit: int
+    """The most bytes of one."""
+    held: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.held > max(MOST_BYTES_ARRIVING, 2 * self.limit)
+
+
+class Progress(NamedTuple):
+    began: float
+    """When its latest request did."""
+    received: int
+    in_body: bool
+    owes: int
+    unsent: int
+
+
+class _Stop(Exception):
+    """Ends parsing from inside a callback."""
+
+
+class HttpConnection(asyncio.Protocol):
+    def __init__(self, app: ASGIApp, service: Service | None, intake: Intake, *, server_state: Any) -> None:
+        """Without a `service` there is no short path, and there are no keys."""
+        self._app, self._service, self._connections = app, service, server_state.connections
+        self._intake, self._limit, self._held = intake, intake.limit, 0
+        self._keys, self._role = service and service.access.keys, Role.ADMIN
+        self._raw_headers: dict[bytes, bytes] = {}
+        self._chunks: list[bytes] = []
+        # The parser calls these two directly, with no Python frame between.
+        self.on_header, self.on_body = self._raw_headers.__setitem__, self._chunks.append
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._head: Head | None = None
+        self._reader: BodyReader | None = None
+        self._in_body = self._upgrading = False
+        self._received = 0
+        self._body_mark = (0, 0)
+        """The counts of chunks and of bytes received, when a large body last grew."""
+        self.opened = self._began = perf_counter()
+        self._replies: dict[object, Reply | None] = {}
+        """What is owed, in order, under the request or task that will give it."""
+        self._headless: set[object] = set()
+        self._poller = Poller()
+        self._closing = self._deaf = self._lingering = False
+        self._writing_paused = self._reading_paused = self._held_back = False
+
+    # asyncio and uvicorn call these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if not transport.get_extra_info("sslcontext"):
+            # Below this mark, uvloop keeps a reply until the end of its turn. Its TLS layer stalls on so low a one.
+            self._transport.set_write_buffer_limits(high=1)
+        self._connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self)
+        owed, self._replies = self._replies, {}
+        for source in owed:
+            if isinstance(source, Request):
+                source.abandon()
+            elif isinstance(source, asyncio.Task):
+                source.cancel()
+        self._drop_body()
+        # It refers back to this object, which would otherwise wait for the garbage collector.
+        del self._parser, self._reader
+
+    def data_received(self, data: bytes) -> None:
+        if self._deaf:
+            return
+        if not self._received:
+            self._began = perf_counter()
+        self._received += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserCallbackError as error:
+            if not self._deaf:
+                self._give_up(as_refusal(cast(Exception, error.__context__)))
+        except httptools.HttpParserError as error:
+            if not self._deaf:
+                self._give_up(BadRequest(f"the request is not valid HTTP: {error}"))
+        if self._received > MOST_HEADER_BYTES and not self._deaf:
+            self._check_large()
+        if self._in_body and not self._deaf:
+            self._read_the_rest_in_place(cast(Head, self._head))
+
+    def pause_writing(self) -> None:
+        self._writing_paused = True
+        self._regulate()
+
+    def resume_writing(self) -> None:
+        self._writing_paused = False
+        self._regulate()
+
+    def shutdown(self) -> None:
+        """Close as soon as nothing is owed or half received."""
+        self._closing = True
+        if not (self._replies or (self._received and not self._deaf) or self._transport.is_closing()):
+            close_without_goodbye(self._transport)
+
+    # The watch calls these.
+
+    def progress(self) -> Progress:
+        unsent = unsent_bytes(self._transport)
+        return Progress(self._began, self._received * (not self._deaf), self._in_body, len(self._replies), unsent)
+
+    def close_after_next_reply(self) -> None:
+        self._closing = True
+
+    def time_out(self) -> None:
+        if unsent_bytes(self._transport) or self._deaf:
+            self._transport.abort()
+        elif self._received:
+            self._give_up(BadRequest("the request took too long to arrive"), 408)
+        else:
+            self._transport.close()
+
+    # The parser calls these.
+
+    def on_url(self, part: bytes) -> None:
+        self._url += part
+        if not self._received:
+            self._received, self._began = 1, perf_counter()
+
+    def on_headers_complete(self) -> None:
+        if self._keys:
+            self._role = self._take_role(self._keys)
+        head, method = self._head, self._parser.get_method()
+        if head is None or head.url != self._url or head.raw_headers != self._raw_headers or head.method != method:
+            head = self._head = read_head(self._parser, self._url, self._raw_headers, self._limit)
+        self._in_body = True
+        if head.needs_attention:
+            self._attend_to(head)
+
+    def on_message_complete(self) -> None:
+        self._take_request(b"".join(self._chunks))
+
+    # Requests
+
+    def _take_request(self, body: bytes | memoryview) -> None:
+        head = cast(Head, self._head)
+        self._drop_body()
+        self._raw_headers.clear()
+        self._url, self._received, self._in_body = b"", 0, False
+        if self._upgrading:
+            return
+        if len(body) > self._limit:
+            self._give_up(TooLarge(self._limit))
+            raise _Stop
+        if head.is_last:
+            self._closing = self._deaf = True
+        if head.route and self._role and self._service:
+            name, version, options = head.route
+            request = HttpRequest(body, options, self)
+            self._replies[request] = None
+            self._service.infer(name, version, request, self._began)
+            if not self._replies:
+                self._poller.note_answered_at_once(self._began)
+        else:
+            self._call_app(head, bytes(body))
+        if len(self._replies) > _MOST_PIPELINED:
+            self._regulate()
+
+    def _take_role(self, keys: Keys) -> Role:
+        """The key leaves the headers, so that nothing else compares, keeps or logs it."""
+        names = [name for name in self._raw_headers if name.lower() == b"authorization"]
+        return keys.role_of(b",".join(map(self._raw_headers.pop, names)))
+
+    def _attend_to(self, head: Head) -> None:
+        self._upgrading = self._parser.should_upgrade()
+        if head.length > self._limit:
+            self._give_up(TooLarge(self._limit) if self._role else NoKey())
+            raise _Stop
+        # Behind other requests an interim reply would be out of order; the client then sends its body unasked.
+        waits = head.headers.get("expect", "").lower() == "100-continue" and self._parser.get_http_version() == "1.1"
+        if waits and not self._replies and not self._upgrading:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Some clients offer HTTP/2 with their first request. The parser then skips its body, so parse it again."""
+        if not self._upgrading or self._head is None or self._head.method == b"CONNECT":
+            return self._give_up(BadRequest("Method Not Allowed"), 405)
+        head, version, self._upgrading = self._head, self._parser.get_http_version().encode(), False
+        lines = [b"%s: %s\r\n" % header for header in head.raw_headers.items() if header[0].lower() != b"upgrade"]
+        self._parser = httptools.HttpRequestParser(self)
+        # Its key has been taken out, so its role stands for this one head.
+        keys, self._keys = self._keys, None
+        self.data_received(b"%s %s HTTP/%s\r\n%s\r\n" % (head.method, head.url, version, b"".join(lines)))
+        self._keys = keys
+        return self.data_received(rest)
+
+    def _call_app(self, head: Head, body: bytes) -> None:
+        state = {"began": self._began, "role": self._role, "client": self}
+        task = asyncio.ensure_future(call_app(self._app, head.method.decode(), head.target, head.headers, body, state))
+        self._replies[task] = None
+        if head.method == b"HEAD":
+            self._headless.add(task)
+        task.add_done_callback(lambda _: None if task.cancelled() else self.answer(task, task.result()))
+
+    def _read_the_rest_in_place(self, head: Head) -> None:
+        # With nothing owed or unsent, the transport has nothing else to tell this protocol meanwhile.
+        if head.binary_lengths and self._role and not (self._replies or self._transport.get_write_buffer_size()):
+            self._reader = BodyReader(self._transport, self._chunks, *head.binary_lengths, self._on_body_bytes)
+            self._chunks.clear()
+
+    def _on_body_bytes(self, count: int, body: memoryview | None) -> None:
+        self._received += count
+        if body is None:
+            return self._check_large()
+        # The old parser is still waiting for that body.
+        self._reader, self._parser = None, httptools.HttpRequestParser(self)
+        return self._take_request(body)
+
+    def _check_large(self) -> None:
+        self._intake.held += self._received - self._held
+        self._held = self._received
+        if self._reader or not self._body_mark[1] or len(self._chunks) != self._body_mark[0]:
+            self._body_mark = len(self._chunks), self._received
+        # The parser has no limit of its own, on headers or on the trailers of a chunked body.
+        if not self._in_body or self._received - self._body_mark[1] > MOST_HEADER_BYTES:
+            self._give_up(HeadersTooLarge())
+        elif not self._role:
+            self._give_up(NoKey())
+        elif self._received > self._limit and sum(map(len, self._chunks)) > self._limit:
+            self._give_up(TooLarge(self._limit))
+        elif self._intake.is_full:
+            self._give_up(Unavailable("too many large requests are arriving at once"))
+
+    def _drop_body(self) -> None:
+        self._chunks.clear()
+        if self._held:
+            self._intake.held -= self._held
+            self._held, self._body_mark = 0, (0, 0)
+
+    def _give_up(self, refusal: Refusal, status: int | None = None) -> None:
+        """Send one last reply, and drop whatever else the client sends."""
+        self._closing = self._deaf = self._lingering = True
+        self._drop_body()
+        if self._reader:
+            self._reader.leave()
+            self._reader = None
+        if self._service:
+            self._service.count(refusal)
+        reply = error_reply(status, str(refusal)) if status else refusal_reply(refusal)
+        self._replies[reply] = None
+        self.answer(reply, reply)
+
+    # Replies
+
+    def answer(self, source: object, reply: Reply) -> None:
+        replies = self._replies
+        if source not in replies:
+            return None
+        if len(replies) == 1 and not (self._closing or self._headless or self._reading_paused):
+            replies.clear()
+            status, headers, body = reply
+            return self._write(_HEAD[status] % (headers, len(body)), body)
+        replies[source] = reply
+        while replies and (ready := replies[source := next(iter(replies))]):
+            del replies[source]
+            last = self._closing and not replies and (self._deaf or not self._received)
+            head = _HEAD[ready.status] % (ready.headers + b"connection: close\r\n" * last, len(ready.body))
+            self._write(head, b"" if source in self._headless else ready.body)
+            self._headless.discard(source)
+            if last:
+                self._close()
+        return self._regulate()
+
+    def hold_back(self, seconds: float) -> None:
+        if self._service and not self._held_back:
+            self._service.pauses.call_within(seconds, self._let_go)
+            self._held_back = True
+            self._regulate()
+
+    def _let_go(self) -> None:
+        self._held_back = False
+        self._regulate()
+
+    def _write(self, head: bytes, body: bytes) -> None:
+        if self._transport.is_closing():
+            return
+        if len(body) < 1 << 14:
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines((head, body))
+
+    def _close(self) -> None:
+        if self._lingering:
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._transport.close)
+            if self._transport.can_write_eof() and not self._transport.is_closing():
+                self._transport.write_eof()
+        else:
+            self._transport.close()
+
+    def _regulate(self) -> None:
+        """Stop reading from a client that does not read its replies, is held back, or has many requests under way."""
+        pause = self._writing_paused or self._held_back or len(self._replies) > _MOST_PIPELINED
+        if pause != self._reading_paused and not self._transport.is_closing():
+            self._reading_paused = pause
+            (self._transport.pause_reading if pause else self._transport.resume_reading)()

@@ -1,0 +1,1 @@
+"""Where a batch runs: compute threads, and the child processes of Python models."""

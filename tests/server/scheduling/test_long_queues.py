@@ -1,0 +1,71 @@
+"""Under a long queue, a worker runs several batches in a row."""
+
+import asyncio
+import time
+
+import pytest
+
+from opweave import InputError
+from opweave_server.scheduling.batcher import Batcher
+from opweave_server.scheduling.cost import Cost
+from opweave_server.scheduling.pipeline import Pipeline
+from opweave_server.scheduling.policy import Policy, QueuePolicy
+from opweave_server.workers.pool import Workers
+from tests.support.asked import SIGNATURE, Asked
+
+FAULTY, LEAVER, COUNT = 3, 4, 30
+
+
+def negate(inputs, outputs):
+    if inputs["x"] == FAULTY:
+        raise InputError("faulty")
+    return {"y": -inputs["x"]}
+
+
+class CountingWorkers(Workers):
+    jobs, on_second_job = 0, int
+
+    def run(self, *job):
+        super().run(*job)
+        self.jobs += 1
+        if self.jobs == 2:
+            self.on_second_job()
+
+
+def serve(requests, run, cost, policy, workers):
+    async def submit_all():
+        pipeline = Pipeline(SIGNATURE, Batcher(run, None, policy, cost, workers))
+        for request in requests:
+            pipeline.submit(request)
+        await pipeline.drain()
+
+    asyncio.run(submit_all())
+
+
+def test_a_quick_failure_does_not_make_a_slow_model_look_quick():
+    def slowly(inputs, outputs):
+        answers = negate(inputs, outputs)
+        time.sleep(0.03)
+        return answers
+
+    workers = CountingWorkers(1)
+    serve(list(map(Asked, range(COUNT))), slowly, Cost(steady=True), Policy(), workers)
+    assert workers.jobs == COUNT
+
+
+@pytest.mark.parametrize(
+    ("cost", "policy", "in_a_row"),
+    [
+        (Cost(steady=True), Policy(), True),
+        (Cost(), Policy(), False),
+        (Cost(steady=True), Policy(default_queue=QueuePolicy(timeout=600)), False),
+        (Cost(steady=True), Policy(priority_levels=2, default_level=1), False),
+    ],
+)
+def test_each_request_keeps_its_own_outcome(cost, policy, in_a_row):
+    requests, workers = list(map(Asked, range(COUNT))), CountingWorkers(1)
+    workers.on_second_job = lambda: asyncio.get_running_loop().call_soon(requests[LEAVER].abandon)
+    serve(requests, negate, cost, policy, workers)
+    expected = {number: -number for number in range(COUNT)} | {FAULTY: "faulty", LEAVER: "the client has gone"}
+    assert [request.reply for request in requests] == list(expected.values())
+    assert (workers.jobs < COUNT - 1) == in_a_row
