@@ -26,7 +26,7 @@ from opweave_server.protocol.shared_memory import Regions
 from opweave_server.repository.control import Control, ControlSettings
 from opweave_server.repository.repository import Repository
 from opweave_server.repository.sources import Sources
-from opweave_server.scheduling.internal_request import Relay
+from opweave_server.scheduling.internal_request import InternalRequest
 from opweave_server.workers.pool import Workers
 
 CLIENTS, SECONDS, ROUNDS, LARGE = 32, 2, 3, 256
@@ -48,7 +48,7 @@ async def measure(path: str, workers: Workers, scratch: Path) -> tuple[float, fl
         times, end = [], time.perf_counter() + seconds
         while (began := time.perf_counter()) < end:
             answered = asyncio.Future()
-            relay = Relay(inputs, [], {}, lambda _, outcome, last, to=answered: to.set_result(outcome))
+            relay = InternalRequest(inputs, [], {}, lambda _, outcome, last, to=answered: to.set_result(outcome))
             repository.route(signature.name, "", relay)
             assert isinstance(await answered, dict), answered.result()
             times.append(time.perf_counter() - began)

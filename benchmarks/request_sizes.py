@@ -15,7 +15,7 @@ from fuzz.requests import Codec, echo_compressed, echo_grpc, echo_v1, echo_v2
 from opweave_server.protocol.messages import message_class
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.shared_memory import Regions
-from opweave_server.protocol.signature import Port, Signature
+from opweave_server.protocol.signature import Signature, TensorInfo
 from tests.support.models import floats
 
 FEW, MANY, WIDTH = 30_000, 300_000, 10
@@ -43,7 +43,7 @@ def requests(count: int) -> Iterator[tuple[str, Codec, str, bytes]]:
 
 def cost(codec: Codec, datatype: str, body: bytes) -> tuple[float, int]:
     """CPU seconds, and the peak of what Python and NumPy allocate. The parsers' own buffers are not seen."""
-    ports = [Port("x", datatype, None)]
+    ports = [TensorInfo("x", datatype, None)]
     call = partial(codec, Request(len(body)), Signature("m", "1", ports, ports, Regions(allowed=False)), body)
     seconds = min(timeit.repeat(call, timer=time.process_time, number=1, repeat=7))
     tracemalloc.start()

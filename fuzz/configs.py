@@ -44,7 +44,7 @@ def _act_on(config: Config) -> None:
     policies.sequence_policy(config, {spec.name: spec for spec in subject.inputs})
     image_config.image_inputs(config, subject.inputs)
     for side, specs in ("input", subject.inputs), ("output", subject.outputs):
-        ports.reshapes(config, side, [ports.port_of(config, side, spec, True) for spec in specs], True)
+        ports.reshapes(config, side, [ports.tensor_info(config, side, spec, True) for spec in specs], True)
 
 
 def _as_text(folder: Path, content: bytes) -> None:

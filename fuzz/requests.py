@@ -15,11 +15,11 @@ from opweave.graph.types import Quantization
 from opweave_server.protocol import grpc_codec, http_codec, v1_codec
 from opweave_server.protocol.binary import write_binary
 from opweave_server.protocol.datatypes import dtype_of
-from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.messages import message_class
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.shared_memory import Regions
-from opweave_server.protocol.signature import Port, Signature
+from opweave_server.protocol.signature import Signature, TensorInfo
 from opweave_server.transport.http.compression import inflate
 
 _DATATYPES = ("BOOL", "UINT8", "INT8", "INT64", "UINT64", "FP16", "BF16", "FP32", "FP64", "BYTES")
@@ -53,7 +53,7 @@ def echo_grpc(request: Request, signature: Signature, content: bytes) -> object:
 
 
 def _consume(codec: Codec, signature: Signature, content: bytes) -> None:
-    with suppress(Refusal):
+    with suppress(RequestError):
         codec(Request(len(content)), signature, content)
 
 
@@ -83,7 +83,7 @@ def _bodies(datatype: str) -> Iterator[tuple[Codec, bytes]]:
 def _requests(codecs: tuple[Codec, ...], _folder: Path) -> Iterator[Sample]:
     for datatype in _DATATYPES:
         quantization = Quantization.of(0.5, 3, np.int8) if datatype == "INT8" else None
-        ports = [Port("x", datatype, None, quantization=quantization, labels=["a"])]
+        ports = [TensorInfo("x", datatype, None, quantization=quantization, labels=["a"])]
         signature = Signature("m", "1", ports, ports, Regions(allowed=True), batched=datatype.startswith("FP"))
         for codec, body in _bodies(datatype):
             if codec in codecs:

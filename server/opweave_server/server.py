@@ -17,7 +17,7 @@ from opweave_server.protocol.access import Tls
 from opweave_server.transport.grpc.listener import GrpcListener, GrpcSettings
 from opweave_server.transport.http.app import create_app, metrics_app
 from opweave_server.transport.http.listener import HttpListener
-from opweave_server.transport.timeouts import Lifetimes
+from opweave_server.transport.timeouts import Timeouts
 
 # How long gRPC gets to send the replies that are ready, once no work is left. Idle streams never end by themselves.
 _LAST_REPLIES_SECONDS = 5
@@ -37,7 +37,7 @@ class Network:
     addresses: Mapping[str, Address]
     """Under any of the keys HTTP, gRPC and metrics. Port 0 takes a free one."""
     tls: Tls | None
-    lifetimes: Lifetimes
+    timeouts: Timeouts
     grpc: GrpcSettings = field(default_factory=GrpcSettings)
     metrics: OptIn = field(default_factory=OptIn)
 
@@ -78,20 +78,20 @@ class Server:
             sockets.pop("gRPC").close()
             try:
                 self._grpc = GrpcListener(
-                    service, str(self.addresses["gRPC"]), network.tls, network.lifetimes, network.grpc
+                    service, str(self.addresses["gRPC"]), network.tls, network.timeouts, network.grpc
                 )
             except RuntimeError as error:
                 raise Error(f"cannot listen for gRPC on {self.addresses['gRPC']}") from error
             await self._grpc.start()
         if "HTTP" in sockets:
             self._http.append(
-                HttpListener(create_app(service), service, sockets["HTTP"], network.lifetimes, network.tls)
+                HttpListener(create_app(service), service, sockets["HTTP"], network.timeouts, network.tls)
             )
         if "metrics" in sockets:
             ours = Metrics(service.repository.all_stats, service.repository.unrouted)
             tritons = NvMetrics(service.repository.all_stats, self._network.metrics)
             app = metrics_app(service, ours.text, tritons.text)
-            self._http.append(HttpListener(app, None, sockets["metrics"], network.lifetimes, None))
+            self._http.append(HttpListener(app, None, sockets["metrics"], network.timeouts, None))
 
     def _warn_if_open(self, sockets: Mapping[str, socket.socket]) -> None:
         tls = {"HTTP": self._network.tls, "gRPC": self._network.grpc.tls or self._network.tls}

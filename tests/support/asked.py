@@ -3,9 +3,9 @@
 import numpy as np
 
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Port, Signature
+from opweave_server.protocol.signature import Signature, TensorInfo
 
-SIGNATURE = Signature("m", "1", [Port("x", "FP32", (1,))], [Port("y", "FP32", (1,))], None)
+SIGNATURE = Signature("m", "1", [TensorInfo("x", "FP32", (1,))], [TensorInfo("y", "FP32", (1,))], None)
 
 
 class Asked(Request):

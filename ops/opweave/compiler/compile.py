@@ -1,4 +1,4 @@
-"""Turns a lowered graph into the recipe of a plan."""
+"""Turns a lowered graph into a plan."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from opweave.compiler.partition import partition
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.protos import model_proto
-from opweave.runtime.plan import KernelStep, Recipe, SessionStep
+from opweave.runtime.plan import KernelStep, Plan, SessionStep
 
 
 def name_values(root: Graph, outputs: Mapping[str, Value]) -> None:
@@ -25,8 +25,8 @@ def name_values(root: Graph, outputs: Mapping[str, Value]) -> None:
                     value.name = f"{value.name or 'v'}_{len(names)}"
 
 
-def compile_graph(graph: Graph, opsets: Mapping[str, int]) -> Recipe:
-    """The recipe of a graph whose values are named."""
+def compile_graph(graph: Graph, opsets: Mapping[str, int]) -> Plan:
+    """The plan of a graph whose values are named."""
     parts = partition(graph)
     reads = [Graph(nodes=part if isinstance(part, list) else [part]).captures() for part in parts]
     wanted = {*graph.outputs, *(value for values in reads for value in values)}
@@ -37,7 +37,7 @@ def compile_graph(graph: Graph, opsets: Mapping[str, int]) -> Recipe:
     # A session has its own copy of the constants that it reads.
     held = [value for part in parts if isinstance(part, Node) for value in part.inputs] + graph.outputs
     constants = {value.name: value.const for value in held if value and value.const is not None}
-    return Recipe(steps, constants, _names(graph.outputs))
+    return Plan(steps, constants, _names(graph.outputs))
 
 
 def _session(nodes: list[Node], reads: list[Value], wanted: set[Value], opsets: Mapping[str, int]) -> SessionStep:

@@ -11,7 +11,7 @@ from opweave.errors import InputError, ModelError
 from opweave.graph.ir import Node, Value
 from opweave.graph.protos import lone_node_graph, model_proto
 from opweave.graph.types import Array
-from opweave.runtime.executor import Plan
+from opweave.runtime.executor import Executor
 from opweave.runtime.session import Session, Settings, Source
 
 _SETTINGS = Settings(optimize=False)
@@ -20,7 +20,7 @@ _SETTINGS = Settings(optimize=False)
 class RuntimeEvaluator:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = opsets
-        self._plans: dict[Any, tuple[Plan, str]] = {}
+        self._plans: dict[Any, tuple[Executor, str]] = {}
 
     def evaluate(self, node: Node) -> Sequence[Array]:
         plan, label = self._plan(node)
@@ -40,7 +40,7 @@ class RuntimeEvaluator:
         found = (specs.get(f"o{index}") for index in range(len(node.outputs)))
         return [Value(spec.dtype, spec.dims) if spec else Value() for spec in found]
 
-    def _plan(self, node: Node) -> tuple[Plan, str]:
+    def _plan(self, node: Node) -> tuple[Executor, str]:
         """A plan for the node, and the label in its errors. Nodes that differ only in their inputs share one."""
         unshared = node.kernel or ": " in node.label or any(isinstance(a, np.ndarray) for a in node.attributes.values())
         types = tuple(value and value.dtype for value in (*node.inputs, *node.outputs))
@@ -49,5 +49,5 @@ class RuntimeEvaluator:
             graph = lone_node_graph(node)
             legalize(graph, self._opsets)
             name_values(graph, {value.name: value for value in graph.outputs})
-            self._plans[key] = Plan(compile_graph(graph, self._opsets), _SETTINGS), node.label
+            self._plans[key] = Executor(compile_graph(graph, self._opsets), _SETTINGS), node.label
         return self._plans[key]

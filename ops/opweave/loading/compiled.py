@@ -9,35 +9,35 @@ import numpy as np
 
 from opweave.errors import ModelError
 from opweave.model import Model, Report
-from opweave.runtime.executor import Plan
-from opweave.runtime.plan import Recipe
+from opweave.runtime.executor import Executor
+from opweave.runtime.plan import Plan
 from opweave.runtime.session import Settings
 
 
 @dataclass(frozen=True)
 class Compiled:
-    recipe: Recipe
+    plan: Plan
     report: Report
-    """Its outputs are in the order of the recipe's, which may have other names."""
+    """Its outputs are in the order of the plan's, which may have other names."""
 
     def start(self, file: Path, settings: Settings) -> Model:
         try:
-            plan = Plan(self.recipe, settings)
+            executor = Executor(self.plan, settings)
         except ModelError as error:
             raise ModelError(f"{file.name}: {error}") from error
-        names = dict(zip((spec.name for spec in self.report.outputs), self.recipe.outputs, strict=True))
-        return Model(_Outputs(plan, names), self.report)
+        names = dict(zip((spec.name for spec in self.report.outputs), self.plan.outputs, strict=True))
+        return Model(_Outputs(executor, names), self.report)
 
 
 @dataclass(frozen=True)
 class _Outputs:
     """A plan's results under the file's names, as arrays that the caller may keep and change."""
 
-    plan: Plan
+    executor: Executor
     names: Mapping[str, str]
 
     def __call__(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
-        results = list(self.plan.run([self.names[name] for name in outputs], feeds))
+        results = list(self.executor.run([self.names[name] for name in outputs], feeds))
         taken = set(map(id, feeds.values()))
         for index, result in enumerate(results):
             # Constants, and a kernel's views of its inputs, are read-only.

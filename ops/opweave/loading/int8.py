@@ -18,7 +18,7 @@ def load_lowered_as_int8(file: Path, file_format: Format, selection: Selection, 
     compiled = compile_file(file, file_format, selection, settings)
     if isinstance(compiled, Model):
         return compiled
-    steps, total = list(compiled.recipe.steps), 0
+    steps, total = list(compiled.plan.steps), 0
     for index, step in enumerate(steps):
         if isinstance(step, SessionStep):
             draft = Draft(Source(OutlineModel.FromString(step.model), constants=step.constants))
@@ -26,5 +26,5 @@ def load_lowered_as_int8(file: Path, file_format: Format, selection: Selection, 
                 source = draft.edited()
                 steps[index] = replace(step, model=source.model.SerializeToString(), constants=source.constants)
                 total += count
-    recipe, report = replace(compiled.recipe, steps=steps), replace(compiled.report, int8_products=total)
-    return replace(compiled, recipe=recipe, report=report).start(file, settings)
+    plan, report = replace(compiled.plan, steps=steps), replace(compiled.report, int8_products=total)
+    return replace(compiled, plan=plan, report=report).start(file, settings)

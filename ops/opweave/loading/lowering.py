@@ -49,10 +49,10 @@ def compile_file(file: Path, file_format: Format, selection: Selection, settings
         lowered = lower_source(file, file_format, source, target)
         halve_weights(lowered.graph)
         try:
-            recipe = compile_graph(lowered.graph, lowered.opsets)
+            plan = compile_graph(lowered.graph, lowered.opsets)
         except ModelError as error:
             raise ModelError(f"{file.name}: {error}") from error
-        return Compiled(recipe, replace(lowered.report, sessions=recipe.sessions))
+        return Compiled(plan, replace(lowered.report, sessions=plan.sessions))
 
     def loaded(source: SourceModel) -> Model:
         return compiled(source).start(file, settings)

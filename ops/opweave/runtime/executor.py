@@ -13,17 +13,17 @@ from opweave.graph.types import format_shape, shapes_agree
 from opweave.kernels.control import Body
 from opweave.runtime import cancel
 from opweave.runtime.outline import OutlineModel
-from opweave.runtime.plan import KernelStep, Recipe, SessionStep
+from opweave.runtime.plan import KernelStep, Plan, SessionStep
 from opweave.runtime.profile import Place, Profiler
 from opweave.runtime.session import Run, Session, Settings, Source
 
 
-class Plan:
+class Executor:
     """Steps over named values. A run keeps its values to itself, so many may go on at once."""
 
-    def __init__(self, recipe: Recipe, settings: Settings) -> None:
-        self._constants, kept = recipe.constants, set(recipe.outputs)
-        last_use = {name: step for step in recipe.steps for name in (*step.writes, *step.reads) if name not in kept}
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._constants, kept = plan.constants, set(plan.outputs)
+        last_use = {name: step for step in plan.steps for name in (*step.writes, *step.reads) if name not in kept}
         self._steps = [
             (
                 _started(step, settings),
@@ -31,7 +31,7 @@ class Plan:
                 step.writes,
                 {n for n in (*step.reads, *step.writes) if last_use.get(n) is step},
             )
-            for step in recipe.steps
+            for step in plan.steps
         ]
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
@@ -49,13 +49,15 @@ def _started(step: SessionStep | KernelStep, settings: Settings) -> Run:
         return Session(
             Source(OutlineModel.FromString(step.model), constants=step.constants, lowered=True), settings
         ).run
-    return KernelCall(step.node, {name: Plan(body, settings) for name, body in step.bodies.items()}, settings.profiler)
+    return KernelCall(
+        step.node, {name: Executor(body, settings) for name, body in step.bodies.items()}, settings.profiler
+    )
 
 
 class KernelCall:
     """Runs one kernel node: guards its inputs, checks its results, and puts the node's name to its errors."""
 
-    def __init__(self, node: Node, bodies: Mapping[str, Plan], profiler: Profiler | None) -> None:
+    def __init__(self, node: Node, bodies: Mapping[str, Executor], profiler: Profiler | None) -> None:
         assert node.kernel
         self._function, self._label, self._outputs = node.kernel.function, node.label, node.outputs
         self._inputs = [value and value.name for value in node.inputs]
@@ -109,6 +111,8 @@ def _read_only(value: Any) -> Any:
     return value
 
 
-def _run_body(plan: Plan, parameters: list[str], results: list[str], outer: Mapping[str, Any], *arguments: Any) -> Any:
+def _run_body(
+    plan: Executor, parameters: list[str], results: list[str], outer: Mapping[str, Any], *arguments: Any
+) -> Any:
     cancel.check()
     return plan.run(results, {**outer, **dict(zip(parameters, arguments, strict=True))})

@@ -21,13 +21,13 @@ class SessionStep:
 class KernelStep:
     node: Node
     """Its values only have names and types, and its bodies only have inputs and outputs."""
-    bodies: Mapping[str, "Recipe"]
+    bodies: Mapping[str, "Plan"]
     reads: Sequence[str]
     writes: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Plan:
     steps: Sequence[SessionStep | KernelStep]
     constants: Mapping[str, Any]
     outputs: Sequence[str]

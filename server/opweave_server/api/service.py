@@ -9,7 +9,7 @@ from typing import Any
 from opweave_server.api.pauses import Pauses
 from opweave_server.observe.logs import LogSettings
 from opweave_server.protocol.access import Access
-from opweave_server.protocol.errors import BadRequest, Refusal, Unavailable, shown
+from opweave_server.protocol.errors import BadRequest, RequestError, Unavailable, shown
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.request import Request
 from opweave_server.repository.control import Control
@@ -55,7 +55,7 @@ class Service:
         broken = self._strict and any(e.failure and not e.serving for e in self.repository.entries.values())
         return self.started and not self.leaving and not broken
 
-    def count(self, refusal: Refusal) -> Refusal:
+    def count(self, refusal: RequestError) -> RequestError:
         """For a refusal that a transport makes itself."""
         self.repository.unrouted[refusal.outcome] += 1
         return refusal

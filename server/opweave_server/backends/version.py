@@ -14,7 +14,7 @@ from opweave_server.config.pbtxt import Config
 from opweave_server.observe.logs import log
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.shared_memory import Regions
-from opweave_server.protocol.signature import Port, Signature
+from opweave_server.protocol.signature import Signature, TensorInfo
 from opweave_server.scheduling.internal_request import Route
 from opweave_server.scheduling.middleware.cache import Caching, ResponseCache
 from opweave_server.scheduling.middleware.ordering import InOrder
@@ -41,7 +41,7 @@ class Resources:
 
 
 @dataclass(frozen=True)
-class Order:
+class LoadRequest:
     """A version to load."""
 
     name: str
@@ -51,11 +51,11 @@ class Order:
     route: Route
     loop: asyncio.AbstractEventLoop
 
-    def ports(self, side: str, specs: Sequence[TensorSpec], batch_axis: bool) -> list[Port]:
-        return [ports.port_of(self.config, side, spec, batch_axis) for spec in specs]
+    def ports(self, side: str, specs: Sequence[TensorSpec], batch_axis: bool) -> list[TensorInfo]:
+        return [ports.tensor_info(self.config, side, spec, batch_axis) for spec in specs]
 
     def signature(
-        self, inputs: Sequence[Port], outputs: Sequence[Port], batched: bool, decoupled: bool = False
+        self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], batched: bool, decoupled: bool = False
     ) -> Signature:
         config, regions = self.config, self.resources.regions
         most_rows, chosen = config.max_batch_size or 0, config.parameter("signature")
@@ -94,7 +94,7 @@ Load = Callable[[], Awaitable[Version]]
 
 
 def assemble(
-    order: Order,
+    order: LoadRequest,
     signature: Signature,
     stage: Stage,
     batching: str,
@@ -127,7 +127,7 @@ def assemble(
 
     published = deepcopy(config.message)
     published.name, published.max_batch_size = order.name, max_batch_size
-    ports.publish_ports(published, signature.inputs, signature.outputs)
+    ports.publish_tensors(published, signature.inputs, signature.outputs)
     if not published.version_policy.WhichOneof("policy_choice"):
         published.version_policy.latest.num_versions = 1
     return Version(Pipeline(signature, stage), published, batching)

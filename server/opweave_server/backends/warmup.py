@@ -13,9 +13,9 @@ from opweave_server.config import policies
 from opweave_server.config.pbtxt import Config
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.datatypes import configured_datatype
-from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.messages import Message
-from opweave_server.scheduling.internal_request import Relay
+from opweave_server.scheduling.internal_request import InternalRequest
 from opweave_server.scheduling.pipeline import Answers, Pipeline
 
 # Looser than the promise of batching, because these answers may come from another runtime.
@@ -31,7 +31,7 @@ async def warm_up(pipeline: Pipeline, config: Config) -> None:
         try:
             for _ in range(sample.count or 1):
                 await _ask(pipeline, inputs, config)
-        except Refusal as refusal:
+        except RequestError as refusal:
             raise config.error("model_warmup.name", f"'{sample.name}' fails: {refusal}", sample.name) from None
 
 
@@ -64,9 +64,9 @@ async def verify(pipeline: Pipeline, config: Config, file: Path) -> None:
     except ValueError:
         raise config.error("parameters.string_value", "io_tolerance is not a number", "io_tolerance") from None
     try:
-        ports = {name: pipeline.signature.wanted(name, {}).port for name in samples.outputs}
+        ports = {name: pipeline.signature.wanted(name, {}).tensor for name in samples.outputs}
         answers = await _ask(pipeline, samples.inputs, config)
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise ModelError(f"it fails on {file}: {refusal}") from None
     for name, want in samples.outputs.items():
         got = answers.get(ports[name].name)
@@ -95,15 +95,17 @@ async def _ask(pipeline: Pipeline, inputs: Answers, config: Config) -> Answers:
         pieces = [{name: array[at : at + limit] for name, array in inputs.items()} for at in range(0, rows, limit)]
         parts = [await _ask(pipeline, piece, config) for piece in pieces]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-    outcomes = asyncio.Queue[tuple[Answers | Refusal | None, bool]]()
+    outcomes = asyncio.Queue[tuple[Answers | RequestError | None, bool]]()
     controls = (control for entry in config.message.sequence_batching.control_input for control in entry.control)
     text_id = any(control.data_type and configured_datatype(control) == "BYTES" for control in controls)
     parameters = {"sequence_id": "1" if text_id else 1, "sequence_start": True, "sequence_end": True}
-    pipeline.submit(Relay(inputs, (), parameters, lambda _, outcome, last: outcomes.put_nowait((outcome, last))))
+    pipeline.submit(
+        InternalRequest(inputs, (), parameters, lambda _, outcome, last: outcomes.put_nowait((outcome, last)))
+    )
     answers: Answers = {}
     while True:
         outcome, last = await outcomes.get()
-        if isinstance(outcome, Refusal):
+        if isinstance(outcome, RequestError):
             raise outcome
         answers = outcome or answers
         if last:

@@ -9,7 +9,7 @@ import click
 
 from opweave_server.cli.common import server_option
 from opweave_server.protocol.access import Access, Keys, Tls
-from opweave_server.transport.timeouts import Lifetimes
+from opweave_server.transport.timeouts import Timeouts
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = {"type": click.FloatRange(0, 1e6, min_open=True), "metavar": "S"}
@@ -45,7 +45,7 @@ def access_options(function: Any) -> Any:
     return function
 
 
-def take_access(flags: dict[str, Any]) -> tuple[Access, Tls | None, Lifetimes]:
+def take_access(flags: dict[str, Any]) -> tuple[Access, Tls | None, Timeouts]:
     """Removes the flags of `access_options`."""
     certificate, key, authority, keys = map(flags.pop, ("tls_cert", "tls_key", "tls_client_ca", "api_keys"))
     if (certificate or key or authority) and not (certificate and key):
@@ -53,5 +53,5 @@ def take_access(flags: dict[str, Any]) -> tuple[Access, Tls | None, Lifetimes]:
     return (
         Access(keys and Keys(keys), flags.pop("cors_origin")),
         certificate and Tls(certificate, key, authority),
-        Lifetimes(flags.pop("idle_seconds"), flags.pop("max_connection_age")),
+        Timeouts(flags.pop("idle_seconds"), flags.pop("max_connection_age")),
     )

@@ -82,6 +82,6 @@ def command(host: str, model_control: str, poll_seconds: float, load_model: list
     logs = LogSettings(as_json=flags.pop("log_format") == "json")
     tracer = Tracer(log_requests=flags.pop("log_requests"), otlp_endpoint=flags.pop("otlp_endpoint"))
     control = ControlSettings(model_control, poll_seconds, load_model)
-    access, tls, lifetimes = take_access(flags)
-    network = Network(addresses, tls, lifetimes)
+    access, tls, timeouts = take_access(flags)
+    network = Network(addresses, tls, timeouts)
     launch(Launch(network=network, access=access, control=control, logs=logs, tracer=tracer, **flags))

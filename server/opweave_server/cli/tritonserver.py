@@ -146,11 +146,11 @@ def command(**flags: Any) -> None:
         for name in _PORTS
         if flags[f"allow_{name.lower()}"]
     }
-    access, tls, lifetimes = take_access(flags)
+    access, tls, timeouts = take_access(flags)
     launch(
         Launch(
             flags["paths"],
-            Network(addresses, tls, lifetimes, _grpc_settings(flags), _opt_in(_pairs(flags["metrics_config"]))),
+            Network(addresses, tls, timeouts, _grpc_settings(flags), _opt_in(_pairs(flags["metrics_config"]))),
             ControlSettings(flags["model_control_mode"].lower(), flags["repository_poll_secs"], flags["load_model"]),
             flags["http_max_input_size"],
             flags["exit_timeout_secs"],

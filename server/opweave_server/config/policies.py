@@ -12,9 +12,9 @@ from opweave.model import Variable
 from opweave_server.config.pbtxt import Config
 from opweave_server.protocol.binary import read_binary
 from opweave_server.protocol.datatypes import configured_datatype, dtype_of
-from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.messages import Message, enum_name
-from opweave_server.protocol.signature import MOST_AXES, Incoming, Port
+from opweave_server.protocol.signature import MOST_AXES, Incoming, TensorInfo
 from opweave_server.scheduling.middleware.sequences import Control, SequencePolicy
 from opweave_server.scheduling.policy import DEFAULT_MAX_BATCH_SIZE, DEFAULT_QUEUE_SIZE, Policy, QueuePolicy
 
@@ -102,7 +102,7 @@ def sequence_policy(config: Config, specs: Mapping[str, TensorSpec]) -> Sequence
     fed = [(c.name, c.dtype, (1,) * c.rank) for c in policy.controls]
     for name, dtype, shape in fed + [(s.input, s.initial.dtype, s.initial.shape) for s in policy.states]:
         if specs and (name not in specs or specs[name].dtype != dtype or not specs[name].fits(shape)):
-            own = f"{specs[name].dtype}{Port('', '', specs[name].shape).dims}" if name in specs else "absent"
+            own = f"{specs[name].dtype}{TensorInfo('', '', specs[name].shape).dims}" if name in specs else "absent"
             raise config.error(
                 "sequence_batching.name", f"'{name}' is {dtype}{list(shape)} here, and {own} in the model", name
             )
@@ -148,8 +148,8 @@ def configured_tensor(
     datatype = configured_datatype(entry)
     if file is None:
         return np.full(dims, b"" if datatype == "BYTES" else 0, dtype_of(datatype))
-    incoming = Incoming(Port(name, datatype, None), datatype, dtype_of(datatype), tuple(dims), math.prod(dims))
+    incoming = Incoming(TensorInfo(name, datatype, None), datatype, dtype_of(datatype), tuple(dims), math.prod(dims))
     try:
         return read_binary(incoming, config.file(field, file, name).read_bytes())
-    except Refusal as refusal:
+    except RequestError as refusal:
         raise config.error(field, f"in {file}, {refusal}", name) from None

@@ -10,7 +10,7 @@ from opweave.model import quoted
 from opweave_server.config.pbtxt import Config, read_text
 from opweave_server.protocol.datatypes import config_type, configured_datatype, datatype_of, dtype_of
 from opweave_server.protocol.messages import Message
-from opweave_server.protocol.signature import Port
+from opweave_server.protocol.signature import TensorInfo
 from opweave_server.scheduling.middleware.reshape import Reshape
 
 Sizes = tuple[int | None, ...]
@@ -40,7 +40,7 @@ def narrowed(
             continue
         shape = _sizes(dims, bool(has_batch_axis(config, [spec])))
         if spec.shape is not None and not shapes_agree(shape, spec.shape):
-            given, own = (Port("", "", each).dims for each in (shape, spec.shape))
+            given, own = (TensorInfo("", "", each).dims for each in (shape, spec.shape))
             raise config.error(f"{side}.{field}", f"'{entry.name}' is {given} here, and {own} in the model", entry.name)
         result[spec.name] = replace(spec, dims=refined_shape(shape, spec.dims))
     return list(result.values())
@@ -68,12 +68,12 @@ def declared_specs(config: Config, side: str) -> list[TensorSpec]:
     return specs
 
 
-def port_of(config: Config, side: str, spec: TensorSpec, batch_axis: bool) -> Port:
+def tensor_info(config: Config, side: str, spec: TensorSpec, batch_axis: bool) -> TensorInfo:
     datatype = datatype_of(spec.dtype)
     if datatype is None:
         advice = "; list the others under `output` in config.pbtxt" if side == "output" else ""
         raise ModelError(f"{side} '{spec.name}' is {format_dtype(spec.dtype)}, which the protocol cannot carry{advice}")
-    port = Port(spec.name, datatype, spec.shape, spec.optional, spec.quantization, spec.labels, spec.aliases)
+    port = TensorInfo(spec.name, datatype, spec.shape, spec.optional, spec.quantization, spec.labels, spec.aliases)
     entry = _entry_of(getattr(config.message, side), port)
     if entry and (entry.HasField("reshape") or entry.name in flattened_tensors(config)):
         port = replace(port, shape=_sizes(entry.dims, batch_axis))
@@ -92,7 +92,7 @@ def flattened_tensors(config: Config) -> set[str]:
     return ragged | {name for output in config.message.batch_output for name in output.target_name}
 
 
-def reshapes(config: Config, side: str, ports: Sequence[Port], batch_axis: bool) -> dict[str, Reshape]:
+def reshapes(config: Config, side: str, ports: Sequence[TensorInfo], batch_axis: bool) -> dict[str, Reshape]:
     """For inputs, from the client's shape to the model's. For outputs, back."""
     found: dict[str, Reshape] = {}
     for port in ports:
@@ -105,7 +105,7 @@ def reshapes(config: Config, side: str, ports: Sequence[Port], batch_axis: bool)
     return found
 
 
-def publish_ports(message: Message, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+def publish_tensors(message: Message, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
     """Complete a config's `input` and `output`. Its `max_batch_size` must be final."""
     for entries, ports in (message.input, inputs), (message.output, outputs):
         for port in ports:
@@ -116,7 +116,7 @@ def publish_ports(message: Message, inputs: Sequence[Port], outputs: Sequence[Po
                 entry.optional = True
 
 
-def _entry_of(entries: Message, port: Port) -> Message:
+def _entry_of(entries: Message, port: TensorInfo) -> Message:
     return next((entry for entry in entries if entry.name in (port.name, *port.aliases)), None)
 
 

@@ -8,7 +8,7 @@ from opweave import TensorSpec
 from opweave.formats import folders
 from opweave_server.config.pbtxt import Config
 from opweave_server.protocol.errors import BadRequest
-from opweave_server.protocol.signature import Port
+from opweave_server.protocol.signature import TensorInfo
 from opweave_server.tasks.text import EMBEDDING, IDS, TEXT, TOKEN_FIELDS, Pooling, Tokenizing
 
 TOKENIZER_FILE = "tokenizer.json"
@@ -59,7 +59,7 @@ def _checked(config: Config, file: Path, tokens: Sequence[TensorSpec], given: Se
     return made
 
 
-def pooling(config: Config, outputs: Sequence[Port]) -> Pooling | None:
+def pooling(config: Config, outputs: Sequence[TensorInfo]) -> Pooling | None:
     """By default an encoder's token vectors are averaged and normalised, as most sentence models are trained."""
     names = {port.name for port in outputs}
     usable = [p for p in outputs if p.datatype.startswith("FP") and (p.shape is None or len(p.shape) == 3)]

@@ -9,7 +9,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from opweave import Error
-from opweave_server.protocol.errors import Forbidden, NoKey, Refusal
+from opweave_server.protocol.errors import Forbidden, NoKey, RequestError
 
 
 class Role(IntEnum):
@@ -19,7 +19,7 @@ class Role(IntEnum):
     INFER = 1
     ADMIN = 2
 
-    def refusal(self, needed: "Role") -> Refusal | None:
+    def refusal(self, needed: "Role") -> RequestError | None:
         if self >= needed:
             return None
         return Forbidden("the request needs a key with the role admin") if self else NoKey()

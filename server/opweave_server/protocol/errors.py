@@ -7,7 +7,7 @@ from opweave.errors import one_line
 from opweave_server.observe.logs import log
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     http_status: ClassVar[int] = 500
     grpc_code: ClassVar[str] = "INTERNAL"
     outcome: ClassVar[str] = "error"
@@ -15,67 +15,67 @@ class Refusal(Exception):
     pause_seconds = 0.0
     """How long its client may be held back, because the model has more than that to do."""
 
-    def within(self, context: str) -> "Refusal":
+    def within(self, context: str) -> "RequestError":
         refusal = type(self).__new__(type(self))
         refusal.args = (f"{context}{self}",)
         return refusal
 
 
-class BadRequest(Refusal):
+class BadRequest(RequestError):
     http_status, grpc_code, outcome = 400, "INVALID_ARGUMENT", "invalid"
 
 
-class NotFound(Refusal):
+class NotFound(RequestError):
     http_status, grpc_code, outcome = 404, "NOT_FOUND", "invalid"
 
 
-class AlreadyExists(Refusal):
+class AlreadyExists(RequestError):
     http_status, grpc_code, outcome = 400, "ALREADY_EXISTS", "invalid"
 
 
-class NoKey(Refusal):
+class NoKey(RequestError):
     http_status, grpc_code, outcome = 401, "UNAUTHENTICATED", "denied"
 
     def __init__(self) -> None:
         super().__init__("the request needs a valid key, as `Authorization: Bearer KEY`")
 
 
-class Forbidden(Refusal):
+class Forbidden(RequestError):
     http_status, grpc_code, outcome = 403, "PERMISSION_DENIED", "denied"
 
 
-class TooLarge(Refusal):
+class TooLarge(RequestError):
     http_status, grpc_code, outcome = 413, "RESOURCE_EXHAUSTED", "invalid"
 
     def __init__(self, limit: int) -> None:
         super().__init__(f"the request is larger than the limit of {limit} bytes (--max-request-bytes)")
 
 
-class Unsupported(Refusal):
+class Unsupported(RequestError):
     http_status, grpc_code, outcome = 501, "UNIMPLEMENTED", "invalid"
 
 
-class Unavailable(Refusal):
+class Unavailable(RequestError):
     http_status, grpc_code, outcome = 503, "UNAVAILABLE", "rejected"
     retry_seconds = 1
 
 
-class Cancelled(Refusal):
+class Cancelled(RequestError):
     http_status, grpc_code, outcome = 400, "CANCELLED", "cancelled"
 
 
-def refusal_class(grpc_code: str) -> type[Refusal]:
+def request_error_class(grpc_code: str) -> type[RequestError]:
     kinds = (BadRequest, NotFound, AlreadyExists, Unsupported, Unavailable, Cancelled)
-    return next((kind for kind in kinds if kind.grpc_code == grpc_code), Refusal)
+    return next((kind for kind in kinds if kind.grpc_code == grpc_code), RequestError)
 
 
-def as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
         return error
     if isinstance(error, opweave.Error):
         return BadRequest(str(error))
     log.error("internal error", exc_info=error)
-    return Refusal(f"internal error: {one_line(error)}")
+    return RequestError(f"internal error: {one_line(error)}")
 
 
 def encodable(message: str) -> str:

@@ -66,7 +66,7 @@ def _read_contents(incoming: Incoming, contents: Message) -> Array:
 def encode(request: Request, signature: Signature, answers: Mapping[str, Array]) -> Message:
     response = _Response(model_name=signature.name, model_version=signature.version, id=request.id)
     for wanted in request.wanted:
-        if (array := answers.get(wanted.port.name)) is None:
+        if (array := answers.get(wanted.tensor.name)) is None:
             continue
         datatype, array = presented(signature, wanted, array)
         output, data = response.outputs.add(name=wanted.name, datatype=datatype, shape=array.shape), write_binary(array)

@@ -60,7 +60,7 @@ def _read_input(
     """An input from wherever it is, and how many bytes of the body's binary part that took."""
     parameters = _parameters(tensor)
     data, size = tensor.get("data"), parameters.get("binary_data_size")
-    span = signature.regions.span(incoming.port.name, parameters)
+    span = signature.regions.span(incoming.tensor.name, parameters)
     if (data is not None) + (size is not None) + (span is not None) != 1:
         raise incoming.error(
             "needs either 'data' or one of the parameters 'binary_data_size' and 'shared_memory_region'"
@@ -114,7 +114,7 @@ def encode(request: Request, signature: Signature, answers: Mapping[str, Array])
     """The reply's JSON, and then its binary tensors."""
     parts, outputs = [b""], []
     for wanted in request.wanted:
-        if (array := answers.get(wanted.port.name)) is None:
+        if (array := answers.get(wanted.tensor.name)) is None:
             continue
         datatype, array = presented(signature, wanted, array)
         output: dict[str, Any] = {"name": wanted.name, "datatype": datatype, "shape": array.shape}

@@ -4,13 +4,13 @@ import numpy as np
 
 from opweave.graph.types import Array
 from opweave_server.protocol.datatypes import datatype_of
-from opweave_server.protocol.signature import Signature, Wanted
+from opweave_server.protocol.signature import RequestedOutput, Signature
 
 
-def presented(signature: Signature, wanted: Wanted, array: Array) -> tuple[str, Array]:
+def presented(signature: Signature, wanted: RequestedOutput, array: Array) -> tuple[str, Array]:
     """The datatype and the tensor to send."""
     # A Python model may answer with another type than its config says.
-    datatype, quantization = datatype_of(array.dtype) or wanted.port.datatype, wanted.port.quantization
+    datatype, quantization = datatype_of(array.dtype) or wanted.tensor.datatype, wanted.tensor.quantization
     if wanted.dequantize and quantization:
         steps = array.astype(np.int64) - quantization.zero_point
         datatype, array = "FP32", np.asarray(steps * quantization.scale, np.float32)
@@ -19,7 +19,7 @@ def presented(signature: Signature, wanted: Wanted, array: Array) -> tuple[str, 
     return datatype, array
 
 
-def _best_classes(array: Array, wanted: Wanted, per_row: bool) -> Array:
+def _best_classes(array: Array, wanted: RequestedOutput, per_row: bool) -> Array:
     """`value:index` or `value:index:label`, highest first and ties in order."""
     rows = array.reshape(len(array), int(np.prod(array.shape[1:]))) if per_row else array.reshape(1, -1)
     integers = array.dtype.kind in "iu"
@@ -27,7 +27,7 @@ def _best_classes(array: Array, wanted: Wanted, per_row: bool) -> Array:
         rows = rows.astype(np.float64)
     # Negating would overflow the lowest integer and wrap unsigned ones.
     best = np.argsort(~rows if integers else -rows, axis=1, kind="stable")[:, : wanted.classes]
-    labels, texts = wanted.port.labels, np.empty(best.shape, object)
+    labels, texts = wanted.tensor.labels, np.empty(best.shape, object)
     for at, index in np.ndenumerate(best):
         value = rows[at[0], index].item()
         label = f":{labels[int(index)]}" if index < len(labels) and labels[int(index)] else ""

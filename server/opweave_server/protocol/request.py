@@ -5,8 +5,8 @@ from time import perf_counter
 from typing import Any
 
 from opweave.graph.types import Array
-from opweave_server.protocol.errors import Refusal
-from opweave_server.protocol.signature import Signature, Wanted
+from opweave_server.protocol.errors import RequestError
+from opweave_server.protocol.signature import RequestedOutput, Signature
 
 MOST_HEADER_BYTES = 1 << 16
 
@@ -24,7 +24,7 @@ class Request:
     id: str | None = None
     parameters: Mapping[str, Any] = {}
     inputs: dict[str, Array]
-    wanted: Sequence[Wanted]
+    wanted: Sequence[RequestedOutput]
 
     # Filled in by the pipeline.
     decoded: float
@@ -61,7 +61,7 @@ class Request:
     def send(self, reply: Any) -> None:
         raise NotImplementedError
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: RequestError) -> None:
         raise NotImplementedError
 
     def first_size(self) -> int:

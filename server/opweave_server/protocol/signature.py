@@ -19,7 +19,7 @@ _MOST_REMEMBERED_HEADERS = 4096
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorInfo:
     """One input or output."""
 
     name: str
@@ -48,24 +48,24 @@ class Port:
 class Incoming(NamedTuple):
     """An input whose name, datatype and shape have passed. Its data is still to be read."""
 
-    port: Port
+    tensor: TensorInfo
     datatype: str
     dtype: DType
     shape: tuple[int, ...]
     size: int
 
     def error(self, cause: str) -> BadRequest:
-        return BadRequest(f"input '{self.port.name}' {cause}")
+        return BadRequest(f"input '{self.tensor.name}' {cause}")
 
     def check_count(self, count: int) -> None:
         if count != self.size:
             raise self.error(f"has {count} elements, and its shape {list(self.shape)} needs {self.size}")
 
 
-class Wanted(NamedTuple):
+class RequestedOutput(NamedTuple):
     """An output as one request asks for it."""
 
-    port: Port
+    tensor: TensorInfo
     name: str
     binary: bool = False
     classes: int = 0
@@ -78,8 +78,8 @@ class Wanted(NamedTuple):
 class Signature:
     name: str
     version: str
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
+    inputs: Sequence[TensorInfo]
+    outputs: Sequence[TensorInfo]
     regions: Regions
     batched: bool = False
     """Whether the first axis counts samples."""
@@ -91,7 +91,7 @@ class Signature:
     def __post_init__(self) -> None:
         outputs = self.outputs
         self._inputs, self._outputs = _by_name(self.inputs), _by_name(outputs)
-        self._all_outputs = [[Wanted(port, port.name, binary) for port in outputs] for binary in (False, True)]
+        self._all_outputs = [[RequestedOutput(port, port.name, binary) for port in outputs] for binary in (False, True)]
         self._passed: dict[tuple[Any, ...], Incoming] = {}
 
     def incoming(self, name: Any, datatype: Any, shape: Any) -> Incoming:
@@ -120,13 +120,13 @@ class Signature:
             raise BadRequest(f"input '{name}' has a batch size of {shape[0]}, and max_batch_size is {self.most_rows}")
         return Incoming(port, datatype, dtype_of(datatype), tuple(shape), math.prod(shape))
 
-    def input(self, name: Any) -> Port:
+    def input(self, name: Any) -> TensorInfo:
         if not isinstance(name, str) or name not in self._inputs:
             raise BadRequest(f"unknown input {shown(name)}; model '{self.name}' has {_names(self.inputs)}")
         return self._inputs[name]
 
     def add_input(self, inputs: dict[str, Array], incoming: Incoming, array: Array) -> None:
-        port = incoming.port
+        port = incoming.tensor
         if port.name in inputs:
             raise incoming.error("is given twice")
         if port.quantization and incoming.datatype != port.datatype:
@@ -146,10 +146,10 @@ class Signature:
         if missing := [port for port in self.inputs if not port.optional and port.name not in inputs]:
             raise BadRequest(f"missing input {_names(missing)} of model '{self.name}'")
 
-    def all_outputs(self, binary: bool = False) -> list[Wanted]:
+    def all_outputs(self, binary: bool = False) -> list[RequestedOutput]:
         return self._all_outputs[binary]
 
-    def wanted(self, name: Any, parameters: Mapping[str, Any], binary: bool = False) -> Wanted:
+    def wanted(self, name: Any, parameters: Mapping[str, Any], binary: bool = False) -> RequestedOutput:
         if not isinstance(name, str) or name not in self._outputs:
             raise BadRequest(f"unknown output {shown(name)}; model '{self.name}' has {_names(self.outputs)}")
         port, classes = self._outputs[name], parameters.get("classification", 0)
@@ -162,16 +162,16 @@ class Signature:
         for key, flag in flags.items():
             if not isinstance(flag, bool):
                 raise BadRequest(f"output '{name}' has {key} {shown(flag)}, not true or false")
-        return Wanted(
+        return RequestedOutput(
             port, name, flags["binary_data"], classes, flags["dequantize"], self.regions.span(name, parameters)
         )
 
 
-def _by_name(ports: Sequence[Port]) -> dict[str, Port]:
+def _by_name(ports: Sequence[TensorInfo]) -> dict[str, TensorInfo]:
     return {alias: port for port in ports for alias in port.aliases} | {port.name: port for port in ports}
 
 
-def _names(ports: Sequence[Port]) -> str:
+def _names(ports: Sequence[TensorInfo]) -> str:
     return quoted([port.name for port in ports])
 
 

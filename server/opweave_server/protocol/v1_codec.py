@@ -13,7 +13,7 @@ from opweave_server.protocol import json_tensors
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import MOST_AXES, Port, Signature
+from opweave_server.protocol.signature import MOST_AXES, Signature, TensorInfo
 
 _TF_TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BYTES": "STRING", "BF16": "BFLOAT16"}
 DEFAULT_SIGNATURE = "serving_default"
@@ -108,7 +108,7 @@ def _nested(name: str, array: Array) -> Any:
 
 
 def signature_def(signature: Signature) -> dict[str, Any]:
-    def tensor(port: Port) -> dict[str, Any]:
+    def tensor(port: TensorInfo) -> dict[str, Any]:
         sizes = [] if port.shape is None else [{"size": str(size), "name": ""} for size in port.dims]
         shape = {"dim": sizes, "unknown_rank": port.shape is None}
         return {"dtype": f"DT_{_TF_TYPES.get(port.datatype, port.datatype)}", "tensor_shape": shape, "name": port.name}

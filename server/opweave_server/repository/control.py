@@ -12,7 +12,7 @@ from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.repository.entry import Entry
 from opweave_server.repository.repository import Repository
 from opweave_server.repository.sources import Sources, upload
-from opweave_server.repository.sources.disk import Found, fingerprint
+from opweave_server.repository.sources.disk import ModelLocation, fingerprint
 
 MODES = ("none", "poll", "explicit", "lazy")
 # Files that look the same twice, this far apart, are taken to be whole.
@@ -31,7 +31,7 @@ class Control:
     def __init__(self, repository: Repository, sources: Sources, settings: ControlSettings, scratch: Path) -> None:
         self.repository, self.settings = repository, settings
         self._sources, self._scratch = sources, scratch
-        self._scanning: asyncio.Task[dict[str, Found]] | None = None
+        self._scanning: asyncio.Task[dict[str, ModelLocation]] | None = None
         self._polling: asyncio.Task[None] | None = None
         self._take_in(sources.scan())
         if unknown := [name for name in settings.at_start if name != "*" and name not in repository.entries]:
@@ -118,7 +118,7 @@ class Control:
 
     # As files change
 
-    async def _rescan(self) -> dict[str, Found]:
+    async def _rescan(self) -> dict[str, ModelLocation]:
         try:
             found = await asyncio.to_thread(self._sources.scan)
         except Error as error:
@@ -132,7 +132,7 @@ class Control:
             self._scanning = asyncio.ensure_future(self._rescan())
         return asyncio.shield(self._scanning)
 
-    def _take_in(self, found: Mapping[str, Found]) -> None:
+    def _take_in(self, found: Mapping[str, ModelLocation]) -> None:
         """List the new models, and forget those that are gone and not in use."""
         entries = self.repository.entries
         for name in found.keys() - entries.keys():
@@ -180,7 +180,7 @@ class Control:
             if entry.failure and entry.found.name not in settled and not entry.depends_on.isdisjoint(settled):
                 await self._reload(entry)
 
-    def _look(self) -> tuple[dict[str, Found], dict[str, Fingerprint]]:
+    def _look(self) -> tuple[dict[str, ModelLocation], dict[str, Fingerprint]]:
         found = self._sources.scan()
         return found, {name: fingerprint(each) for name, each in found.items()}
 

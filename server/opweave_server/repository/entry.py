@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opweave_server.backends.version import Fingerprint, Version
 from opweave_server.observe.stats import ModelStats
-from opweave_server.repository.sources.disk import Found
+from opweave_server.repository.sources.disk import ModelLocation
 
 
 class Note(NamedTuple):
@@ -19,7 +19,7 @@ LOADING, UNLOADING, UNLOADED = Note("LOADING"), Note("UNLOADING"), Note("UNAVAIL
 
 @dataclass(eq=False)
 class Entry:
-    found: Found
+    found: ModelLocation
     on_demand: bool = False
     """Whether a request loads it: in lazy mode, and after it was evicted."""
     asked_for: bool = False

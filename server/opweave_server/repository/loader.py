@@ -12,10 +12,10 @@ from opweave_server.backends.engine.loading import load_graph_model
 from opweave_server.backends.ensemble.loading import load_ensemble
 from opweave_server.backends.python.loading import load_python_model
 from opweave_server.backends.samples import SAMPLES_FILE
-from opweave_server.backends.version import Load, Order, Version
+from opweave_server.backends.version import Load, LoadRequest, Version
 from opweave_server.config.audit import audit
 from opweave_server.observe.logs import log
-from opweave_server.repository.sources.disk import Found
+from opweave_server.repository.sources.disk import ModelLocation
 
 _PYTHON_FILE = "model.py"
 # Triton keeps a model that has external data in a folder of this name.
@@ -32,8 +32,8 @@ _threads = ThreadPoolExecutor(4, "opweave-load")
 
 
 async def load_version(
-    order: Order,
-    found: Found,
+    order: LoadRequest,
+    found: ModelLocation,
     acquire: Callable[[str, str], Awaitable[Version]],
     admit: Callable[[Load], Awaitable[Version]],
 ) -> Version:
@@ -63,7 +63,7 @@ async def load_version(
     return version
 
 
-def _model_path(order: Order, place: Path) -> Path:
+def _model_path(order: LoadRequest, place: Path) -> Path:
     """A version's model file, or the folder in which the engine will find it."""
     config, path = order.config, place
     if place.is_dir() and (name := config.message.default_model_filename):

@@ -10,19 +10,19 @@ from typing import Any
 
 from opweave import Error, ModelError
 from opweave.errors import one_line
-from opweave_server.backends.version import Fingerprint, Order, Resources, Version
+from opweave_server.backends.version import Fingerprint, LoadRequest, Resources, Version
 from opweave_server.config import policies
 from opweave_server.config.pbtxt import Config, parse_config, read_config
 from opweave_server.observe.logs import log
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished, Tracer
-from opweave_server.protocol.errors import NotFound, Refusal, Unavailable, shown
+from opweave_server.protocol.errors import NotFound, RequestError, Unavailable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.repository import memory
 from opweave_server.repository.budget import Budget
 from opweave_server.repository.entry import LOADING, UNLOADED, UNLOADING, Entry, Note
 from opweave_server.repository.loader import load_version
-from opweave_server.repository.sources.disk import Found, fingerprint, model_folder, program_files
+from opweave_server.repository.sources.disk import ModelLocation, fingerprint, model_folder, program_files
 from opweave_server.scheduling.policy import DEFAULT_QUEUE_SIZE
 
 
@@ -53,7 +53,7 @@ class Repository:
         self.spawn(self._route_once_loaded(name, version, request))
         return None
 
-    def refuse(self, request: Request, refusal: Refusal) -> None:
+    def refuse(self, request: Request, refusal: RequestError) -> None:
         """For a request that reaches no model."""
         self.unrouted[refusal.outcome] += 1
         if self.tracer.wants_all:
@@ -64,7 +64,7 @@ class Repository:
     async def _route_once_loaded(self, name: str, version: str, request: Request) -> None:
         try:
             found = await self.acquire(name, version)
-        except Refusal as refusal:
+        except RequestError as refusal:
             return self.refuse(request, refusal)
         return found.pipeline.submit(request)
 
@@ -79,7 +79,7 @@ class Repository:
             await self.look_for_new_models()
         entry = self.entries.get(name)
         if not self.steps_of(name).isdisjoint(dependents) or name in dependents:
-            raise Refusal(f"the ensembles {' and '.join(dependents)} contain each other or themselves")
+            raise RequestError(f"the ensembles {' and '.join(dependents)} contain each other or themselves")
         if entry and not entry.serving and (entry.on_demand or dependents):
             entry.waiting += 1
             try:
@@ -123,7 +123,7 @@ class Repository:
 
     # Loading
 
-    async def load(self, entry: Entry, found: Found | None = None, config_override: str | None = None) -> None:
+    async def load(self, entry: Entry, found: ModelLocation | None = None, config_override: str | None = None) -> None:
         """Bring a model in line with its files. A failure is noted in the entry, and what served goes on serving."""
         async with entry.changing:
             previous = entry.found, entry.config_override
@@ -174,7 +174,7 @@ class Repository:
         self, entry: Entry, number: int, config: Config, chain: tuple[str, ...], files: Fingerprint
     ) -> Version:
         name, began = entry.found.name, perf_counter()
-        order = Order(name, number, config, self.resources, self.route, asyncio.get_running_loop())
+        order = LoadRequest(name, number, config, self.resources, self.route, asyncio.get_running_loop())
         admit = partial(self._budget.admit, files=files) if self._budget else operator.call
         version = await load_version(order, entry.found, partial(self.acquire, dependents=chain), admit)
         if version.processes:
@@ -258,7 +258,7 @@ class Repository:
         return task
 
 
-def _plan(found: Found, config_override: str | None) -> tuple[Config, list[int]]:
+def _plan(found: ModelLocation, config_override: str | None) -> tuple[Config, list[int]]:
     if found.problem:
         raise ModelError(found.problem)
     config = read_config(found.folder) if config_override is None else parse_config(config_override, found.folder)

@@ -74,7 +74,7 @@ class Batcher(Scheduler):
             return False
         started = perf_counter()
         try:
-            (answers,) = self._answers([request], list({wanted.port.name for wanted in request.wanted}))
+            (answers,) = self._answers([request], list({wanted.tensor.name for wanted in request.wanted}))
         except Exception as error:
             self.outer.fail(request, error)
         else:
@@ -139,7 +139,7 @@ class Batcher(Scheduler):
         started = perf_counter()
         outcome: Sequence[Tensors] | Exception
         try:
-            outputs = list({wanted.port.name for request in batch for wanted in request.wanted})
+            outputs = list({wanted.tensor.name for request in batch for wanted in request.wanted})
             outcome = self._answers(batch, outputs)
         except Exception as error:
             outcome = error

@@ -5,18 +5,18 @@ from typing import Any, TypeAlias
 
 from opweave.graph.types import Array
 from opweave_server.protocol.datatypes import datatype_of
-from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Port, Signature
+from opweave_server.protocol.signature import Signature, TensorInfo
 from opweave_server.scheduling.pipeline import Answers
 
 Route: TypeAlias = Callable[[str, str, Request], None]
 """Sends a request to a model, by name and version."""
-Listener: TypeAlias = Callable[["Relay", Answers | Refusal | None, bool], None]
+Listener: TypeAlias = Callable[["InternalRequest", Answers | RequestError | None, bool], None]
 """Gets each outcome of a request, and whether it is the last."""
 
 
-class Relay(Request):
+class InternalRequest(Request):
     streams = True
     origin: Request | None = None
     """The request that it is a step of."""
@@ -43,19 +43,19 @@ class Relay(Request):
         self.wanted = [signature.wanted(name, {}) for name in self._outputs] or signature.all_outputs()
 
     def encode(self, signature: Signature, answers: Answers) -> Answers:
-        return {wanted.name: answers[wanted.port.name] for wanted in self.wanted if wanted.port.name in answers}
+        return {wanted.name: answers[wanted.tensor.name] for wanted in self.wanted if wanted.tensor.name in answers}
 
-    def send_more(self, reply: Answers | Refusal) -> None:
+    def send_more(self, reply: Answers | RequestError) -> None:
         self._listener(self, reply, False)
 
     def send(self, reply: Answers | None) -> None:
         self._listener(self, reply, True)
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: RequestError) -> None:
         self._listener(self, refusal, True)
 
 
-def fitted(array: Array, port: Port) -> Array:
+def fitted(array: Array, port: TensorInfo) -> Array:
     """Between a model that has a batch axis and one that has none, Triton adds or drops a first axis of 1."""
     if port.shape is not None and array.ndim == len(port.shape) - 1:
         return array[None]

@@ -22,7 +22,7 @@ _CALM_SECONDS = 5
 """This long after the last refusal, it has all of its places again."""
 
 
-class Patience:
+class LoadShedder:
     def __init__(self) -> None:
         self.answers = 0
         self.last_refusal = -math.inf

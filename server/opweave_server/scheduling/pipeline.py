@@ -8,10 +8,10 @@ from typing import Protocol
 from opweave.graph.types import Array
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished
-from opweave_server.protocol.errors import Cancelled, Refusal, Unavailable, Unsupported, as_refusal
+from opweave_server.protocol.errors import Cancelled, RequestError, Unavailable, Unsupported, as_request_error
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
-from opweave_server.scheduling.load_shedding import Patience
+from opweave_server.scheduling.load_shedding import LoadShedder
 
 Answers = Mapping[str, Array]
 _GIVING_UP = "the wait for this model has grown so long that clients are giving up"
@@ -21,7 +21,7 @@ _MOST_PAUSE_SECONDS = 0.025
 class Sink(Protocol):
     """Where a stage's results go. Each request ends with `succeed` or `fail`, exactly once."""
 
-    def emit(self, request: Request, answers: Answers | Refusal) -> None:
+    def emit(self, request: Request, answers: Answers | RequestError) -> None:
         """One of the replies of a decoupled model, which then succeeds with no answers."""
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None: ...
@@ -52,7 +52,7 @@ class Stage:
     def fail(self, request: Request, error: Exception) -> None:
         self.outer.fail(request, error)
 
-    def shed(self, count: int, refusal: Refusal) -> None:
+    def shed(self, count: int, refusal: RequestError) -> None:
         """Refuse up to so many of the requests that have waited longest."""
 
     def lose_state(self, is_lost: Callable[[int], bool]) -> None:
@@ -81,7 +81,7 @@ class Layer(Stage):
         except Exception as error:
             self.fail(request, error)
 
-    def emit(self, request: Request, answers: Answers | Refusal) -> None:
+    def emit(self, request: Request, answers: Answers | RequestError) -> None:
         self.outer.emit(request, answers)
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
@@ -103,7 +103,7 @@ class Pipeline:
             self.stages.append(inner.inner)
         self._stage = stage
         self._idle: asyncio.Event | None = None
-        self._patience = Patience()
+        self._patience = LoadShedder()
         self._last_wait = 0.0
         stage.attach(self, self)
 
@@ -134,11 +134,11 @@ class Pipeline:
         except Exception as error:
             other.fail(request, error)
 
-    def emit(self, request: Request, answers: Answers | Refusal) -> None:
+    def emit(self, request: Request, answers: Answers | RequestError) -> None:
         if not request.emitted:
             request.emitted = True
             self.stats.record_first_reply(perf_counter() - request.arrived)
-        request.send_more(answers if isinstance(answers, Refusal) else request.encode(self.signature, answers))
+        request.send_more(answers if isinstance(answers, RequestError) else request.encode(self.signature, answers))
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         try:
@@ -157,7 +157,7 @@ class Pipeline:
         return self.release()
 
     def fail(self, request: Request, error: Exception) -> None:
-        refusal = as_refusal(error)
+        refusal = as_request_error(error)
         moments = (request.arrived, perf_counter())
         self.stats.record_failure(refusal.outcome, moments[1] - moments[0])
         if self.trace:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 
-from opweave_server.protocol.errors import BadRequest, Cancelled, Refusal, Unavailable, shown
+from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, Unavailable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.pipeline import Stage
@@ -56,7 +56,7 @@ class Scheduler(Stage):
         if not self._policy.priority_levels:
             self._usual.check_room(request)
 
-    def shed(self, count: int, refusal: Refusal) -> None:
+    def shed(self, count: int, refusal: RequestError) -> None:
         for request in self._usual.oldest(count):
             self._withdraw(request, refusal)
 

@@ -14,7 +14,7 @@ from opweave.kernels.images.frames import Preprocessor
 from opweave.kernels.images.pixel_formats import PIXEL_FORMATS, PixelFormat
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest
-from opweave_server.protocol.signature import Port
+from opweave_server.protocol.signature import TensorInfo
 from opweave_server.scheduling.pipeline import Answers
 
 MOST_PICTURE_PIXELS = 1 << 26
@@ -34,17 +34,17 @@ class ImageInput:
     """Of one image in the model, which may have flattened it."""
 
     @property
-    def port(self) -> Port:
+    def info(self) -> TensorInfo:
         if self.source is None:
-            return Port(self.spec.name, "BYTES", None, aliases=self.spec.aliases)
-        return Port(self.spec.name, "UINT8", (None, *self.source.shape), aliases=self.spec.aliases)
+            return TensorInfo(self.spec.name, "BYTES", None, aliases=self.spec.aliases)
+        return TensorInfo(self.spec.name, "UINT8", (None, *self.source.shape), aliases=self.spec.aliases)
 
     def tensor(self, given: Array) -> Array:
         count = len(given) if self.source else given.size
         has_rows = self.spec.dims is None or len(self.spec.dims) > len(self.shape)
         shape = (count, *self.shape) if has_rows or count != 1 else self.shape
         if not count or not self.spec.fits(shape):
-            raise ValueError(f"it has {count} images, and the model takes {Port('', '', self.spec.shape).dims}")
+            raise ValueError(f"it has {count} images, and the model takes {TensorInfo('', '', self.spec.shape).dims}")
         if math.prod(shape) * np.dtype(self.spec.dtype).itemsize > MOST_RESULT_BYTES:
             raise ValueError(f"its {count} images would take more than {MOST_RESULT_BYTES} bytes once resized")
         if self.source:

@@ -14,7 +14,7 @@ from opweave.graph.types import Array
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Port, Signature, Wanted
+from opweave_server.protocol.signature import RequestedOutput, Signature, TensorInfo
 from opweave_server.scheduling.middleware.preparing import Preparing
 from opweave_server.scheduling.pipeline import Answers, Layer, Stage
 from opweave_server.scheduling.policy import Policy
@@ -82,15 +82,15 @@ class Tokenizing:
 
 @dataclass(frozen=True)
 class Pooling:
-    source: Port
+    source: TensorInfo
     """An output [texts, tokens, features]."""
     mean: bool
     """Or else the first token's."""
     normalize: bool
 
     @cached_property
-    def port(self) -> Port:
-        return Port(EMBEDDING, "FP32", (None, self.source.shape[-1] if self.source.shape else None))
+    def tensor(self) -> TensorInfo:
+        return TensorInfo(EMBEDDING, "FP32", (None, self.source.shape[-1] if self.source.shape else None))
 
     def __call__(self, tokens: Array, mask: Array | None) -> Array:
         weights = np.ones(tokens.shape[:2], np.float32) if mask is None else (mask != 0).astype(np.float32)
@@ -114,9 +114,9 @@ class TextSignature(Signature):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._inputs[TEXT] = Port(TEXT, "BYTES", None)
+        self._inputs[TEXT] = TensorInfo(TEXT, "BYTES", None)
         if self.pooling:
-            self._outputs[EMBEDDING] = self.pooling.port
+            self._outputs[EMBEDDING] = self.pooling.tensor
 
     def check_complete(self, inputs: Collection[str]) -> None:
         if TEXT not in inputs:
@@ -135,17 +135,19 @@ class Text(Preparing):
     ) -> None:
         super().__init__(inner, tokenize, policy, workers)
         self._pooling = pooling
-        self._asked: dict[Request, Sequence[Wanted]] = {}
+        self._asked: dict[Request, Sequence[RequestedOutput]] = {}
 
     def start(self, request: Request) -> None:
         has_text, pooling = TEXT in request.inputs, self._pooling
         if pooling:
             asked = request.wanted
             if asked is self.pipeline.signature.all_outputs(asked[0].binary):
-                asked = [Wanted(pooling.port, EMBEDDING, asked[0].binary)] if has_text else ()
-            if any(wanted.port is pooling.port for wanted in asked):
+                asked = [RequestedOutput(pooling.tensor, EMBEDDING, asked[0].binary)] if has_text else ()
+            if any(wanted.tensor is pooling.tensor for wanted in asked):
                 self._asked[request] = asked
-                request.wanted = [Wanted(pooling.source, "") if w.port is pooling.port else w for w in asked]
+                request.wanted = [
+                    RequestedOutput(pooling.source, "") if w.tensor is pooling.tensor else w for w in asked
+                ]
         if has_text:
             super().start(request)
         else:

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Lifetimes:
+class Timeouts:
     idle: float
     """Seconds without a byte either way, while we owe the client nothing."""
     age: float | None
 
     @property
-    def greeting(self) -> float:
+    def handshake(self) -> float:
         """Seconds for a handshake, or for the headers of a request."""
         return self.idle / 4

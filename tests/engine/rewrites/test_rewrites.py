@@ -8,7 +8,7 @@ from opweave import formats
 from opweave.compiler.compile import compile_graph
 from opweave.loading.lowering import read_and_lower
 from opweave.rewrites.optimize import Target
-from opweave.runtime.executor import Plan
+from opweave.runtime.executor import Executor
 from opweave.runtime.session import Settings
 from tests.support.models import assert_same, floats, onnxruntime_answers, parse
 
@@ -62,7 +62,7 @@ def two_layers(between):
 
 
 def run_lowered(lowered, feeds):
-    return Plan(compile_graph(lowered.graph, lowered.opsets), Settings()).run(["y"], feeds)[0]
+    return Executor(compile_graph(lowered.graph, lowered.opsets), Settings()).run(["y"], feeds)[0]
 
 
 def rewritten(model, target, tmp_path):

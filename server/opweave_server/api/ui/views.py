@@ -4,7 +4,7 @@ from typing import Any
 
 from opweave_server.backends.version import Version
 from opweave_server.protocol.errors import encodable
-from opweave_server.protocol.signature import Port
+from opweave_server.protocol.signature import TensorInfo
 from opweave_server.repository.entry import LOADING, UNLOADING, Entry
 from opweave_server.tasks.text import TEXT, TextSignature
 
@@ -55,7 +55,7 @@ def _version(version: Version) -> dict[str, Any]:
     }
 
 
-def _tensor(port: Port) -> dict[str, Any]:
+def _tensor(port: TensorInfo) -> dict[str, Any]:
     # The last line break of a label file leaves an empty label.
     labels = list(port.labels)
     while labels and not labels[-1]:

@@ -9,7 +9,7 @@ from opweave.batching import joining, trial
 from opweave.batching.ragged import RaggedMerger
 from opweave.formats import find_model_file
 from opweave_server.backends.engine.batching_check import Examined, examine
-from opweave_server.backends.version import Order, Version, assemble
+from opweave_server.backends.version import LoadRequest, Version, assemble
 from opweave_server.config import image_config, policies, ports, text_config
 from opweave_server.config.pbtxt import Config
 from opweave_server.observe.logs import log
@@ -25,7 +25,7 @@ _PLATFORMS = {"onnx": "onnxruntime_onnx", "graphdef": "tensorflow_graphdef"}
 _IDLE_SECONDS_WITHOUT_CONFIG = 60
 
 
-def load_graph_model(order: Order, path: Path) -> Version:
+def load_graph_model(order: LoadRequest, path: Path) -> Version:
     config = image_config.without_image_entries(order.config)
     order = replace(order, config=config)
     if config.message.model_transaction_policy.decoupled:
@@ -46,7 +46,7 @@ def load_graph_model(order: Order, path: Path) -> Version:
     batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
     inputs, outputs = seen_by_clients(config, examined)
     images = image_config.image_inputs(config, inputs)
-    replaced = {image.spec.name: image.port for image in images}
+    replaced = {image.spec.name: image.info for image in images}
     signature = order.signature(
         [replaced.get(port.name, port) for port in order.ports("input", inputs, bool(max_batch_size))],
         order.ports("output", outputs, bool(max_batch_size)),

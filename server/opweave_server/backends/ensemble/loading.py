@@ -7,16 +7,16 @@ from graphlib import CycleError, TopologicalSorter
 
 from opweave.graph.types import shapes_agree
 from opweave_server.backends.ensemble.steps import Ensemble, Step
-from opweave_server.backends.version import Order, Version, assemble
+from opweave_server.backends.version import LoadRequest, Version, assemble
 from opweave_server.config import ports
 from opweave_server.config.pbtxt import Config
-from opweave_server.protocol.errors import NotFound, Refusal
-from opweave_server.protocol.signature import Port, Signature
+from opweave_server.protocol.errors import NotFound, RequestError
+from opweave_server.protocol.signature import Signature, TensorInfo
 
 _FIELD = "ensemble_scheduling.step"
 
 
-async def load_ensemble(order: Order, acquire: Callable[[str, str], Awaitable[Version]]) -> Version:
+async def load_ensemble(order: LoadRequest, acquire: Callable[[str, str], Awaitable[Version]]) -> Version:
     config = order.config
     batched = bool(config.max_batch_size)
     inputs, outputs = (order.ports(side, ports.declared_specs(config, side), batched) for side in ("input", "output"))
@@ -31,7 +31,7 @@ async def load_ensemble(order: Order, acquire: Callable[[str, str], Awaitable[Ve
                     await acquire(step.model, "0")
                     step = replace(step, version="0")
             steps[step] = (await acquire(step.model, step.version)).pipeline.signature
-        except Refusal as refusal:
+        except RequestError as refusal:
             raise config.error(f"{_FIELD}.model_name", f"step '{step.model}': {refusal}", step.model) from None
     ordered = _in_order(config, steps, inputs, outputs)
     signature = order.signature(inputs, outputs, batched, any(each.decoupled for each in steps.values()))
@@ -43,9 +43,11 @@ async def load_ensemble(order: Order, acquire: Callable[[str, str], Awaitable[Ve
     return loaded
 
 
-def _in_order(config: Config, steps: Mapping[Step, Signature], inputs: list[Port], outputs: list[Port]) -> list[Step]:
-    made: dict[str, tuple[Port, Step | None]] = {port.name: (port, None) for port in inputs}
-    read: list[tuple[str, Port, str]] = [(port.name, port, "the ensemble") for port in outputs]
+def _in_order(
+    config: Config, steps: Mapping[Step, Signature], inputs: list[TensorInfo], outputs: list[TensorInfo]
+) -> list[Step]:
+    made: dict[str, tuple[TensorInfo, Step | None]] = {port.name: (port, None) for port in inputs}
+    read: list[tuple[str, TensorInfo, str]] = [(port.name, port, "the ensemble") for port in outputs]
     for step, signature in steps.items():
         try:
             read += [(tensor, signature.input(name), f"step '{step.model}'") for name, tensor in step.inputs.items()]
@@ -53,8 +55,8 @@ def _in_order(config: Config, steps: Mapping[Step, Signature], inputs: list[Port
             for name, tensor in step.outputs.items():
                 if tensor in made:
                     raise config.error(f"{_FIELD}.value", f"the tensor '{tensor}' has two sources", tensor)
-                made[tensor] = signature.wanted(name, {}).port, step
-        except Refusal as refusal:
+                made[tensor] = signature.wanted(name, {}).tensor, step
+        except RequestError as refusal:
             raise config.error(f"{_FIELD}.model_name", str(refusal), step.model) from None
     for tensor, port, reader in read:
         if tensor not in made:
@@ -70,7 +72,7 @@ def _in_order(config: Config, steps: Mapping[Step, Signature], inputs: list[Port
         raise config.error(f"{_FIELD}.model_name", f"step '{model}' depends on its own result", model) from None
 
 
-def _feeds(source: Port, target: Port) -> bool:
+def _feeds(source: TensorInfo, target: TensorInfo) -> bool:
     if source.datatype != target.datatype and not (source.datatype == "FP32" and target.quantization):
         return False
     if source.shape is None or target.shape is None:

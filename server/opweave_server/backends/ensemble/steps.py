@@ -7,9 +7,9 @@ from functools import partial
 from time import perf_counter
 
 from opweave.graph.types import Array
-from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.request import Request
-from opweave_server.scheduling.internal_request import Relay, Route, fitted
+from opweave_server.scheduling.internal_request import InternalRequest, Route, fitted
 from opweave_server.scheduling.pipeline import Answers, Stage
 
 
@@ -61,7 +61,7 @@ class _Run:
 
     def __init__(self, ensemble: Ensemble, request: Request) -> None:
         self._ensemble, self._request, self._signature = ensemble, request, ensemble.pipeline.signature
-        self._outputs = [wanted.port.name for wanted in request.wanted]
+        self._outputs = [wanted.tensor.name for wanted in request.wanted]
         self._needed = set(self._outputs)
         self._steps: list[Step] = []
         for step in reversed(ensemble.steps):
@@ -79,10 +79,12 @@ class _Run:
         self._request.on_abandon = lambda _: self._call_off()
         self._advance(self._root, None, {})
 
-    def _heard(self, branch: _Branch, step: Step, relay: Relay, outcome: Answers | Refusal | None, last: bool) -> None:
+    def _heard(
+        self, branch: _Branch, step: Step, relay: InternalRequest, outcome: Answers | RequestError | None, last: bool
+    ) -> None:
         if last:
             self._under_way.discard(relay)
-        if isinstance(outcome, Refusal):
+        if isinstance(outcome, RequestError):
             self._error = self._error or outcome.within(f"in ensemble '{self._signature.name}', step '{step.model}': ")
         elif outcome is not None and not last:
             branch.children.append(_Branch(branch.tensors.new_child()))
@@ -114,7 +116,7 @@ class _Run:
             if not self._error and branch.claims(step, list(step.inputs.values())):
                 inputs = {name: a for name, tensor in step.inputs.items() if (a := branch.tensors[tensor]) is not None}
                 outputs = [name for name, tensor in step.outputs.items() if tensor in self._needed]
-                relay = Relay(inputs, outputs, self._request.parameters, partial(self._heard, branch, step))
+                relay = InternalRequest(inputs, outputs, self._request.parameters, partial(self._heard, branch, step))
                 relay.id, relay.origin = self._request.id, self._request
                 self._under_way.add(relay)
                 self._ensemble.route(step.model, step.version, relay)
@@ -127,7 +129,7 @@ class _Run:
     def _answers(self, branch: _Branch) -> Answers:
         answers = {}
         for wanted in self._request.wanted:
-            port, array = wanted.port, branch.tensors.get(wanted.port.name)
+            port, array = wanted.tensor, branch.tensors.get(wanted.tensor.name)
             if array is not None:
                 answers[port.name] = fitted(array, port)
         return answers

@@ -10,14 +10,14 @@ from google.protobuf import json_format
 from opweave import ModelError
 from opweave.errors import one_line
 from opweave_server.backends.python.runner import PythonRunner
-from opweave_server.backends.version import Order, Version, assemble
+from opweave_server.backends.version import LoadRequest, Version, assemble
 from opweave_server.config import policies, ports
 from opweave_server.observe.logs import log
 from opweave_server.protocol.messages import message_class, to_json_form
 from opweave_server.workers.python_child import Child
 
 
-def load_python_model(order: Order, file: Path) -> Version:
+def load_python_model(order: LoadRequest, file: Path) -> Version:
     children: dict[Child, Callable[[], Child]] = {}
     try:
         for index in range(policies.instance_count(order.config) or 1):
@@ -30,7 +30,7 @@ def load_python_model(order: Order, file: Path) -> Version:
         raise
 
 
-def _setup(order: Order, file: Path, index: int) -> dict[str, object]:
+def _setup(order: LoadRequest, file: Path, index: int) -> dict[str, object]:
     arguments = {
         "model_name": order.name,
         "model_version": str(order.number),
@@ -43,7 +43,7 @@ def _setup(order: Order, file: Path, index: int) -> dict[str, object]:
     return {"file": str(file), "config": config, "arguments": arguments, "log_level": log.level}
 
 
-def _as_completed(order: Order, child: Child) -> Order:
+def _as_completed(order: LoadRequest, child: Child) -> LoadRequest:
     """With the config as the model's `auto_complete_config` left it."""
     try:
         message = json_format.ParseDict(child.config, message_class("ModelConfig")())
@@ -52,7 +52,7 @@ def _as_completed(order: Order, child: Child) -> Order:
     return replace(order, config=replace(order.config, message=message, max_batch_size=message.max_batch_size))
 
 
-def _served(order: Order, children: dict[Child, Callable[[], Child]]) -> Version:
+def _served(order: LoadRequest, children: dict[Child, Callable[[], Child]]) -> Version:
     config, message = order.config, order.config.message
     if not (message.input or message.output):
         raise config.error("input", "a Python model needs its tensors in its config, or from auto_complete_config")

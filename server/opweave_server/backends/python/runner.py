@@ -11,10 +11,10 @@ from typing import Any, cast
 from opweave import ModelError
 from opweave_server.observe.logs import log
 from opweave_server.protocol.datatypes import datatype_of
-from opweave_server.protocol.errors import Refusal, Unavailable, refusal_class
+from opweave_server.protocol.errors import RequestError, Unavailable, request_error_class
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
-from opweave_server.scheduling.internal_request import Relay, Route
+from opweave_server.scheduling.internal_request import InternalRequest, Route
 from opweave_server.scheduling.pipeline import Answers, Pipeline, Sink
 from opweave_server.scheduling.policy import Policy
 from opweave_server.scheduling.scheduler import Scheduler, total_rows
@@ -94,7 +94,7 @@ class PythonRunner(Scheduler):
             instance.owed[key] = request, instance.batch_started
             request.on_abandon = partial(_cancel, child, key)
         described = [
-            (key, r.id, r.inputs, [w.port.name for w in r.wanted], dict(r.parameters)) for key, r in keyed.items()
+            (key, r.id, r.inputs, [w.tensor.name for w in r.wanted], dict(r.parameters)) for key, r in keyed.items()
         ]
         child.send("execute", described)
 
@@ -114,7 +114,9 @@ class PythonRunner(Scheduler):
             self._replied(instance, *details)
         elif kind == "call":
             number, name, version, inputs, outputs, parameters = details
-            self._route(name, version, Relay(inputs, outputs, parameters, partial(_answer_call, child, number)))
+            self._route(
+                name, version, InternalRequest(inputs, outputs, parameters, partial(_answer_call, child, number))
+            )
         else:
             self.pipeline.stats.record_batch(total_rows(instance.batch), perf_counter() - instance.batch_started)
             instance.batch = ()
@@ -128,9 +130,9 @@ class PythonRunner(Scheduler):
         request, started = instance.owed[key]
         try:
             if error and not last:
-                return self.outer.emit(request, refusal_class(error[0])(error[1]))
+                return self.outer.emit(request, request_error_class(error[0])(error[1]))
             if error:
-                raise refusal_class(error[0])(error[1])
+                raise request_error_class(error[0])(error[1])
             self._check(request, answers or {})
             if answers is not None and self.pipeline.signature.decoupled:
                 self.outer.emit(request, answers)
@@ -148,12 +150,12 @@ class PythonRunner(Scheduler):
 
     def _check(self, request: Request, answers: Answers) -> None:
         """As in Triton, a model may leave an output out, or give it another type than its config says."""
-        missing = [wanted.name for wanted in request.wanted if wanted.port.name not in answers]
+        missing = [wanted.name for wanted in request.wanted if wanted.tensor.name not in answers]
         for name, array in answers.items():
             if missing and name not in self._outputs:
-                raise Refusal(f"the model gave an output '{name}', which its config lacks, and not '{missing[0]}'")
+                raise RequestError(f"the model gave an output '{name}', which its config lacks, and not '{missing[0]}'")
             if datatype_of(array.dtype) is None:
-                raise Refusal(f"the model gave output '{name}' as {array.dtype}, which the protocol cannot carry")
+                raise RequestError(f"the model gave output '{name}' as {array.dtype}, which the protocol cannot carry")
 
     def _died(self, instance: _Instance, status: int) -> None:
         instance.child, instance.batch = None, ()
@@ -163,7 +165,7 @@ class PythonRunner(Scheduler):
         log.error("%s; starting it again", message)
         for key, (request, _) in list(instance.owed.items()):
             self._settle(instance, key)
-            self.outer.fail(request, Refusal(message))
+            self.outer.fail(request, RequestError(message))
         for stage in self.pipeline.stages:
             stage.lose_state(lambda slot: self._instances[slot % len(self._instances)] is instance)
         instance.restarting = asyncio.ensure_future(self._restart(instance))
@@ -183,8 +185,10 @@ def _cancel(child: Child, key: int, _: Request) -> None:
     child.send("cancel", key)
 
 
-def _answer_call(child: Child, number: int, _: Relay, outcome: Answers | Refusal | None, last: bool) -> None:
-    if isinstance(outcome, Refusal):
+def _answer_call(
+    child: Child, number: int, _: InternalRequest, outcome: Answers | RequestError | None, last: bool
+) -> None:
+    if isinstance(outcome, RequestError):
         child.send("answer", number, None, (outcome.grpc_code, str(outcome)), last)
     else:
         child.send("answer", number, outcome, None, last)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opweave_server.repository.sources import hub
-from opweave_server.repository.sources.disk import Found, Place, discover
+from opweave_server.repository.sources.disk import ModelLocation, Place, discover
 from opweave_server.repository.sources.stores import Mirror, is_remote
 
 
@@ -27,7 +27,7 @@ class Sources:
             else:
                 self._places.append((name, Path(address)))
 
-    def scan(self) -> dict[str, Found]:
+    def scan(self) -> dict[str, ModelLocation]:
         with self._scanning:
             for mirror in self._mirrors:
                 mirror.update()

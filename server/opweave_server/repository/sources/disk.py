@@ -14,7 +14,7 @@ from opweave_server.protocol.errors import encodable
 
 
 @dataclass(frozen=True)
-class Found:
+class ModelLocation:
     name: str
     versions: Mapping[int, Path]
     """Each is a model file, or the folder that holds one."""
@@ -24,12 +24,12 @@ class Found:
     uploaded: bool = False
 
 
-Place = Path | Found
+Place = Path | ModelLocation
 
 
-def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, Found]:
+def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, ModelLocation]:
     """A place may come with a name for its model."""
-    models: dict[str, Found] = {}
+    models: dict[str, ModelLocation] = {}
     for found in (found for path in paths for found in _named(*(path if isinstance(path, tuple) else ("", path)))):
         if found.name != (name := encodable(found.name)):
             found = replace(found, name=name, problem="its name is not UTF-8, so no client could ask for it")
@@ -40,18 +40,18 @@ def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, Found]:
     return models
 
 
-def _named(name: str, place: Place) -> list[Found]:
+def _named(name: str, place: Place) -> list[ModelLocation]:
     """A repository, or a folder of several files, keeps its own names."""
-    models = [place] if isinstance(place, Found) else list(_models_in(place))
+    models = [place] if isinstance(place, ModelLocation) else list(_models_in(place))
     is_one_model = len(models) == 1 and models[0].folder in (None, place)
     return [replace(models[0], name=name)] if name and is_one_model else models
 
 
-def _models_in(path: Path) -> Iterator[Found]:
+def _models_in(path: Path) -> Iterator[ModelLocation]:
     try:
         if not path.is_dir():
             path.stat()
-            yield Found(_name(path.parent) if is_named_by_its_folder(path) else path.stem, {1: path})
+            yield ModelLocation(_name(path.parent) if is_named_by_its_folder(path) else path.stem, {1: path})
         elif (path / CONFIG_FILE).exists() or _version_folders(path) or _is_one_export(path):
             yield model_folder(path)
         else:
@@ -70,20 +70,20 @@ def _name(folder: Path) -> str:
     return Path(os.path.abspath(folder)).name  # noqa: PTH100
 
 
-def _model_at(path: Path) -> Found | None:
+def _model_at(path: Path) -> ModelLocation | None:
     if not path.is_dir():
-        return Found(path.stem, {1: path}) if is_model_file(path) else None
+        return ModelLocation(path.stem, {1: path}) if is_model_file(path) else None
     found = model_folder(path)
     return found if found.versions or found.problem or (path / CONFIG_FILE).exists() else None
 
 
-def model_folder(folder: Path, name: str = "") -> Found:
+def model_folder(folder: Path, name: str = "") -> ModelLocation:
     """`NAME/1/model.onnx`, or `NAME/model.onnx` as version 1."""
     name = name or _name(folder)
     try:
-        return Found(name, _version_folders(folder) or ({1: folder} if model_files(folder) else {}), folder)
+        return ModelLocation(name, _version_folders(folder) or ({1: folder} if model_files(folder) else {}), folder)
     except OSError as error:
-        return Found(name, {}, folder, f"cannot read {error.filename}: {error.strerror}")
+        return ModelLocation(name, {}, folder, f"cannot read {error.filename}: {error.strerror}")
 
 
 def _version_folders(folder: Path) -> dict[int, Path]:
@@ -107,7 +107,7 @@ def _visible(folder: Path) -> list[Path]:
     )
 
 
-def fingerprint(found: Found, version: int | None = None) -> Fingerprint:
+def fingerprint(found: ModelLocation, version: int | None = None) -> Fingerprint:
     """Changes whenever a file of the model does; with a version, whenever a file that this version uses does."""
     others = [path for number, path in found.versions.items() if version not in (None, number)]
     places = [found.folder] if found.folder else [found.versions[1], *weight_files(found.versions[1])]

@@ -11,12 +11,12 @@ from opweave.errors import one_line
 from opweave.formats import ONNX, identify, is_model_file, onnx_outline, weights_name
 from opweave_server.config.text_config import tokenizer_names
 from opweave_server.observe.logs import log
-from opweave_server.repository.sources.disk import Found
+from opweave_server.repository.sources.disk import ModelLocation
 
 PREFIX = "hf://"
 
 
-def download(address: str) -> Found:
+def download(address: str) -> ModelLocation:
     """The model, named after its repository. With no network, what the cache has is used."""
     # Read once, at the import. Otherwise the library makes a request of its own, and reports who runs it.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -61,7 +61,7 @@ def download(address: str) -> Found:
         raise ModelError(f"{repository} has no revision '{revision}'; write a slash in its name as %2F") from None
     except Exception as error:
         raise ModelError(f"cannot download {address}: {_reason(error)}") from error
-    return Found(posixpath.basename(repository), {1: file})
+    return ModelLocation(posixpath.basename(repository), {1: file})
 
 
 def _reason(error: Exception) -> str:

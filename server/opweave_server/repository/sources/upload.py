@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from opweave_server.protocol.errors import BadRequest, shown
-from opweave_server.repository.sources.disk import Found, model_folder
+from opweave_server.repository.sources.disk import ModelLocation, model_folder
 
 
 def check_name(name: str) -> None:
@@ -15,7 +15,7 @@ def check_name(name: str) -> None:
         raise BadRequest(f"{shown(name)} is not a model name")
 
 
-def store(name: str, files: Mapping[str, bytes], scratch: Path) -> Found:
+def store(name: str, files: Mapping[str, bytes], scratch: Path) -> ModelLocation:
     if outside := [path for path in files if not all(map(_is_plain, path.split("/")))]:
         raise BadRequest(f"the file name {shown(outside[0])} must be a plain path inside the model's folder")
     scratch.mkdir(0o700, exist_ok=True)
@@ -30,7 +30,7 @@ def store(name: str, files: Mapping[str, bytes], scratch: Path) -> Found:
     return replace(model_folder(folder, name), uploaded=True)
 
 
-def discard(found: Found) -> None:
+def discard(found: ModelLocation) -> None:
     if found.uploaded and found.folder:
         shutil.rmtree(found.folder, ignore_errors=True)
 

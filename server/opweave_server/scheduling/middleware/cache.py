@@ -66,7 +66,7 @@ class Caching(Layer):
 
 def _digest(request: Request) -> bytes:
     inputs = sorted(request.inputs.items())
-    outputs = sorted(wanted.port.name for wanted in request.wanted)
+    outputs = sorted(wanted.tensor.name for wanted in request.wanted)
     # A Python model can read the client's own parameters.
     own = sorted(
         item for item in request.parameters.items() if item[0] not in ("binary_data_output", "priority", "timeout")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from opweave.graph.types import Array
-from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.pipeline import Answers, Layer, Stage
 
@@ -20,13 +20,13 @@ class Reshaping(Layer):
         request.inputs = _reshaped(request.inputs, self._inputs)
         super().start(request)
 
-    def emit(self, request: Request, answers: Answers | Refusal) -> None:
-        super().emit(request, answers if isinstance(answers, Refusal) else _reshaped(answers, self._outputs))
+    def emit(self, request: Request, answers: Answers | RequestError) -> None:
+        super().emit(request, answers if isinstance(answers, RequestError) else _reshaped(answers, self._outputs))
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         try:
             answers = answers and _reshaped(answers, self._outputs)
-        except Refusal as refusal:
+        except RequestError as refusal:
             return self.fail(request, refusal)
         return super().succeed(request, answers, started, computed)
 
@@ -39,5 +39,5 @@ def _reshaped(tensors: Answers, reshapes: Mapping[str, Reshape]) -> dict[str, Ar
             free = [size for size, declared in zip(tensors[name].shape, old, strict=True) if declared < 0]
             result[name] = tensors[name].reshape([size if size >= 0 else free.pop(0) for size in new])
         except ValueError:
-            raise Refusal(f"'{name}' has shape {list(tensors[name].shape)}, and the config says {old}") from None
+            raise RequestError(f"'{name}' has shape {list(tensors[name].shape)}, and the config says {old}") from None
     return result

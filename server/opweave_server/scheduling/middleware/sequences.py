@@ -11,7 +11,7 @@ from opweave.graph.types import Array, DType
 from opweave.model import Variable
 from opweave_server.protocol.errors import BadRequest, Unavailable, shown
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Port, Wanted
+from opweave_server.protocol.signature import RequestedOutput, TensorInfo
 from opweave_server.scheduling.pipeline import Answers, Layer, Stage
 from opweave_server.scheduling.policy import DEFAULT_QUEUE_SIZE
 
@@ -60,9 +60,11 @@ class Sequences(Layer):
         self.predecessors: list[Sequences] = []
         """Those of replaced versions. A sequence ends on the version that it began on."""
         self._policy = policy
-        self._state_outputs = [Wanted(Port(state.output, "", None), state.output) for state in policy.states]
+        self._state_outputs = [
+            RequestedOutput(TensorInfo(state.output, "", None), state.output) for state in policy.states
+        ]
         self._open: dict[SequenceId, _Sequence] = {}
-        self._running: dict[Request, tuple[_Sequence, Sequence[Wanted]]] = {}
+        self._running: dict[Request, tuple[_Sequence, Sequence[RequestedOutput]]] = {}
         self._backlog: deque[_Sequence] = deque()
         self._free_slots: list[int] = []
         self._used_slots = 0

@@ -8,7 +8,7 @@ import grpc
 
 from opweave_server.api.service import Service
 from opweave_server.protocol.access import Keys, Role
-from opweave_server.protocol.errors import Refusal, encodable
+from opweave_server.protocol.errors import RequestError, encodable
 
 # Error texts travel in a header, of which clients take about 8 kB, with each byte past ASCII written as three.
 _MOST_ERROR_BYTES = 2000
@@ -42,7 +42,7 @@ class Guard(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-async def abort(context: "grpc.aio.ServicerContext[bytes, bytes]", refusal: Refusal) -> None:
+async def abort(context: "grpc.aio.ServicerContext[bytes, bytes]", refusal: RequestError) -> None:
     details = encodable(str(refusal)).encode()[:_MOST_ERROR_BYTES].decode(errors="ignore")
     hint = (("grpc-retry-pushback-ms", str(refusal.retry_seconds * 1000)),) if refusal.retry_seconds else ()
     # grpcio fails to send to a client that has just gone, and would log that as an error of ours.

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from opweave.graph.types import Array
 from opweave_server.api.service import Service
 from opweave_server.protocol import grpc_codec
-from opweave_server.protocol.errors import BadRequest, Refusal, TooLarge, encodable
+from opweave_server.protocol.errors import BadRequest, RequestError, TooLarge, encodable
 from opweave_server.protocol.messages import Message, message_class
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
@@ -46,13 +46,13 @@ class _GrpcRequest(Request):
 
 
 class _UnaryRequest(_GrpcRequest):
-    outcome: asyncio.Future[Message | Refusal]
+    outcome: asyncio.Future[Message | RequestError]
 
     def send(self, reply: Message) -> None:
         if not self.outcome.done():
             self.outcome.set_result(reply)
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: RequestError) -> None:
         # Its traceback would lead back to this request, and keep the message until the garbage collector comes.
         refusal.__traceback__ = None
         if refusal.pause_seconds:
@@ -65,7 +65,7 @@ def _metadata(service: Service, context: Any) -> Mapping[str, str]:
     return dict(context.invocation_metadata()) if service.repository.tracer.wants_all else {}
 
 
-async def infer(service: Service, data: bytes, context: Any) -> Message | Refusal:
+async def infer(service: Service, data: bytes, context: Any) -> Message | RequestError:
     request = _UnaryRequest(service, data, _metadata(service, context))
     request.outcome = asyncio.get_running_loop().create_future()
     request.submit()
@@ -87,7 +87,7 @@ class _StreamedRequest(_GrpcRequest):
             self.stream.stop_waiting_for(self)
         super().decode(signature)
 
-    def send_more(self, reply: Message | Refusal) -> None:
+    def send_more(self, reply: Message | RequestError) -> None:
         self.stream.outbox.put_nowait(self._response(reply, final=False))
 
     def send(self, reply: Message | None) -> None:
@@ -95,11 +95,11 @@ class _StreamedRequest(_GrpcRequest):
             return self.stream.finish(self, None)
         return self.stream.finish(self, self._response(reply, final=True))
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: RequestError) -> None:
         self.stream.finish(self, self._response(refusal, final=True))
 
-    def _response(self, reply: Message | Refusal | None, final: bool) -> Message:
-        error = encodable(str(reply)) or reply.grpc_code if isinstance(reply, Refusal) else ""
+    def _response(self, reply: Message | RequestError | None, final: bool) -> Message:
+        error = encodable(str(reply)) or reply.grpc_code if isinstance(reply, RequestError) else ""
         if error or reply is None:
             reply = {key: getattr(self.message, key) for key in ("id", "model_name", "model_version")}
         response = _StreamResponse(error_message=error, infer_response=reply)
@@ -148,7 +148,7 @@ class _Stream:
             if len(data) > service.max_request_bytes:
                 raise service.count(TooLarge(service.max_request_bytes))
             request = _StreamedRequest(service, data, self._metadata)
-        except Refusal as refusal:
+        except RequestError as refusal:
             return self.outbox.put_nowait(_StreamResponse(error_message=str(refusal)))
         request.stream = self
         self.open.add(request)

@@ -24,7 +24,7 @@ from opweave_server.transport.grpc.guard import Guard
 from opweave_server.transport.grpc.infer import infer, stream_infer
 from opweave_server.transport.grpc.methods import METHODS
 from opweave_server.transport.grpc.unary import unary_handler
-from opweave_server.transport.timeouts import Lifetimes
+from opweave_server.transport.timeouts import Timeouts
 
 SERVICE_NAME = "inference.GRPCInferenceService"
 _WATCH_SECONDS = 0.2
@@ -65,7 +65,7 @@ class _Health:
 
 class GrpcListener:
     def __init__(
-        self, service: Service, address: str, tls: Tls | None, lifetimes: Lifetimes, settings: GrpcSettings
+        self, service: Service, address: str, tls: Tls | None, timeouts: Timeouts, settings: GrpcSettings
     ) -> None:
         """Raises RuntimeError if the address cannot be bound."""
         options = {
@@ -81,17 +81,17 @@ class GrpcListener:
             # Between the two, which are 8 and 16 kB by default, it refuses at random.
             "grpc.max_metadata_size": MOST_HEADER_BYTES,
             "grpc.absolute_max_metadata_size": MOST_HEADER_BYTES,
-            "grpc.server_handshake_timeout_ms": _milliseconds(lifetimes.greeting),
-            "grpc.max_connection_idle_ms": _milliseconds(lifetimes.idle),
+            "grpc.server_handshake_timeout_ms": _milliseconds(timeouts.handshake),
+            "grpc.max_connection_idle_ms": _milliseconds(timeouts.idle),
             # A connection with an open call is never idle. Pings find out whether its client is still there.
-            "grpc.keepalive_time_ms": _milliseconds(lifetimes.idle),
-            **({"grpc.max_connection_age_ms": _milliseconds(lifetimes.age)} if lifetimes.age else {}),
+            "grpc.keepalive_time_ms": _milliseconds(timeouts.idle),
+            **({"grpc.max_connection_age_ms": _milliseconds(timeouts.age)} if timeouts.age else {}),
         }
         guards = [Guard(service, keys)] if (keys := service.access.keys) else None
         with _threads_that_wait_their_turn():
             self._server = grpc.aio.server(interceptors=guards, options=list({**options, **settings.options}.items()))
         calls = {name: partial(_call, service, name) for name in METHODS} | {"ModelInfer": partial(infer, service)}
-        handlers = {name: unary_handler(service, lifetimes.idle, call) for name, call in calls.items()}
+        handlers = {name: unary_handler(service, timeouts.idle, call) for name, call in calls.items()}
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(stream_infer, service))
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
         health_pb2_grpc.add_HealthServicer_to_server(cast(Any, _Health(service)), self._server)

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import grpc
 
 from opweave_server.api.service import Service
-from opweave_server.protocol.errors import BadRequest, Cancelled, Refusal, TooLarge, as_refusal
+from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, TooLarge, as_request_error
 from opweave_server.protocol.messages import Message
 from opweave_server.transport.grpc.guard import abort
 
-Call: TypeAlias = Callable[[bytes, Any], Awaitable[Message | Refusal]]
+Call: TypeAlias = Callable[[bytes, Any], Awaitable[Message | RequestError]]
 _NO_MESSAGE, _TOO_SLOW = "the call ended before its message", "the request took too long to arrive"
 
 
@@ -45,10 +45,10 @@ def unary_handler(service: Service, seconds: float, call: Call) -> "grpc.RpcMeth
         try:
             if len(data) > service.max_request_bytes:
                 raise service.count(TooLarge(service.max_request_bytes))
-            if not isinstance(outcome := await call(data, context), Refusal):
+            if not isinstance(outcome := await call(data, context), RequestError):
                 return outcome.SerializeToString()
         except Exception as error:
-            outcome = as_refusal(error).with_traceback(None)
+            outcome = as_request_error(error).with_traceback(None)
         # An abort leaves this frame to the garbage collector.
         del data
         return await abort(context, outcome)

@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from opweave_server.api.service import Service
 from opweave_server.api.ui import ui_routes
-from opweave_server.protocol.errors import Refusal
+from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.messages import to_json_form
 from opweave_server.transport.http import schemas
 from opweave_server.transport.http.admin_routes import repository_routes, settings_routes, shared_memory_routes
@@ -62,8 +62,8 @@ def create_app(service: Service) -> FastAPI:
         return JSONResponse({"status": "alive"})
 
     # Clients read `error`, where FastAPI would write `detail`.
-    @app.exception_handler(Refusal)
-    async def refused(_: Request, refusal: Refusal) -> Response:
+    @app.exception_handler(RequestError)
+    async def refused(_: Request, refusal: RequestError) -> Response:
         return as_response(refusal_reply(refusal))
 
     @app.exception_handler(HTTPException)

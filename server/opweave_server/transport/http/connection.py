@@ -15,7 +15,7 @@ from starlette.types import ASGIApp
 
 from opweave_server.api.service import Service
 from opweave_server.protocol.access import Keys, Role
-from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, TooLarge, Unavailable, as_refusal
+from opweave_server.protocol.errors import BadRequest, NoKey, RequestError, TooLarge, Unavailable, as_request_error
 from opweave_server.protocol.request import MOST_HEADER_BYTES, Request
 from opweave_server.transport.http.asgi import call_app
 from opweave_server.transport.http.body import BodyReader
@@ -116,7 +116,7 @@ class HttpConnection(asyncio.Protocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserCallbackError as error:
             if not self._deaf:
-                self._give_up(as_refusal(cast(Exception, error.__context__)))
+                self._give_up(as_request_error(cast(Exception, error.__context__)))
         except httptools.HttpParserError as error:
             if not self._deaf:
                 self._give_up(BadRequest(f"the request is not valid HTTP: {error}"))
@@ -273,7 +273,7 @@ class HttpConnection(asyncio.Protocol):
             self._intake.held -= self._held
             self._held, self._body_mark = 0, (0, 0)
 
-    def _give_up(self, refusal: Refusal, status: int | None = None) -> None:
+    def _give_up(self, refusal: RequestError, status: int | None = None) -> None:
         """Send one last reply, and drop whatever else the client sends."""
         self._closing = self._deaf = self._lingering = True
         self._drop_body()

@@ -8,7 +8,7 @@ import orjson
 
 from opweave.graph.types import Array
 from opweave_server.protocol import http_codec
-from opweave_server.protocol.errors import BadRequest, NoKey, Refusal, encodable, shown
+from opweave_server.protocol.errors import BadRequest, NoKey, RequestError, encodable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
 from opweave_server.transport.http.compression import deflate, preferred_encoding
@@ -79,7 +79,7 @@ class HttpRequest(Request):
             compressing = asyncio.get_running_loop().run_in_executor(None, _compressed, reply, encoding)
             compressing.add_done_callback(lambda done: self._client.answer(self, done.result()))
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: RequestError) -> None:
         self._client.answer(self, refusal_reply(refusal))
         if refusal.pause_seconds:
             self._client.hold_back(refusal.pause_seconds)
@@ -89,7 +89,7 @@ def error_reply(status: int, message: str) -> Reply:
     return Reply(status, JSON_HEADERS, orjson.dumps({"error": encodable(message)}))
 
 
-def refusal_reply(refusal: Refusal) -> Reply:
+def refusal_reply(refusal: RequestError) -> Reply:
     reply = error_reply(refusal.http_status, str(refusal))
     if refusal.retry_seconds:
         return reply._replace(headers=reply.headers + b"retry-after: %d\r\n" % refusal.retry_seconds)

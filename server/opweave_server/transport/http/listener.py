@@ -14,27 +14,27 @@ from starlette.types import ASGIApp
 from opweave_server.api.service import Service
 from opweave_server.protocol.access import Tls
 from opweave_server.transport.http.connection import HttpConnection, Intake
-from opweave_server.transport.http.idle_reaper import Watch
-from opweave_server.transport.timeouts import Lifetimes
+from opweave_server.transport.http.idle_reaper import IdleReaper
+from opweave_server.transport.timeouts import Timeouts
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, lifetimes: Lifetimes) -> None:
+    def __init__(self, config: uvicorn.Config, timeouts: Timeouts) -> None:
         super().__init__(config)
-        self._lifetimes = lifetimes
+        self._timeouts = timeouts
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn has no setting for the timeouts of TLS, and the watch only sees a finished handshake."""
         await super().startup([])
-        config, lifetimes = self.config, self._lifetimes
+        config, timeouts = self.config, self._timeouts
         for listening in sockets or ():
             server = await asyncio.get_running_loop().create_server(
                 partial(cast(Any, config.http_protocol_class), server_state=self.server_state),
                 sock=listening,
                 backlog=config.backlog,
                 ssl=config.ssl,
-                ssl_handshake_timeout=lifetimes.greeting if config.ssl else None,
-                ssl_shutdown_timeout=lifetimes.idle if config.ssl else None,
+                ssl_handshake_timeout=timeouts.handshake if config.ssl else None,
+                ssl_shutdown_timeout=timeouts.idle if config.ssl else None,
             )
             self.servers.append(server)
 
@@ -46,7 +46,7 @@ class _Server(uvicorn.Server):
 
 class HttpListener:
     def __init__(
-        self, app: ASGIApp, service: Service | None, listening: socket.socket, lifetimes: Lifetimes, tls: Tls | None
+        self, app: ASGIApp, service: Service | None, listening: socket.socket, timeouts: Timeouts, tls: Tls | None
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -62,8 +62,8 @@ class HttpListener:
             ssl_ca_certs=tls.client_authority if tls else None,
             ssl_cert_reqs=ssl.CERT_REQUIRED if tls and tls.client_authority else ssl.CERT_NONE,
         )
-        self._server = _Server(config, lifetimes)
-        self._watch = Watch(cast(Any, self._server.server_state.connections), lifetimes)
+        self._server = _Server(config, timeouts)
+        self._watch = IdleReaper(cast(Any, self._server.server_state.connections), timeouts)
         self._serving = asyncio.ensure_future(self._server.serve([listening]))
 
     def turn_clients_away(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 
 from opweave_server.api.service import Service
-from opweave_server.protocol.errors import BadRequest, Refusal
+from opweave_server.protocol.errors import BadRequest, RequestError
 from opweave_server.protocol.json_tensors import parse
 from opweave_server.protocol.request import Request as InferRequest
 from opweave_server.transport.http.compression import inflate
@@ -32,7 +32,7 @@ async def body_of(request: Request, service: Service) -> bytes:
     if encoding := request.headers.get("content-encoding"):
         try:
             return await asyncio.to_thread(inflate, body, encoding, service.max_request_bytes)
-        except Refusal as refusal:
+        except RequestError as refusal:
             raise service.count(refusal) from None
     return body
 
