@@ -1,13 +1,14 @@
-"""One reader a file format: bytes to a graph of source ops, and nothing more."""
+"""The file formats. Each one recognises its files, lists those that make up a model, and reads them to a graph."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from opweave.errors import COMPILED_FOR_AN_NPU, ModelError, reading
-from opweave.formats import refusals
+from opweave.formats import folders, refusals
 from opweave.graph.ir import Graph, Value
 
 
@@ -37,6 +38,8 @@ class State:
 
 @dataclass(frozen=True)
 class SourceModel:
+    """What a reader returns: a graph of the file's own ops, and what else the file says about it."""
+
     graph: Graph
     opsets: Mapping[str, int] = field(default_factory=dict)
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -53,34 +56,72 @@ class SourceModel:
 
 @dataclass(frozen=True)
 class Format:
+    """How to recognise a format's files, and where its code is. That code is imported only when a file needs it."""
+
     name: str
     suffixes: tuple[str, ...]
     start: bytes
     """A regular expression for how such a file begins."""
     reader: str
-    """`module:function`, imported only when a file needs it."""
+    """`module:function`, from a file and a Selection to a SourceModel."""
     names: str = ""
     """A regular expression for the names of such files, where a suffix does not tell."""
+    companions: str = ""
+    """`module:function`, from a file to the names of the other files that the reader may open.
+
+    The names are relative to the file's folder, and need not exist. The function may be a generator that reads a file
+    after yielding its name, such as an index of shards: a caller that downloads has fetched it by then.
+    """
+    default_names: str = ""
+    """A regular expression for file names that the framework gives to every model, so that the folder names it."""
 
     def fits_name(self, name: str) -> bool:
         return Path(name).suffix.lower() in self.suffixes or bool(self.names and re.fullmatch(self.names, name))
 
     def read(self, file: Path, selection: Selection) -> SourceModel:
-        module, function = self.reader.split(":")
-        read = getattr(import_module(module), function)
+        read = _imported(self.reader)
         with reading(file):
             source: SourceModel = read(file, selection)
         return source
 
+    def files(self, file: Path) -> Iterator[Path]:
+        """The files that make up the model, `file` first. Some are optional, and may not exist.
+
+        A caller that downloads a model must fetch each file before it asks for the next.
+        """
+        yield file
+        seen, companions = {file}, _imported(self.companions) if self.companions else lambda _: ()
+        with reading(file):
+            for name in companions(file):
+                # The reader refuses a name that leads out of the folder, if it needs that file.
+                if folders.is_plain_relative(name) and (path := file.parent / name) not in seen:
+                    seen.add(path)
+                    yield path
+
+
+def _imported(place: str) -> Any:
+    module, function = place.split(":")
+    return getattr(import_module(module), function)
+
 
 # A binary model starts with its IR version, and a text one with its header.
-ONNX = Format("onnx", (".onnx",), rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]", "opweave.formats.onnx_file:read")
+ONNX = Format(
+    "onnx",
+    (".onnx",),
+    rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
+    "opweave.formats.onnx_file:read",
+    companions="opweave.formats.onnx_outline:companions",
+)
 _GRAPH_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(node|library|versions)\s*:?\s*[{<]"
 _PIR = rb'(\xef\xbb\xbf)?\s*\{\s*"base_code"'
 FORMATS = (
     ONNX,
     Format(
-        "onnxtxt", (".onnxtxt",), rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*<\s*\w+\s*:", "opweave.formats.onnx_file:read_text"
+        "onnxtxt",
+        (".onnxtxt",),
+        rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*<\s*\w+\s*:",
+        "opweave.formats.onnx_file:read_text",
+        companions="opweave.formats.onnx_outline:companions_of_text",
     ),
     Format("tflite", (".tflite",), rb"(?s).{4}TFL3", "opweave.formats.tflite:read"),
     Format("circle", (".circle",), rb"(?s).{4}CIR0", "opweave.formats.tflite:read"),
@@ -90,8 +131,17 @@ FORMATS = (
         rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10|" + _PIR,
         "opweave.formats.paddle.reader:read",
         r"(?i)__model__|model|(inference|model)\.json",
+        companions="opweave.formats.paddle:companions",
+        default_names=r"(?i)__model__|model|(inference|model)\.(pdmodel|json)",
     ),
-    Format("paddle-lite", (".nb",), rb"[\x00-\x02]\x00(v\d\.|[0-9a-f]{7})", "opweave.formats.paddle.reader:read"),
+    Format(
+        "paddle-lite",
+        (".nb",),
+        rb"[\x00-\x02]\x00(v\d\.|[0-9a-f]{7})",
+        "opweave.formats.paddle.reader:read",
+        companions="opweave.formats.paddle:companions",
+        default_names=r"(?i)__model__\.nb",
+    ),
     Format(
         "acuity",
         (),
@@ -99,6 +149,7 @@ FORMATS = (
         "opweave.formats.acuity.reader:read",
         # The toolkit writes its helpers beside the network, under like names.
         r"(?i)vnn_(?!((pre|post)_process(_loop)?|loop|utils|(op|kernel)_.*|.*_(tensor|client_tab))\.c$).+\.c",
+        companions="opweave.formats.acuity:companions",
     ),
     Format(
         "graphdef",
@@ -111,6 +162,8 @@ FORMATS = (
     Format("samediff", (".fb", ".sdz", ".sdnb"), rb"(?!)", "opweave.formats.samediff:read"),
 )
 SUFFIXES = tuple(suffix for known in FORMATS for suffix in known.suffixes)
+HUB_MODEL_FILES = ("onnx/model.onnx", "model.onnx", "model.safetensors", "model.safetensors.index.json")
+"""Where a repository of the Hugging Face hub keeps its model, in order of preference."""
 _HEAD_BYTES = 4096
 _FOREIGN = {
     rb"VPMN": COMPILED_FOR_AN_NPU,
@@ -140,22 +193,21 @@ def is_model_file(path: Path | str) -> bool:
 
 
 def is_named_by_its_folder(file: Path) -> bool:
-    """Whether the file has a name that Paddle gives to every model."""
-    return bool(re.fullmatch(r"(?i)__model__(\.nb)?|model|(inference|model)\.(pdmodel|json)", file.name))
+    """Whether the file has a name that its framework gives to every model."""
+    return any(known.default_names and re.fullmatch(known.default_names, file.name) for known in FORMATS)
 
 
-def weights_name(file: Path) -> str:
-    """The file beside a Paddle program that would hold all of its weights."""
-    named = {"model": "params", "__model__": "__params__", "__model__.nb": "param.nb"}.get(file.name.lower())
-    return named or f"{file.stem}.pdiparams"
-
-
-def weight_files(file: Path) -> list[Path]:
-    path = file.with_name(weights_name(file))
-    return [path] if path.exists() else []
+def hub_model_file(folder: Path) -> Path | None:
+    """The model in a folder that is laid out as a repository of the Hugging Face hub, or None for any other folder."""
+    if not any((folder / name).is_file() for name in ("config.json", "modules.json")):
+        return None
+    return next((folder / name for name in HUB_MODEL_FILES if (folder / name).is_file()), None)
 
 
 def model_files(folder: Path) -> list[Path]:
+    """The main file of each model in a folder."""
+    if file := hub_model_file(folder):
+        return [file]
     return sorted(path for path in folder.iterdir() if is_model_file(path) and not path.is_dir())
 
 
@@ -163,7 +215,7 @@ def find_model_file(path: Path) -> Path:
     """The path itself, or the model in a folder: the only one, or else the one called `model`."""
     if not path.is_dir():
         return path
-    files = model_files(path)
+    files = model_files(path) or [path / name for name in HUB_MODEL_FILES if (path / name).is_file()][:1]
     chosen = [file for file in files if file.stem.lower() == "model"] or files
     if not chosen:
         raise ModelError(f"{path} holds no model file ({', '.join(SUFFIXES)})")
@@ -179,9 +231,9 @@ def identify(file: Path) -> Format:
     for known in FORMATS:
         if re.match(known.start, head):
             return known
-    for start, verdict in _FOREIGN.items():
+    for start, explanation in _FOREIGN.items():
         if re.match(start, head):
-            raise ModelError(f"{file} {verdict}")
+            raise ModelError(f"{file} {explanation}")
     for known in FORMATS:
         if known.fits_name(file.name):
             return known

@@ -25,6 +25,10 @@ def read(file: Path, selection: Selection) -> SourceModel:
 
 
 def read_text(file: Path, selection: Selection) -> SourceModel:
+    return _source_model(parse_text(file), file, selection, annotate_by_name=True)
+
+
+def parse_text(file: Path) -> onnx.ModelProto:
     try:
         model = onnx.parser.parse_model(file.read_text(encoding="utf-8-sig"))
     except DecodeError:
@@ -35,7 +39,7 @@ def read_text(file: Path, selection: Selection) -> SourceModel:
         hint = "" if reason.isascii() else " A name that is not ASCII must be in double quotes."
         raise ModelError(f"{file} is not valid ONNX text: {' '.join(reason.split())[:300]}{hint}") from error
     check_claims(model)
-    return _source_model(model, file, selection, annotate_by_name=True)
+    return model
 
 
 def _source_model(model: onnx.ModelProto, file: Path, selection: Selection, annotate_by_name: bool) -> SourceModel:

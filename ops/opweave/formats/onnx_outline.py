@@ -39,6 +39,25 @@ def read(file: Path, message: Outline = OutlineModel) -> Outline:
     return model
 
 
+def companions(file: Path) -> list[str]:
+    return external_locations(read(file), file) if _may_have_external_data(file) else []
+
+
+def companions_of_text(file: Path) -> list[str]:
+    if not _may_have_external_data(file):
+        return []
+    # Imported only now: it needs the `onnx` package, which a cached plan runs without.
+    from opweave.formats.onnx_file import parse_text
+
+    return external_locations(parse_text(file), file)
+
+
+def _may_have_external_data(file: Path) -> bool:
+    """Every external tensor has the key `location`. Searching for that word is much faster than parsing."""
+    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b"location") >= 0
+
+
 def external_locations(model: Outline, file: Path) -> list[str]:
     """The names of the files that hold the model's weights, all of them inside its folder."""
     with reading(file):

@@ -3,7 +3,6 @@
 import hashlib
 import platform
 import uuid
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -13,7 +12,7 @@ import onnxruntime as ort
 
 from opweave.builder.registry import DIALECT_MODULES, find_op
 from opweave.errors import one_line
-from opweave.formats import Format, Selection, onnx_outline
+from opweave.formats import Format, Selection
 from opweave.formats.folders import leads_outside
 from opweave.loading import archive
 from opweave.loading.compiled import Compiled
@@ -24,6 +23,8 @@ from opweave.runtime.session import DOMAINS, Settings
 
 
 class CacheEntry:
+    """One model's place in the cache. Its key covers the model's files, the options, our code and the CPU."""
+
     def __init__(self, folder: Path, file: Path, file_format: Format, selection: Selection, settings: Settings) -> None:
         self._file, self._format = file, file_format
         self._content = self._digests()
@@ -63,7 +64,8 @@ class CacheEntry:
     def _digests(self) -> list[tuple[str, str]]:
         file, folder = self._file, self._file.parent
         # The reader refuses a link that leads out, if it needs that file.
-        others = sorted(path for path in _companions(file, self._format) if not leads_outside(path, folder, file))
+        _, *listed = self._format.files(file)
+        others = sorted(path for path in listed if path.is_file() and not leads_outside(path, folder, file))
         # The file's name only matters in picking its companions.
         own = file.name if others else "", _digest(file)
         return [own, *((str(path.relative_to(folder)), _digest(path)) for path in others)]
@@ -81,31 +83,6 @@ def _engine() -> tuple[object, ...]:
     for file in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".so", ".desc")):
         code.update(file.read_bytes())
     return code.hexdigest(), ort.__version__, platform.machine(), float_block(), signed_weights_saturate()
-
-
-def _companions(file: Path, file_format: Format) -> list[Path]:
-    """Every other file that the model's reader may open."""
-    if file_format.name == "onnx":
-        return list(onnx_outline.find_external_files(onnx_outline.read(file), file).values())
-    if file_format.name == "acuity":
-        return [
-            path for path in file.parent.iterdir() if path.suffix.lower() in (".c", ".h", ".data") and path.is_file()
-        ]
-    if not file_format.name.startswith("paddle"):
-        return []
-    joined = {f"{file.stem.lower()}.pdiparams", f"{file.stem.lower()}.params", "params", "__params__", "param.nb"}
-    weights = [path for path in file.parent.iterdir() if path.name.lower() in joined and path.is_file()]
-    return [*weights, *_named_in(file.read_bytes(), file.parent, file.parent)]
-
-
-def _named_in(program: bytes, root: Path, folder: Path) -> Iterator[Path]:
-    """Paddle may keep each weight in a file of its name, which can hold slashes."""
-    for path in folder.iterdir():
-        name = bytes(path.relative_to(root))
-        if path.is_dir() and name + b"/" in program:
-            yield from _named_in(program, root, path)
-        elif path.is_file() and name in program:
-            yield path
 
 
 def _plugged_in(report: Report) -> str:

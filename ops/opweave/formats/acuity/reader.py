@@ -11,14 +11,12 @@ import numpy as np
 
 from opweave.errors import ModelError, UnknownTensorError
 from opweave.formats import Selection, SourceModel, folders, model_files
-from opweave.formats.acuity import tensors
+from opweave.formats.acuity import WEIGHTS_SUFFIX, tensors
 from opweave.formats.acuity.expressions import Fields, Place, as_memory, value_of
 from opweave.formats.acuity.nodes import node_of, tensors_of
 from opweave.formats.acuity.program import Call, Program, assign
 from opweave.formats.acuity.tokens import Preprocessor, Token, beside
 from opweave.graph.ir import Graph, Node, Value
-
-_WEIGHTS_SUFFIX = ".export.data"
 
 
 def read(file: Path, selection: Selection) -> SourceModel:
@@ -159,11 +157,11 @@ class _Export:
     @cached_property
     def _weights(self) -> tuple[str, memoryview]:
         folder, name = self._file.parent, self._file.stem[len("vnn_") :]
-        files = sorted(path for path in folder.iterdir() if path.name.lower().endswith(_WEIGHTS_SUFFIX))
-        named = [path for path in files if _plain(path.name) == _plain(name + _WEIGHTS_SUFFIX)]
+        files = sorted(path for path in folder.iterdir() if path.name.lower().endswith(WEIGHTS_SUFFIX))
+        named = [path for path in files if _plain(path.name) == _plain(name + WEIGHTS_SUFFIX)]
         chosen = named or (files if len(model_files(folder)) <= 1 else [])
         if len(chosen) != 1:
-            raise ValueError(f"it needs its weights, {name}{_WEIGHTS_SUFFIX}, beside it")
+            raise ValueError(f"it needs its weights, {name}{WEIGHTS_SUFFIX}, beside it")
         return chosen[0].name, memoryview(folders.inside(chosen[0], self._file).read_bytes())
 
 

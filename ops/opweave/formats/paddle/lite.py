@@ -10,6 +10,7 @@ from opweave.dialects.paddle.schema import DTYPES
 from opweave.errors import ModelError
 from opweave.formats import folders
 from opweave.formats.flatbuffer import DamageError, Table
+from opweave.formats.paddle import LITE_PROGRAM, LITE_WEIGHTS
 from opweave.formats.paddle.program import TENSOR_ARRAY, Block, Cursor, Op, Program, Variable, as_tensor
 from opweave.graph.types import Array
 
@@ -20,8 +21,8 @@ _OLD_TYPES = (*range(7), 19, 20, 21, *range(7, 16), 17, 18)
 def read_program(file: Path, content: bytes) -> Program:
     cursor = Cursor(content)
     # The two-file form has no header. Its count of blocks comes first, where a header has the text of a version.
-    if file.name.lower() == "__model__.nb" and content[2:8] == bytes(6):
-        program, weights = _old_program(cursor), folders.inside(file.with_name("param.nb"), file)
+    if file.name.lower() == LITE_PROGRAM and content[2:8] == bytes(6):
+        program, weights = _old_program(cursor), folders.inside(file.with_name(LITE_WEIGHTS), file)
         if program.stored() and not weights.exists():
             raise ModelError(f"its weights are missing: there is no '{weights.name}' beside it")
         program.weights = dict(Cursor(weights.read_bytes()).each(_old_weight)) if weights.exists() else {}

@@ -11,6 +11,7 @@ from opweave.dialects.paddle.schema import DTYPES
 from opweave.errors import ModelError
 from opweave.formats import folders
 from opweave.formats.flatbuffer import DamageError
+from opweave.formats.paddle import find_joined_weights, joined_weights_names
 from opweave.formats.paddle.program import TENSOR_ARRAY, Block, Cursor, Op, Program, Variable, as_tensor
 from opweave.graph.types import Array
 
@@ -76,14 +77,12 @@ def read_weights(program: Program, file: Path) -> dict[str, Array]:
     stored = program.stored()
     if not stored:
         return {}
-    names = [f"{file.stem}.pdiparams", "params", "__params__", f"{file.stem}.params"]
-    beside = {path.name.lower(): path for path in file.parent.iterdir()}
-    if joined := next((beside[name.lower()] for name in names if name.lower() in beside), None):
+    if joined := find_joined_weights(file):
         return _read_tensors(folders.inside(joined, file), stored)
     # A name may hold slashes, but may not lead out of the folder.
     missing = [n for n in stored if not folders.is_plain_relative(n) or not (file.parent / n).is_file()]
     if missing:
-        expected = names[0] if file.suffix else "params"
+        expected = joined_weights_names(file)[0] if file.suffix else "params"
         raise ModelError(f"its weights are missing: beside it is neither '{expected}' nor a file '{missing[0]}'")
     files = {name: folders.inside(file.parent / name, file) for name in stored}
     return {name: _read_tensors(files[name], {name: variable})[name] for name, variable in stored.items()}

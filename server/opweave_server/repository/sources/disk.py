@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opweave import ModelError
-from opweave.formats import is_model_file, is_named_by_its_folder, model_files, weight_files
+from opweave.formats import hub_model_file, identify, is_model_file, is_named_by_its_folder, model_files
 from opweave_server.backends.version import Fingerprint
 from opweave_server.config.pbtxt import CONFIG_FILE
 from opweave_server.protocol.errors import encodable
@@ -62,7 +63,7 @@ def _models_in(path: Path) -> Iterator[ModelLocation]:
 
 def _is_one_export(folder: Path) -> bool:
     files = model_files(folder)
-    return len(files) == 1 and is_named_by_its_folder(files[0])
+    return bool(hub_model_file(folder)) or (len(files) == 1 and is_named_by_its_folder(files[0]))
 
 
 def _name(folder: Path) -> str:
@@ -109,9 +110,32 @@ def _visible(folder: Path) -> list[Path]:
 
 def fingerprint(found: ModelLocation, version: int | None = None) -> Fingerprint:
     """Changes whenever a file of the model does; with a version, whenever a file that this version uses does."""
+    if not found.folder:
+        return _bare_file_states(found.versions[1])
     others = [path for number, path in found.versions.items() if version not in (None, number)]
-    places = [found.folder] if found.folder else [found.versions[1], *weight_files(found.versions[1])]
-    return tuple(state for place in places for state in _file_states(place, others, depth=8))
+    return tuple(_file_states(found.folder, others, depth=8))
+
+
+_listings: dict[Path, tuple[list[Path], Fingerprint]] = {}
+"""For each bare file: its model's files, and their states when they were listed."""
+
+
+def _bare_file_states(file: Path) -> Fingerprint:
+    def states(paths: Sequence[Path]) -> Fingerprint:
+        return tuple(state for path in paths for state in _file_states(path, (), depth=8))
+
+    # Listing may parse the whole model, so it is only repeated when one of its files or their folder has changed.
+    folder = tuple((str(path), 0, path.stat().st_mtime_ns, 0) for path in [file.parent] if path.is_dir())
+    paths, listed_at = _listings.get(file, ([file], ()))
+    before = states(paths)
+    if folder + before == listed_at:
+        return before
+    paths = [file]
+    # If the file is damaged or half written, loading will say so.
+    with suppress(ModelError, OSError):
+        paths = list(identify(file).files(file))
+    _listings[file] = paths, folder + before
+    return states(paths)
 
 
 def program_files(files: Fingerprint) -> Fingerprint:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from opweave import ModelError
 from opweave.errors import one_line
-from opweave.formats import ONNX, identify, is_model_file, onnx_outline, weights_name
+from opweave.formats import identify, is_model_file
 from opweave_server.config.text_config import tokenizer_names
 from opweave_server.observe.logs import log
 from opweave_server.repository.sources.disk import ModelLocation
@@ -39,11 +39,10 @@ def download(address: str) -> ModelLocation:
         except errors.RemoteEntryNotFoundError:
             raise ModelError(f"{address} does not exist. {_candidates(repository, revision)}") from None
         # The weights must come from the same commit, even if the branch moves meanwhile.
-        commit, kind = file.parents[len(Path(filename).parts) - 1].name, identify(file)
-        for location in onnx_outline.external_locations(onnx_outline.read(file), file) if kind is ONNX else ():
-            hf_hub_download(repository, posixpath.normpath(posixpath.join(filename, "..", location)), revision=commit)
-        if kind.name.startswith("paddle"):
-            _download_if_there(repository, commit, posixpath.join(posixpath.dirname(filename), weights_name(file)))
+        snapshot = file.parents[len(Path(filename).parts) - 1]
+        commit = snapshot.name
+        for path in identify(file).files(file):
+            _download_if_there(repository, commit, path.relative_to(snapshot).as_posix())
         for location in tokenizer_names(filename):
             # Most models have none, and any model is of use without.
             try:
