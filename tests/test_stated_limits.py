@@ -16,7 +16,8 @@ from opweave_server.backends.samples import MOST_SAMPLE_BYTES
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES
 from opweave_server.protocol import signature
 from opweave_server.protocol.request import MOST_HEADER_BYTES
-from opweave_server.tasks import pictures, text
+from opweave_server.tasks import text
+from opweave_server.tasks.pictures import inputs as pictures
 from tests.support.server import ROOT
 
 

@@ -11,7 +11,7 @@ from opweave.kernels.images.frames import Crop, Preprocessor
 from opweave.kernels.images.pixel_formats import PIXEL_FORMATS
 from opweave.model import quoted
 from opweave_server.config.pbtxt import Config
-from opweave_server.tasks.pictures import ImageInput
+from opweave_server.tasks.pictures.inputs import ImageInput
 
 IMAGE_PARAMETERS = tuple(
     f"image_{key}" for key in ("format", "input", "size", "crop", "mean", "scale", "channels", "layout")

@@ -18,7 +18,7 @@ from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.middleware.preparing import Preparing
 from opweave_server.scheduling.middleware.sequences import SequencePolicy
 from opweave_server.scheduling.pipeline import Stage
-from opweave_server.tasks.pictures import prepare_images
+from opweave_server.tasks.pictures.inputs import prepare_images
 from opweave_server.tasks.text import Text, TextSignature
 
 _PLATFORMS = {"onnx": "onnxruntime_onnx", "graphdef": "tensorflow_graphdef"}
