@@ -17,7 +17,7 @@ from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES
 from opweave_server.protocol import signature
 from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.tasks import text
-from opweave_server.tasks.pictures import inputs as pictures
+from opweave_server.tasks.pictures import decoding, inputs
 from tests.support.server import ROOT
 
 
@@ -34,8 +34,8 @@ ENFORCED = {
     "Product of a shape's sizes": signature._MOST_ELEMENTS,
     "Texts in a request": text.MOST_TEXTS,
     "Bytes of text": text.MOST_TEXT_BYTES,
-    "Pixels of a picture": pictures.MOST_PICTURE_PIXELS,
-    "Bytes of a request's images": pictures.MOST_RESULT_BYTES,
+    "Pixels of a picture": decoding.MOST_PICTURE_PIXELS,
+    "Bytes of a request's images": inputs.MOST_RESULT_BYTES,
     "Elements of a fill": MOST_ELEMENTS,
     "Items in a tensor list": MOST_ITEMS,
     "Detections": single_shot.MOST_DETECTIONS,

@@ -94,9 +94,21 @@ def test_exif_rotation_is_honoured(images):
 
 def test_other_kinds_of_png_give_the_same_colours(images):
     gray = noise(6, 8)
-    kinds = [gray, gray.astype(np.uint16) * 257, np.dstack([gray] * 4), Image.fromarray(gray).convert("P")]
+    kinds = [
+        gray,
+        gray.astype(np.uint16) * 257,
+        np.dstack([gray] * 3 + [gray | 255]),
+        Image.fromarray(gray).convert("P"),
+    ]
     y = images.infer("grpc", "picture", {"x": as_tensor(*map(saved, kinds))[:, None]})["y"]
     assert_same(levels_of(y), np.float32([np.dstack([gray] * 3)] * 4))
+
+
+def test_a_picture_as_base64_in_v2_json(images):
+    pixels = noise(6, 8, 3)
+    tensor = {"name": "x", "datatype": "BYTES", "shape": [1], "data": [base64.b64encode(saved(pixels)).decode()]}
+    (y,) = images.post("/v2/models/picture/infer", {"inputs": [tensor]}).json["outputs"]
+    assert_same(levels_of(np.float32(y["data"]).reshape(y["shape"]))[0], np.float32(pixels))
 
 
 def test_pictures_of_different_sizes_share_a_batch(images):
@@ -143,8 +155,8 @@ def png_claiming(side):
     [
         ("picture", as_tensor(saved(noise(64, 64, 3))[:5000]), "damaged"),
         ("picture", as_tensor(saved(noise(64, 64, 3), "JPEG")[:1500]), "damaged"),
-        ("picture", as_tensor(saved(noise(4, 4), "GIF")), "not a JPEG or PNG"),
-        ("picture", as_tensor(b""), "not a JPEG or PNG"),
+        ("picture", as_tensor(saved(noise(4, 4), "PPM")), "neither a JPEG, PNG"),
+        ("picture", as_tensor(b""), "neither a JPEG, PNG"),
         ("picture", as_tensor(png_claiming(8193)), "more than 67108864 pixels"),
         ("picture", as_tensor(png_claiming(100000)), "more than 67108864 pixels"),
         ("nv12", noise(1, 15, 15), "even size"),

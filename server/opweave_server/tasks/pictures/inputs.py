@@ -1,6 +1,5 @@
-"""Turns camera frames and JPEG or PNG pictures into the tensor that a model takes."""
+"""Turns camera frames and pictures into the tensor that a model takes."""
 
-import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from opweave import TensorSpec
-from opweave.errors import one_line
 from opweave.graph.types import Array
 from opweave.kernels.images.frames import Preprocessor
 from opweave.kernels.images.pixel_formats import PIXEL_FORMATS, PixelFormat
@@ -16,8 +14,8 @@ from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.signature import TensorInfo
 from opweave_server.scheduling.pipeline import Answers
+from opweave_server.tasks.pictures.decoding import decode_picture
 
-MOST_PICTURE_PIXELS = 1 << 26
 MOST_RESULT_BYTES = 1 << 30
 
 
@@ -50,7 +48,8 @@ class ImageInput:
         if self.source:
             return self._resized(given, self.source).reshape(shape)
         source = PIXEL_FORMATS["gray" if self.channels == "gray" else "rgb"]
-        images = [self._resized(decode_picture(as_bytes(item), source.name)[None], source) for item in given.flat]
+        pictures = (decode_picture(as_bytes(item), self.channels == "gray", over_white=True) for item in given.flat)
+        images = [self._resized(np.asarray(picture)[None], source) for picture in pictures]
         return (images[0] if count == 1 else np.concatenate(images)).reshape(shape)
 
     def _resized(self, frames: Array, source: PixelFormat) -> Array:
@@ -66,30 +65,6 @@ def prepare_images(images: Sequence[ImageInput], inputs: Answers) -> dict[str, A
     for image in images:
         try:
             prepared[image.spec.name] = image.tensor(inputs[image.spec.name])
-        except ValueError as error:
+        except (ValueError, BadRequest) as error:
             raise BadRequest(f"input '{image.spec.name}': {error}") from None
     return prepared
-
-
-def decode_picture(content: bytes, colours: str) -> Array:
-    """Upright, and without its alpha: [height, width] if `colours` is gray, and else [height, width, 3]."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    try:
-        picture: Image.Image = Image.open(io.BytesIO(content), formats=["JPEG", "PNG"])
-        if picture.width * picture.height > MOST_PICTURE_PIXELS:
-            raise Image.DecompressionBombError
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode.startswith("I"):
-            # Pillow would clip 16-bit levels rather than scale them.
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        elif picture.mode == "P":
-            picture = picture.convert("RGBA")
-        mode = "L" if colours == "gray" else "RGB"
-        return np.asarray(picture if picture.mode == mode else picture.convert(mode))
-    except Image.DecompressionBombError:
-        raise ValueError(f"a picture has more than {MOST_PICTURE_PIXELS} pixels") from None
-    except UnidentifiedImageError:
-        raise ValueError("a picture is not a JPEG or PNG file, or is damaged") from None
-    except Exception as error:
-        raise ValueError(f"a picture is damaged: {one_line(error)}") from None
