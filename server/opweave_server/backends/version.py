@@ -21,6 +21,7 @@ from opweave_server.scheduling.middleware.ordering import InOrder
 from opweave_server.scheduling.middleware.reshape import Reshaping
 from opweave_server.scheduling.middleware.sequences import SequencePolicy, Sequences
 from opweave_server.scheduling.pipeline import Pipeline, Stage
+from opweave_server.tasks.task import Task, TaskSignature
 from opweave_server.workers.pool import Workers
 
 Fingerprint = tuple[tuple[str, int, int, int], ...]
@@ -74,6 +75,12 @@ class Version:
     memory: int = 0
     report: Report | None = None
     """What the engine found out, if it is the engine that runs the model."""
+
+    @property
+    def task(self) -> Task | None:
+        """What the model does with text or pictures, if its files say."""
+        signature = self.pipeline.signature
+        return signature.task if isinstance(signature, TaskSignature) else None
 
     @property
     def sequences(self) -> Sequences | None:

@@ -122,6 +122,9 @@ def _announce(repository: Repository, addresses: Mapping[str, Address], secure: 
             rows.append((name, "-", "not ready" if entry.failure else "not loaded", entry.failure))
     warn_if_no_c()
     echo_table(rows)
+    if tasks := [(v.pipeline.signature, v.task) for v in repository.versions() if v.task]:
+        click.echo()
+        echo_table([("Model", "Version", "Task"), *((s.name, s.version, task.describe()) for s, task in tasks)])
     click.echo()
     forms = {"HTTP": "{1}://{0}  (page: /ui, API docs: /docs)", "gRPC": "{0}", "metrics": "http://{0}/metrics"}
     echo_table((name, forms[name].format(at, "https" if secure else "http")) for name, at in addresses.items())

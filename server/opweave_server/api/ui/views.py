@@ -44,6 +44,7 @@ def _version(version: Version) -> dict[str, Any]:
         "version": signature.version,
         "format": report.format if report else config.platform or config.backend,
         "batching": encodable(version.batching),
+        "task": encodable(version.task.describe()) if version.task else None,
         "max_batch_size": config.max_batch_size,
         "in_sequences": config.HasField("sequence_batching"),
         "inputs": list(map(_tensor, signature.inputs)),

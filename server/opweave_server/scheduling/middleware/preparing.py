@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
+from typing import Generic, TypeVar
 
 from opweave.graph.types import Array
 from opweave_server.protocol.errors import Cancelled
@@ -17,6 +18,7 @@ from opweave_server.workers.pool import Workers
 
 Prepare = Callable[[Answers], dict[str, Array]]
 """From the inputs that a client sent to those that the model takes. It runs in a worker thread."""
+Prepared = TypeVar("Prepared")
 
 # It keeps a worker for several requests in a row, since they could never share a batch otherwise.
 _TURN_SECONDS = 0.03
@@ -24,17 +26,25 @@ _TURN_SECONDS = 0.03
 _MOST_SECONDS_AHEAD = 0.25
 
 
-class Preparing(Scheduler, Layer):
+class PreparingQueue(Scheduler, Layer, Generic[Prepared]):
     """Requests wait here as they do for the model, by its priorities and timeouts."""
 
-    def __init__(self, inner: Stage, prepare: Prepare, policy: Policy, workers: Workers) -> None:
+    def __init__(self, inner: Stage, policy: Policy, workers: Workers) -> None:
         Layer.__init__(self, inner)
         Scheduler.__init__(self, replace(policy, delay=0, preferred_rows=()), Cost())
-        self._prepare, self._workers = prepare, workers
+        self._workers = workers
         self._full_batches = policy.most_rows * workers.budget
         self._ahead: dict[Request, float] = {}
         """The seconds spent on each request that has gone on to the model."""
         self._running, self._turn_seconds, self._held = 0, 0.0, False
+
+    def prepare(self, request: Request) -> Prepared:
+        """The slow work, in a worker thread."""
+        raise NotImplementedError
+
+    def proceed(self, request: Request, prepared: Prepared) -> None:
+        """Send a prepared request on to the model."""
+        raise NotImplementedError
 
     def admit(self, request: Request) -> None:
         super().admit(request)
@@ -75,13 +85,13 @@ class Preparing(Scheduler, Layer):
             self._held = False
             asyncio.get_running_loop().call_soon(self.dispatch)
 
-    def _prepared(self, request: Request) -> dict[str, Array] | Exception:
+    def _prepared(self, request: Request) -> Prepared | Exception:
         try:
-            return self._prepare(request.inputs)
+            return self.prepare(request)
         except Exception as error:
             return error
 
-    def _finish(self, request: Request, outcome: dict[str, Array] | Exception) -> None:
+    def _finish(self, request: Request, outcome: Prepared | Exception) -> None:
         self._running -= 1
         self._turn_seconds += (seconds := perf_counter() - request.taken)
         if self._turn_seconds > _TURN_SECONDS:
@@ -91,6 +101,20 @@ class Preparing(Scheduler, Layer):
             outcome = Cancelled("the client has gone")
         if isinstance(outcome, Exception):
             return self.fail(request, outcome)
-        request.inputs, request.size = outcome, sum(array.nbytes for array in outcome.values())
         self._ahead[request] = seconds
-        return Layer.start(self, request)
+        return self.proceed(request, outcome)
+
+
+class Preparing(PreparingQueue[dict[str, Array]]):
+    """Replaces a request's inputs with those that the model takes."""
+
+    def __init__(self, inner: Stage, prepare: Prepare, policy: Policy, workers: Workers) -> None:
+        super().__init__(inner, policy, workers)
+        self._prepare = prepare
+
+    def prepare(self, request: Request) -> dict[str, Array]:
+        return self._prepare(request.inputs)
+
+    def proceed(self, request: Request, prepared: dict[str, Array]) -> None:
+        request.inputs, request.size = prepared, sum(array.nbytes for array in prepared.values())
+        Layer.start(self, request)

@@ -8,12 +8,16 @@ const PLACES = { onnxruntime: ["onnxruntime", "indigo"], numpy: ["NumPy", "amber
 export function modelDetails(name, { versions }) {
   const body = h("div", { class: "columns" });
   const show = (version) => {
-    const facts = h("div", { class: "stack" }, tensors(version), batching(version), ops(version));
+    const facts = h("div", { class: "stack" }, task(version), tensors(version), batching(version), ops(version));
     fill(body, facts, requestForm(name, version, version === versions[0]));
   };
   show(versions[0]);
   const names = versions.map(({ version }) => `Version ${version}`);
   return [names.length > 1 && choice("Version", names, (chosen) => show(versions[names.indexOf(chosen)])), body];
+}
+
+function task({ task }) {
+  return task && card("Task", null, h("p", {}, task));
 }
 
 function tensors({ inputs, outputs, text, format }) {

@@ -1,0 +1,85 @@
+"""What the text and picture tasks share: how a model carries its task, and how a request reaches it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any, TypeAlias
+
+from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.request import Request
+from opweave_server.protocol.signature import Signature
+from opweave_server.scheduling.internal_request import InternalRequest, Listener
+from opweave_server.scheduling.middleware.jobs import Job, Jobs, MakeJob
+from opweave_server.scheduling.pipeline import Stage
+from opweave_server.scheduling.policy import Policy
+from opweave_server.workers.pool import Workers
+
+
+class Task:
+    """What one loaded model does with text or pictures. It holds no state of any request, so threads may share it."""
+
+    name: str
+    """Hugging Face's name for it, such as `text-classification`."""
+
+    def describe(self) -> str:
+        """One line for the start-up table, `inspect` and the page: the task, and the steps around the model."""
+        raise NotImplementedError
+
+    def call(self, inputs: Any, parameters: Mapping[str, Any]) -> Job[Any]:
+        """The task in Hugging Face's form. `inputs` is JSON, or a file's bytes. The result is JSON, arrays allowed."""
+        raise NotImplementedError
+
+    def translate(self, request: Request) -> MakeJob | None:
+        """The job of a v1 or v2 request, whose result is the tensors that it wants. None runs the request as it is."""
+        return None
+
+    def is_light(self, request: Request) -> bool:
+        """Whether the steps around the model take so little time for this request that they need no thread."""
+        return False
+
+
+Plan: TypeAlias = Callable[[Task], Job[Any]]
+"""Makes a request's job, once the model's task is known. It may run in a worker thread."""
+
+
+@dataclass(eq=False, kw_only=True)
+class TaskSignature(Signature):
+    """The signature of a model that has a task."""
+
+    task: Task
+
+    @classmethod
+    def of(cls, signature: Signature, task: Task) -> "TaskSignature":
+        return cls(**{field.name: getattr(signature, field.name) for field in fields(Signature)}, task=task)
+
+    def layer(self, inner: Stage, policy: Policy, workers: Workers) -> Stage:
+        """The stage that runs the task's jobs. It goes outside the cache."""
+        return Jobs(inner, self._job_of, self.task.is_light, policy, workers)
+
+    def _job_of(self, request: Request) -> MakeJob | None:
+        return partial(request.plan, self.task) if isinstance(request, TaskRequest) else self.task.translate(request)
+
+
+class TaskRequest(InternalRequest):
+    """A request for a model's task. Its listener gets the job's result, or a RequestError."""
+
+    def __init__(self, plan: Plan, size: int, listener: Listener) -> None:
+        """`size` is the bytes of text or picture that `plan` holds."""
+        super().__init__({}, (), {}, listener)
+        self.plan, self.size = plan, size
+
+    def decode(self, signature: Signature) -> None:
+        task_of(signature)
+        self.inputs, self.wanted = {}, ()
+
+    def encode(self, signature: Signature, answers: Any) -> Any:
+        return answers
+
+
+def task_of(signature: Signature) -> Task:
+    if not isinstance(signature, TaskSignature):
+        raise BadRequest(
+            f"model '{signature.name}' only takes tensors: none of its files or parameters describes a text or "
+            "picture task. Use /v2/models/NAME/infer"
+        )
+    return signature.task
