@@ -23,7 +23,7 @@ from opweave import Model, load
 from opweave.batching.merging import Tensors
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine.batching_check import Examined, examine
-from opweave_server.config.pbtxt import read_config
+from opweave_server.config.pbtxt import read_spec
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost, measure
 from opweave_server.scheduling.policy import DEFAULT_MAX_BATCH_SIZE, QueuePolicy
@@ -48,7 +48,7 @@ def sentences(tokenizer: Tokenizer) -> list[Tensors]:
 def examined(file: Path, config: str = "") -> Examined:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.pbtxt").write_text(config)
-        return examine(read_config(Path(folder)), file, Settings())
+        return examine(read_spec(Path(folder)), file, Settings())
 
 
 def unpacked(packed: Examined, plain: Model) -> Examined:

@@ -12,9 +12,10 @@ from fuzz.samples import Sample, clean_refusals
 from opweave.runtime.session import CPU, Settings
 from opweave_server.backends.engine.batching_check import examine
 from opweave_server.backends.samples import read_samples
-from opweave_server.config import image_config, policies, ports
+from opweave_server.config import data, image_config, tensors
 from opweave_server.config.audit import audit
-from opweave_server.config.pbtxt import Config, parse_config, read_config
+from opweave_server.config.pbtxt import message_of, parse_spec, read_spec
+from opweave_server.config.spec import ModelSpec
 from tests.support.models import save_text
 from tests.support.server import parameters
 
@@ -35,27 +36,25 @@ _CONFIGS = [
 ]
 
 
-def _act_on(config: Config) -> None:
+def _act_on(config: ModelSpec) -> None:
     audit(config, "m", False, [CPU])
-    policies.chosen_versions(config, [1])
-    policies.version_labels(config)
-    policies.scheduling_policy(config)
     subject = examine(config, config.folder / "model.onnx", Settings()).subject
-    policies.sequence_policy(config, {spec.name: spec for spec in subject.inputs})
+    if config.sequences:
+        data.sequence_policy(config, config.sequences, {spec.name: spec for spec in subject.inputs})
     image_config.image_inputs(config, subject.inputs)
     for side, specs in ("input", subject.inputs), ("output", subject.outputs):
-        ports.reshapes(config, side, [ports.tensor_info(config, side, spec, True) for spec in specs], True)
+        tensors.reshapes(config, side, [tensors.tensor_info(config, side, spec, True) for spec in specs], True)
 
 
 def _as_text(folder: Path, content: bytes) -> None:
     (folder / "config.pbtxt").write_bytes(content)
     with clean_refusals():
-        _act_on(read_config(folder))
+        _act_on(read_spec(folder))
 
 
 def _as_json(folder: Path, content: bytes) -> None:
     with clean_refusals():
-        _act_on(parse_config(content.decode(errors="replace"), folder))
+        _act_on(parse_spec(content.decode(errors="replace"), folder))
 
 
 def configs(folder: Path) -> Iterator[Sample]:
@@ -65,9 +64,9 @@ def configs(folder: Path) -> Iterator[Sample]:
     (folder / "warmup/row").write_bytes(bytes(16))
     for index, text in enumerate(_CONFIGS):
         (folder / "config.pbtxt").write_text(text)
-        _act_on(config := read_config(folder))
+        _act_on(config := read_spec(folder))
         yield Sample(f"text {index}", text.encode(), partial(_as_text, folder))
-        yield Sample(f"JSON {index}", json_format.MessageToJson(config.message).encode(), partial(_as_json, folder))
+        yield Sample(f"JSON {index}", json_format.MessageToJson(message_of(config)).encode(), partial(_as_json, folder))
 
 
 def _as_arrays(file: Path, content: bytes) -> None:

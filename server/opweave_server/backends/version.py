@@ -1,16 +1,16 @@
 """One loaded version of a model, and how its parts are put together."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from copy import deepcopy
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from opweave import TensorSpec
 from opweave.model import Report
 from opweave.runtime.session import Settings
-from opweave_server.config import ports
-from opweave_server.config.pbtxt import Config
+from opweave_server.config import tensors
+from opweave_server.config.published import Served, publish
+from opweave_server.config.spec import ModelSpec
 from opweave_server.observe.logs import log
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.shared_memory import Regions
@@ -39,6 +39,8 @@ class Resources:
     allow_python: bool
     frees_batch_axes: bool = True
     """Whether a model that was exported for one row may batch although its config does not ask for that."""
+    parameters: Mapping[str, str] = field(default_factory=dict)
+    """From `--parameter`. They count for each model whose config does not set them."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,13 @@ class LoadRequest:
 
     name: str
     number: int
-    config: Config
+    config: ModelSpec
     resources: Resources
     route: Route
     loop: asyncio.AbstractEventLoop
 
-    def ports(self, side: str, specs: Sequence[TensorSpec], batch_axis: bool) -> list[TensorInfo]:
-        return [ports.tensor_info(self.config, side, spec, batch_axis) for spec in specs]
+    def tensor_infos(self, side: str, specs: Sequence[TensorSpec], batch_axis: bool) -> list[TensorInfo]:
+        return [tensors.tensor_info(self.config, side, spec, batch_axis) for spec in specs]
 
     def signature(
         self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], batched: bool, decoupled: bool = False
@@ -92,8 +94,8 @@ class Version:
             "name": signature.name,
             "versions": versions,
             "platform": self.config.platform or self.config.backend,
-            "inputs": [port.metadata() for port in signature.inputs],
-            "outputs": [port.metadata() for port in signature.outputs],
+            "inputs": [tensor.metadata() for tensor in signature.inputs],
+            "outputs": [tensor.metadata() for tensor in signature.outputs],
         }
 
 
@@ -101,11 +103,10 @@ Load = Callable[[], Awaitable[Version]]
 
 
 def assemble(
-    order: LoadRequest,
+    request: LoadRequest,
     signature: Signature,
     stage: Stage,
-    batching: str,
-    max_batch_size: int,
+    served: Served,
     sequences: SequencePolicy | None = None,
     translating: Callable[[Stage], Stage] | None = None,
 ) -> Version:
@@ -113,28 +114,22 @@ def assemble(
 
     `translating` adds one that changes which tensors a request has, and so must be outside the cache.
     """
-    config = order.config
-    inward = ports.reshapes(config, "input", signature.inputs, bool(max_batch_size))
-    outward = ports.reshapes(config, "output", signature.outputs, bool(max_batch_size))
+    config = request.config
+    inward = tensors.reshapes(config, "input", signature.inputs, bool(served.max_batch_size))
+    outward = tensors.reshapes(config, "output", signature.outputs, bool(served.max_batch_size))
     if inward or outward:
         stage = Reshaping(stage, inward, outward)
     if sequences:
         stage = Sequences(stage, sequences)
-    if config.message.response_cache.enable:
+    if config.response_cache:
         if sequences or signature.decoupled:
             raise config.error("response_cache", "the answers of a stateful or decoupled model cannot be cached")
-        if order.resources.cache:
-            stage = Caching(stage, order.resources.cache)
+        if request.resources.cache:
+            stage = Caching(stage, request.resources.cache)
         else:
             log.warning("%s is ignored: the server has no cache", config.locate("response_cache"))
     if translating:
         stage = translating(stage)
-    if config.message.dynamic_batching.preserve_ordering and not sequences:
+    if config.preserve_ordering and not sequences:
         stage = InOrder(stage)
-
-    published = deepcopy(config.message)
-    published.name, published.max_batch_size = order.name, max_batch_size
-    ports.publish_tensors(published, signature.inputs, signature.outputs)
-    if not published.version_policy.WhichOneof("policy_choice"):
-        published.version_policy.latest.num_versions = 1
-    return Version(Pipeline(signature, stage), published, batching)
+    return Version(Pipeline(signature, stage), publish(config, signature, served), served.batching)

@@ -7,14 +7,11 @@ import numpy as np
 
 from opweave import Array, ModelError
 from opweave.batching.trial import agree
-from opweave.graph.limits import MOST_UNSTORED_ELEMENTS
 from opweave_server.backends.samples import read_samples
-from opweave_server.config import policies
-from opweave_server.config.pbtxt import Config
+from opweave_server.config.data import warmup_inputs
+from opweave_server.config.spec import ModelSpec
 from opweave_server.protocol.binary import as_bytes
-from opweave_server.protocol.datatypes import configured_datatype
 from opweave_server.protocol.errors import RequestError
-from opweave_server.protocol.messages import Message
 from opweave_server.scheduling.internal_request import InternalRequest
 from opweave_server.scheduling.pipeline import Answers, Pipeline
 
@@ -24,37 +21,18 @@ _DEFAULT_TOLERANCE = "1e-3"
 _LEAST_STEPS = 2
 
 
-async def warm_up(pipeline: Pipeline, config: Config) -> None:
-    fed = policies.server_fed_inputs(config)
-    for sample in config.message.model_warmup:
+async def warm_up(pipeline: Pipeline, config: ModelSpec) -> None:
+    fed = config.server_fed_inputs
+    for sample in config.warmups:
         inputs = {name: array for name, array in warmup_inputs(config, sample).items() if name not in fed}
         try:
-            for _ in range(sample.count or 1):
+            for _ in range(sample.count):
                 await _ask(pipeline, inputs, config)
-        except RequestError as refusal:
-            raise config.error("model_warmup.name", f"'{sample.name}' fails: {refusal}", sample.name) from None
+        except RequestError as error:
+            raise config.error("model_warmup.name", f"'{sample.name}' fails: {error}", sample.name) from None
 
 
-def warmup_inputs(config: Config, sample: Message) -> dict[str, Array]:
-    return {name: _warmup_input(config, sample, name) for name in sample.inputs}
-
-
-def _warmup_input(config: Config, sample: Message, name: str) -> Array:
-    entry = sample.inputs[name]
-    file = f"warmup/{entry.input_data_file}" if entry.input_data_file else None
-    row = policies.configured_tensor(config, "model_warmup.inputs", name, entry, entry.dims, file)
-    rows = sample.batch_size or 1
-    if config.max_batch_size and rows * row.size > MOST_UNSTORED_ELEMENTS:
-        problem = f"{rows} rows of '{name}' pass the limit of {MOST_UNSTORED_ELEMENTS} elements"
-        raise config.error("model_warmup.batch_size", problem, sample.name)
-    if entry.random_data and row.dtype.kind != "O":
-        rng = np.random.default_rng(0)
-        # Integers are often indices, so they stay small.
-        row = np.asarray(rng.integers(0, 2, row.shape) if row.dtype.kind in "biu" else rng.random(row.shape), row.dtype)
-    return np.repeat(row[None], rows, 0) if config.max_batch_size else row
-
-
-async def verify(pipeline: Pipeline, config: Config, file: Path) -> None:
+async def verify(pipeline: Pipeline, config: ModelSpec, file: Path) -> None:
     """Raise unless the model gives the answers that the file holds."""
     samples = await asyncio.to_thread(read_samples, file)
     if not samples.outputs:
@@ -64,16 +42,16 @@ async def verify(pipeline: Pipeline, config: Config, file: Path) -> None:
     except ValueError:
         raise config.error("parameters.string_value", "io_tolerance is not a number", "io_tolerance") from None
     try:
-        ports = {name: pipeline.signature.wanted(name, {}).tensor for name in samples.outputs}
+        tensors = {name: pipeline.signature.wanted(name, {}).tensor for name in samples.outputs}
         answers = await _ask(pipeline, samples.inputs, config)
-    except RequestError as refusal:
-        raise ModelError(f"it fails on {file}: {refusal}") from None
+    except RequestError as error:
+        raise ModelError(f"it fails on {file}: {error}") from None
     for name, want in samples.outputs.items():
-        got = answers.get(ports[name].name)
+        got = answers.get(tensors[name].name)
         if got is None or got.shape != want.shape:
             shapes = f"{'absent' if got is None else list(got.shape)}, and {list(want.shape)}"
             raise ModelError(f"its output '{name}' is {shapes} in {file}")
-        if not _close(got, want, tolerance, quantized=ports[name].quantization is not None):
+        if not _close(got, want, tolerance, quantized=tensors[name].quantization is not None):
             raise ModelError(f"its output '{name}' differs from the answer in {file}")
 
 
@@ -86,18 +64,16 @@ def _close(got: Array, want: Array, tolerance: float, quantized: bool) -> bool:
     return agree(got, want if got.dtype.kind in "biu" else want.astype(np.float64), tolerance, tolerance)
 
 
-async def _ask(pipeline: Pipeline, inputs: Answers, config: Config) -> Answers:
+async def _ask(pipeline: Pipeline, inputs: Answers, config: ModelSpec) -> Answers:
     """Run inputs through the whole pipeline, in as many requests as its limit on rows needs."""
-    stateful = config.message.HasField("sequence_batching")
-    limit = 1 if stateful and pipeline.signature.batched else pipeline.signature.most_rows
+    limit = 1 if config.sequences and pipeline.signature.batched else pipeline.signature.most_rows
     rows = max((len(array) for array in inputs.values() if array.ndim), default=0)
     if limit and rows > limit:
         pieces = [{name: array[at : at + limit] for name, array in inputs.items()} for at in range(0, rows, limit)]
         parts = [await _ask(pipeline, piece, config) for piece in pieces]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     outcomes = asyncio.Queue[tuple[Answers | RequestError | None, bool]]()
-    controls = (control for entry in config.message.sequence_batching.control_input for control in entry.control)
-    text_id = any(control.data_type and configured_datatype(control) == "BYTES" for control in controls)
+    text_id = config.sequences and any(control.dtype == object for control in config.sequences.controls)
     parameters = {"sequence_id": "1" if text_id else 1, "sequence_start": True, "sequence_end": True}
     pipeline.submit(
         InternalRequest(inputs, (), parameters, lambda _, outcome, last: outcomes.put_nowait((outcome, last)))

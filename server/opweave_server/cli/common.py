@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +14,8 @@ from opweave import Error
 from opweave.errors import one_line
 from opweave.formats import Selection
 from opweave.kernels import HAS_C, NO_C_NOTICE
-from opweave_server.config.pbtxt import Config, read_config
+from opweave_server.config.pbtxt import read_spec
+from opweave_server.config.spec import ModelSpec, TensorEntry
 from opweave_server.observe.logs import printable
 from opweave_server.repository.sources import hub
 from opweave_server.repository.sources.disk import model_folder
@@ -66,6 +67,24 @@ plugin_option = click.option(
 )
 
 
+def _key_value_pairs(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+    pairs = [value.partition("=") for value in values]
+    if wrong := [key for key, equals, _ in pairs if not (key and equals)]:
+        raise click.BadParameter(f"'{wrong[0]}' is not KEY=VALUE", ctx, param)
+    return {key: value for key, _, value in pairs}
+
+
+parameter_option = click.option(
+    "--parameter",
+    "parameters",
+    metavar="KEY=VALUE",
+    multiple=True,
+    envvar="OPWEAVE_PARAMETER",
+    callback=_key_value_pairs,
+    help="Set one of config.pbtxt's parameters, for each model whose config does not. Repeatable.",
+)
+
+
 def model_options(function: Any) -> Any:
     """The arguments of a command that takes one model."""
     decorators: list[Decorator] = [
@@ -74,6 +93,7 @@ def model_options(function: Any) -> Any:
             "--outputs", metavar="A,B", callback=comma_separated, help="Answer with these tensors, inner ones too."
         ),
         click.option("--signature", metavar="NAME", help="Use this signature, in formats that have several."),
+        parameter_option,
         plugin_option,
     ]
     for decorator in reversed(decorators):
@@ -84,27 +104,25 @@ def model_options(function: Any) -> Any:
 @dataclass(frozen=True)
 class Located:
     path: Path
-    config: Config
+    config: ModelSpec
 
     @property
     def selection(self) -> Selection:
-        outputs = [entry.name for entry in self.config.message.output]
+        outputs = [entry.name for entry in self.config.outputs]
         return Selection(outputs or None, self.config.parameter("signature") or None)
 
 
-def locate(model: str, outputs: Sequence[str] | None, signature: str | None) -> Located:
+def locate(model: str, outputs: Sequence[str] | None, signature: str | None, parameters: Mapping[str, str]) -> Located:
     """A file, an hf:// address, or the highest version in a model's folder, with the options laid over its config."""
     path, folder = hub.download(model).versions[1] if model.startswith(hub.PREFIX) else Path(model), None
     if path.is_dir() and (versions := model_folder(path).versions):
         path, folder = versions[max(versions)], path
-    config = read_config(folder)
+    config = read_spec(folder, parameters)
     if outputs:
         config = config if config.text else replace(config, source="--outputs")
-        del config.message.output[:]
-        for name in dict.fromkeys(outputs):
-            config.message.output.add(name=name)
+        config = replace(config, outputs=tuple(map(TensorEntry, dict.fromkeys(outputs))))
     if signature:
-        config.message.parameters["signature"].string_value = signature
+        config = replace(config, parameters={**config.parameters, "signature": signature})
     return Located(path, config)
 
 

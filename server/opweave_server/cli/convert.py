@@ -11,14 +11,16 @@ from opweave_server.cli.common import locate, model_options
 @click.command("convert")
 @model_options
 @click.argument("target", metavar="OUTPUT.onnx", type=click.Path(path_type=Path, dir_okay=False))
-def command(model: str, outputs: list[str] | None, signature: str | None, target: Path) -> None:
+def command(
+    model: str, outputs: list[str] | None, signature: str | None, parameters: dict[str, str], target: Path
+) -> None:
     """Save a model as plain ONNX, for onnxruntime alone.
 
     This works if every op lowers to ONNX. Otherwise it names the ops that do not, and writes nothing.
     """
     from opweave.exporting import convert
 
-    located = locate(model, outputs, signature)
+    located = locate(model, outputs, signature, parameters)
     try:
         convert(located.path, target, located.selection)
     except OSError as error:

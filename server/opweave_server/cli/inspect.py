@@ -20,12 +20,14 @@ from opweave_server.cli.common import echo_table, locate, model_options, warn_if
 @click.command("inspect")
 @model_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(model: str, outputs: list[str] | None, signature: str | None, as_json: bool) -> None:
+def command(
+    model: str, outputs: list[str] | None, signature: str | None, parameters: dict[str, str], as_json: bool
+) -> None:
     """Show a model's tensors, where its ops run, and if it batches.
 
     MODEL is a file, a model's folder or an hf:// address. Ops that nothing defines are listed as missing.
     """
-    located = locate(model, outputs, signature)
+    located = locate(model, outputs, signature, parameters)
     try:
         examined = examine(located.config, located.path, Settings())
         takes, gives = seen_by_clients(located.config, examined)

@@ -53,6 +53,7 @@ class Launch:
     cache_bytes: int = _DEFAULT_CACHE_BYTES
     strict_readiness: bool = False
     frees_batch_axes: bool = True
+    parameters: Mapping[str, str] = field(default_factory=dict)
     exit_on_error: bool | None = None
     """If a model fails at start. None exits only if that leaves nothing to serve, now or later."""
     logs: LogSettings = field(default_factory=LogSettings)
@@ -72,6 +73,7 @@ def launch(settings: Launch) -> None:
         ResponseCache(settings.cache_bytes) if settings.cache_bytes else None,
         settings.allow_python,
         settings.frees_batch_axes,
+        settings.parameters,
     )
     # Made only when an upload or an object store needs it, so that a read-only file system will do otherwise.
     scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"opweave-{os.urandom(8).hex()}")

@@ -31,13 +31,19 @@ _SLOWEST_NODES = 10
     "--profile", is_flag=True, help=f"Run {_PROFILED_RUNS} times on one thread, and show where the time goes."
 )
 def command(
-    model: str, outputs: list[str] | None, signature: str | None, inputs: Path, output: Path | None, profile: bool
+    model: str,
+    outputs: list[str] | None,
+    signature: str | None,
+    parameters: dict[str, str],
+    inputs: Path,
+    output: Path | None,
+    profile: bool,
 ) -> None:
     """Run a model once, with no server.
 
     The arrays in INPUT.npz are named NAME or in:NAME. Those named out:NAME are passed over.
     """
-    located = locate(model, outputs, signature)
+    located = locate(model, outputs, signature, parameters)
     feeds = read_samples(inputs).inputs
     with tempfile.TemporaryDirectory() as scratch:
         profiler = Profiler(Path(scratch)) if profile else None

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from opweave_server.cli.access import access_options, take_access
-from opweave_server.cli.common import Size, comma_separated, plugin_option, server_option
+from opweave_server.cli.common import Size, comma_separated, parameter_option, plugin_option, server_option
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
@@ -59,6 +59,7 @@ _PORT = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 @server_option("--log-format", "The form of each line of the log.", type=click.Choice(["text", "json"]), default="text")
 @server_option("--log-requests", "Log each inference request.", is_flag=True)
 @server_option("--otlp-endpoint", "Send OpenTelemetry traces to this collector, over OTLP/HTTP.", metavar="URL")
+@parameter_option
 @plugin_option
 def command(host: str, model_control: str, poll_seconds: float, load_model: list[str], **flags: Any) -> None:
     """Serve models over HTTP and gRPC. No config is needed.

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from opweave_server.config.image_config import IMAGE_PARAMETERS
-from opweave_server.config.pbtxt import Config, set_fields
+from opweave_server.config.pbtxt import message_of, set_fields
+from opweave_server.config.spec import ModelSpec
 from opweave_server.config.text_config import TEXT_PARAMETERS
 from opweave_server.protocol.messages import enum_name
 
@@ -43,23 +44,23 @@ _REFUSED = {
 }
 OUR_PARAMETERS = ("batching", "precision", "signature", "version_labels", "io_tolerance")
 _PLATFORMS = ("", "onnxruntime_onnx", "tensorflow_graphdef", "tensorflow_savedmodel", "ensemble")
+_GPU_PROVIDERS = ("CUDA", "Tensorrt", "NvTensorRT", "ROCM", "MIGraphX", "Dml", "WebGpu")
 _BACKENDS = ("", "onnxruntime", "tensorflow", "paddle", "python", "opweave")
 
 
-def audit(config: Config, name: str, is_python: bool, providers: Sequence[str]) -> list[str]:
+def has_gpu(providers: Sequence[str]) -> bool:
+    return any(provider.startswith(_GPU_PROVIDERS) for provider in providers)
+
+
+def audit(config: ModelSpec, name: str, is_python: bool, providers: Sequence[str]) -> list[str]:
     """The config's warnings. What cannot be honoured raises."""
-    message = config.message
+    message = message_of(config)
     if message.name not in ("", name, config.folder and config.folder.name):
         raise config.error("name", f"it is '{message.name}', and the model's folder is '{name}'")
-    if message.max_batch_size < 0:
-        raise config.error("max_batch_size", "it is negative")
     if message.platform not in _PLATFORMS and not message.platform.startswith("opweave_"):
         raise config.error("platform", f"opweave does not run '{message.platform}'; export the model as ONNX")
     if message.backend not in _BACKENDS:
         raise config.error("backend", f"opweave does not run '{message.backend}'; export the model as ONNX")
-    for group in message.instance_group:
-        if enum_name(group, "kind") == "KIND_GPU" and (is_python or list(providers) == ["CPUExecutionProvider"]):
-            raise config.error("instance_group.kind", "it is KIND_GPU, and this model runs on the CPU; see --providers")
     for accelerator in message.optimization.execution_accelerators.cpu_execution_accelerator:
         if not any(provider.lower().startswith(accelerator.name.lower()) for provider in providers):
             field = "optimization.execution_accelerators.cpu_execution_accelerator"
@@ -67,16 +68,19 @@ def audit(config: Config, name: str, is_python: bool, providers: Sequence[str]) 
     if "EXECUTION_ENV_PATH" in message.parameters:
         problem = "EXECUTION_ENV_PATH is not supported; install the model's packages beside opweave"
         raise config.error("parameters.key", problem, "EXECUTION_ENV_PATH")
-    if reserved := sorted(
-        message.metric_tags.keys() & {"model", "version", "outcome", "stage", "reason", "le", "quantile"}
-    ):
-        raise config.error("metric_tags.key", f"the metrics already have a label '{reserved[0]}'", reserved[0])
 
     given = list(dict.fromkeys(path for path, _, _ in set_fields(message)))
     for field in given:
         if field in _REFUSED:
             raise config.error(field, _REFUSED[field])
+    wants_gpu = any(enum_name(group, "kind") == "KIND_GPU" for group in message.instance_group)
+    lacks_gpu = wants_gpu and (is_python or not has_gpu(providers))
+    if lacks_gpu:
+        given = [field for field in given if field != "instance_group.gpus"]
     warnings = [f"{config.locate(field)} is ignored: {_NO_MEANING[field]}" for field in given if field in _NO_MEANING]
+    if lacks_gpu and not config.is_ensemble:
+        advice = "" if is_python else "; see --providers"
+        warnings.append(f"{config.locate('instance_group.kind')} is KIND_GPU, and the model runs on the CPU{advice}")
     if config.is_ensemble:
         warnings += [f"{config.locate('instance_group')} is ignored: an ensemble computes nothing"] * (
             "instance_group" in given

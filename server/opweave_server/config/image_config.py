@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import replace
 
 from opweave import TensorSpec
 from opweave.kernels.images.frames import Crop, Preprocessor
 from opweave.kernels.images.pixel_formats import PIXEL_FORMATS
 from opweave.model import quoted
-from opweave_server.config.pbtxt import Config
+from opweave_server.config.spec import ModelSpec
 from opweave_server.tasks.pictures.inputs import ImageInput
 
 IMAGE_PARAMETERS = tuple(
@@ -19,21 +18,19 @@ IMAGE_PARAMETERS = tuple(
 _PICTURE = "picture"
 
 
-def _named(config: Config) -> list[str]:
+def _named(config: ModelSpec) -> list[str]:
     return [name.strip() for name in config.parameter("image_input").split(",") if name.strip()]
 
 
-def without_image_entries(config: Config) -> Config:
+def without_image_entries(config: ModelSpec) -> ModelSpec:
     """An `input` entry for an image says what clients send, so it is not held against the model."""
     if not config.parameter("image_format"):
         return config
-    message, names = deepcopy(config.message), _named(config)
-    for entry in [entry for entry in message.input if not names or entry.name in names]:
-        message.input.remove(entry)
-    return replace(config, message=message)
+    names = _named(config)
+    return replace(config, inputs=tuple(entry for entry in config.inputs if names and entry.name not in names))
 
 
-def image_inputs(config: Config, specs: Sequence[TensorSpec]) -> list[ImageInput]:
+def image_inputs(config: ModelSpec, specs: Sequence[TensorSpec]) -> list[ImageInput]:
     if not config.parameter("image_format"):
         if given := [key for key in IMAGE_PARAMETERS if config.parameter(key)]:
             raise config.parameter_error(given[0], "needs image_format")
@@ -45,7 +42,7 @@ def image_inputs(config: Config, specs: Sequence[TensorSpec]) -> list[ImageInput
     return [_image_input(config, spec) for spec in dict.fromkeys(by_name[name] for name in names)]
 
 
-def _numbers(config: Config, key: str, counts: Sequence[int], whole: bool = False) -> list[float]:
+def _numbers(config: ModelSpec, key: str, counts: Sequence[int], whole: bool = False) -> list[float]:
     """Numbers with commas or an x between them. One may be a fraction, such as 1/255."""
     if not (text := config.parameter(key).strip()):
         return []
@@ -60,7 +57,7 @@ def _numbers(config: Config, key: str, counts: Sequence[int], whole: bool = Fals
     return numbers
 
 
-def _image_input(config: Config, spec: TensorSpec) -> ImageInput:
+def _image_input(config: ModelSpec, spec: TensorSpec) -> ImageInput:
     name = config.choice("image_format", [_PICTURE, *PIXEL_FORMATS])
     if (
         spec.dtype is None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opweave import TensorSpec
 from opweave.formats import folders
-from opweave_server.config.pbtxt import Config
+from opweave_server.config.spec import ModelSpec
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.signature import TensorInfo
 from opweave_server.tasks.text import EMBEDDING, IDS, TEXT, TOKEN_FIELDS, Pooling, Tokenizing
@@ -26,7 +26,7 @@ _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 _POOLED_OUTPUTS = (EMBEDDING, "sentence_embedding")
 
 
-def tokenizing(config: Config, inputs: Sequence[TensorSpec], places: Sequence[Path]) -> Tokenizing | None:
+def tokenizing(config: ModelSpec, inputs: Sequence[TensorSpec], places: Sequence[Path]) -> Tokenizing | None:
     """With no parameter asking for it, a model that cannot take text is simply served without."""
     given = [key for key in TEXT_PARAMETERS if config.parameter(key)]
     tokens = sorted((spec for spec in inputs if spec.name in TOKEN_FIELDS), key=lambda spec: spec.name != IDS)
@@ -34,7 +34,7 @@ def tokenizing(config: Config, inputs: Sequence[TensorSpec], places: Sequence[Pa
     others = [spec.name for spec in inputs if spec not in tokens and (not spec.optional or spec.name == TEXT)]
     if not tokens or tokens[0].name != IDS or others or len(tokens[0].shape or "nn") != 2:
         problem = f"needs a model that takes {IDS} [texts, tokens], and nothing but {', '.join(TOKEN_FIELDS)}"
-    elif config.message.HasField("sequence_batching"):
+    elif config.sequences:
         problem = "does not go with sequence_batching"
     elif file is None:
         problem = "needs a tokenizer.json beside the model"
@@ -47,7 +47,7 @@ def tokenizing(config: Config, inputs: Sequence[TensorSpec], places: Sequence[Pa
     return None
 
 
-def _checked(config: Config, file: Path, tokens: Sequence[TensorSpec], given: Sequence[str]) -> Tokenizing:
+def _checked(config: ModelSpec, file: Path, tokens: Sequence[TensorSpec], given: Sequence[str]) -> Tokenizing:
     most = config.parameter("text_max_tokens").strip()
     if most and not (most.isdecimal() and 0 < int(most) < 1 << 31):
         raise config.parameter_error("text_max_tokens", f"is '{most}', not a number of tokens")
@@ -59,7 +59,7 @@ def _checked(config: Config, file: Path, tokens: Sequence[TensorSpec], given: Se
     return made
 
 
-def pooling(config: Config, outputs: Sequence[TensorInfo]) -> Pooling | None:
+def pooling(config: ModelSpec, outputs: Sequence[TensorInfo]) -> Pooling | None:
     """By default an encoder's token vectors are averaged and normalised, as most sentence models are trained."""
     names = {port.name for port in outputs}
     usable = [p for p in outputs if p.datatype.startswith("FP") and (p.shape is None or len(p.shape) == 3)]

@@ -5,7 +5,6 @@ from functools import cache
 import numpy as np
 
 from opweave.graph.types import DType
-from opweave_server.protocol.messages import Message, enum_name
 
 _NUMPY_NAMES = {
     "BOOL": "bool",
@@ -29,12 +28,3 @@ def dtype_of(datatype: str) -> DType:
 def datatype_of(dtype: DType | None) -> str | None:
     """None for what the protocol cannot carry."""
     return None if dtype is None else _DATATYPES.get(dtype.name)
-
-
-def config_type(datatype: str) -> str:
-    return "TYPE_STRING" if datatype == "BYTES" else f"TYPE_{datatype}"
-
-
-def configured_datatype(entry: Message) -> str:
-    """The `data_type` of an entry in a config."""
-    return enum_name(entry, "data_type").removeprefix("TYPE_").replace("STRING", "BYTES")

@@ -32,30 +32,30 @@ _threads = ThreadPoolExecutor(4, "opweave-load")
 
 
 async def load_version(
-    order: LoadRequest,
-    found: ModelLocation,
+    request: LoadRequest,
+    location: ModelLocation,
     acquire: Callable[[str, str], Awaitable[Version]],
     admit: Callable[[Load], Awaitable[Version]],
 ) -> Version:
-    config, place = order.config, found.versions.get(order.number)
-    path = None if config.is_ensemble or place is None else _model_path(order, place)
+    config, place = request.config, location.versions.get(request.number)
+    path = None if config.is_ensemble or place is None else _model_path(request, place)
     is_python = path is not None and path.suffix.lower() == ".py"
-    if is_python and found.uploaded:
+    if is_python and location.uploaded:
         raise ModelError("a Python model never comes from an uploaded file")
-    if is_python and not order.resources.allow_python:
+    if is_python and not request.resources.allow_python:
         raise ModelError(f"{path} is code, and only runs with --allow-python")
-    for warning in audit(config, order.name, is_python, order.resources.engine.providers):
+    for warning in audit(config, request.name, is_python, request.resources.engine.providers):
         log.warning("%s", warning)
     if path is None:
-        version = await load_ensemble(order, acquire)
+        version = await load_ensemble(request, acquire)
     else:
         load = load_python_model if is_python else load_graph_model
         # Only this step waits for memory. An ensemble's steps, and models that a warm-up calls, make their own room.
-        version = await admit(lambda: order.loop.run_in_executor(_threads, load, order, path))
+        version = await admit(lambda: request.loop.run_in_executor(_threads, load, request, path))
     try:
         await warmup.warm_up(version.pipeline, config)
         # A bare file's folder is not its own, so an io.npz there may be about another model.
-        if place and place != found.folder and (place / SAMPLES_FILE).is_file():
+        if place and place != location.folder and (place / SAMPLES_FILE).is_file():
             await warmup.verify(version.pipeline, config, place / SAMPLES_FILE)
     except Exception:
         await version.pipeline.close()
@@ -63,17 +63,17 @@ async def load_version(
     return version
 
 
-def _model_path(order: LoadRequest, place: Path) -> Path:
+def _model_path(request: LoadRequest, place: Path) -> Path:
     """A version's model file, or the folder in which the engine will find it."""
-    config, path = order.config, place
-    if place.is_dir() and (name := config.message.default_model_filename):
+    config, path = request.config, place
+    if place.is_dir() and (name := config.model_filename):
         if Path(name).name != name or name == ".." or not (place / name).exists():
             raise config.error("default_model_filename", f"there is no '{name}' in {place}")
         path = place / name
-    elif place.is_dir() and (config.message.backend == "python" or not model_files(place)):
-        names = [_PYTHON_FILE] if config.message.backend == "python" else [_PYTHON_FILE, _ONNX_FOLDER, *_EXPORT_FIRST]
+    elif place.is_dir() and (config.backend == "python" or not model_files(place)):
+        names = [_PYTHON_FILE] if config.backend == "python" else [_PYTHON_FILE, _ONNX_FOLDER, *_EXPORT_FIRST]
         path = next((place / name for name in names if (place / name).exists()), place)
-        if path == place and config.message.backend == "python":
+        if path == place and config.backend == "python":
             raise config.error("backend", f"it is python, and there is no {_PYTHON_FILE} in {place}")
     for name, verdict in _EXPORT_FIRST.items():
         if path.name == name or (path.suffix == Path(name).suffix and path.suffix != ".pb"):

@@ -3,7 +3,7 @@
 import asyncio
 import operator
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 from opweave import Error, ModelError
 from opweave.errors import one_line
 from opweave_server.backends.version import Fingerprint, LoadRequest, Resources, Version
-from opweave_server.config import policies
-from opweave_server.config.pbtxt import Config, parse_config, read_config
+from opweave_server.config.pbtxt import parse_spec, read_spec
+from opweave_server.config.spec import ModelSpec
 from opweave_server.observe.logs import log
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished, Tracer
@@ -150,11 +150,11 @@ class Repository:
             n: note for n, note in entry.notes.items() if note in (UNLOADED, UNLOADING) and n in found.versions
         }
         try:
-            config, numbers = await asyncio.to_thread(_plan, found, entry.config_override)
-            labels = policies.version_labels(config)
+            config, numbers = await asyncio.to_thread(_plan, found, entry.config_override, self.resources.parameters)
+            labels = _version_labels(config)
         except Exception as error:
             return _note_failure(entry, None, error)
-        entry.depends_on = {step.model_name for step in config.message.ensemble_scheduling.step}
+        entry.depends_on = {step.model for step in config.steps or ()}
         loaded = {}
         for number in numbers:
             files = await asyncio.to_thread(fingerprint, found, number)
@@ -171,7 +171,7 @@ class Repository:
         return self._swap(entry, loaded if len(loaded) == len(numbers) else entry.serving | loaded)
 
     async def _build(
-        self, entry: Entry, number: int, config: Config, chain: tuple[str, ...], files: Fingerprint
+        self, entry: Entry, number: int, config: ModelSpec, chain: tuple[str, ...], files: Fingerprint
     ) -> Version:
         name, began = entry.found.name, perf_counter()
         order = LoadRequest(name, number, config, self.resources, self.route, asyncio.get_running_loop())
@@ -185,7 +185,7 @@ class Repository:
         version.files = files
         # Fresh counters, so that the warm-up is not in them.
         stats = version.pipeline.stats = entry.stats.setdefault(number, ModelStats(name, str(number)))
-        stats.tags, stats.load_seconds = dict(config.message.metric_tags), perf_counter() - began
+        stats.tags, stats.load_seconds = dict(config.metric_tags), perf_counter() - began
         stats.queue_depth = partial(_queue_depth, entry, number)
         log.debug("loaded %s, version %d, in %.2f s", name, number, stats.load_seconds)
         return version
@@ -258,15 +258,30 @@ class Repository:
         return task
 
 
-def _plan(found: ModelLocation, config_override: str | None) -> tuple[Config, list[int]]:
+def _plan(found: ModelLocation, override: str | None, parameters: Mapping[str, str]) -> tuple[ModelSpec, list[int]]:
+    """A model's spec, and the versions that should serve."""
     if found.problem:
         raise ModelError(found.problem)
-    config = read_config(found.folder) if config_override is None else parse_config(config_override, found.folder)
-    # An ensemble's version folder is empty, so git and object stores lose it.
+    folder = found.folder
+    config = read_spec(folder, parameters) if override is None else parse_spec(override, folder, parameters)
+    # An ensemble's version folder is empty, so git loses it.
     present = list(found.versions) or [1] * config.is_ensemble
-    if not (numbers := policies.chosen_versions(config, present)):
-        raise ModelError(f"{found.folder} has no version to load, such as a folder called 1")
+    numbers = config.versions.choose(present)
+    for missing in sorted((config.versions.specific or set()) - set(present)):
+        error = config.error("version_policy.specific.versions", f"there is no version {missing}")
+        if not numbers:
+            raise error
+        log.warning("%s", error)
+    if not numbers:
+        raise ModelError(f"{folder} has no version to load, such as a folder called 1")
     return config, numbers
+
+
+def _version_labels(config: ModelSpec) -> dict[str, str]:
+    pairs = [pair.strip().partition("=") for pair in config.parameter("version_labels").split(",") if pair.strip()]
+    if not all(version.strip().isdecimal() for _, _, version in pairs):
+        raise config.parameter_error("version_labels", "must be like stable=1,canary=2")
+    return {label.strip(): version.strip() for label, _, version in pairs}
 
 
 def _note_failure(entry: Entry, number: int | None, error: Exception) -> None:

@@ -8,7 +8,7 @@ import pytest
 from opweave import ModelError
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine.batching_check import examine
-from opweave_server.config.pbtxt import read_config
+from opweave_server.config.pbtxt import read_spec
 from tests.support.models import save_text
 
 CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, float big = {1000}, int64 first = {0}, int64 last = {-1},
@@ -22,7 +22,7 @@ def verdict(request, tmp_path):
     def judge(inputs, nodes, config="", outputs="y"):
         save_text(tmp_path / request.param, f"g ({inputs}) => ({outputs}) {CONSTANTS} {{ {nodes} }}")
         (tmp_path / "config.pbtxt").write_text(config)
-        return examine(read_config(tmp_path), tmp_path, Settings()).verdict
+        return examine(read_spec(tmp_path), tmp_path, Settings()).verdict
 
     return judge
 

@@ -9,7 +9,7 @@ import pytest
 
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine.batching_check import examine
-from opweave_server.config.pbtxt import read_config
+from opweave_server.config.pbtxt import read_spec
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.policy import QueuePolicy
@@ -24,7 +24,7 @@ REQUESTS = [sentence([1] * 3), sentence([1, 1, 1, 0, 0], [1, 0, 0, 0, 0]), sente
 
 def examined(file, config=""):
     (file.parent / "config.pbtxt").write_text(config)
-    return examine(read_config(file.parent), file, Settings())
+    return examine(read_spec(file.parent), file, Settings())
 
 
 def in_batches(found, requests):

@@ -15,7 +15,7 @@ import pytest
 from opweave import ModelError, load
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine import batching_check, free_batch
-from opweave_server.config.pbtxt import read_config
+from opweave_server.config.pbtxt import read_spec
 from tests.support import paddle_models
 from tests.support.models import assert_same, floats, parse, save_text
 from tests.support.ovx import Op, Tensor, save_export
@@ -30,7 +30,7 @@ FIXED_DIMS = 'input { name: "x" data_type: TYPE_FP32 dims: [1, 2, 3] }'
 
 def examined(folder, config=""):
     (folder / "config.pbtxt").write_text(config)
-    return batching_check.examine(read_config(folder), folder, Settings())
+    return batching_check.examine(read_spec(folder), folder, Settings())
 
 
 def first_size(folder, config=""):
@@ -203,7 +203,7 @@ def test_a_plain_model_is_freed_without_onnx(dense):
     script = f"""
 import sys, pathlib
 from opweave_server.backends.engine.batching_check import Settings, examine
-from opweave_server.config.pbtxt import read_config
+from opweave_server.config.pbtxt import read_spec
 folder = pathlib.Path({str(dense)!r})
-print(examine(read_config(folder), folder, Settings()).model.inputs[0].shape[0], "onnx" in sys.modules)"""
+print(examine(read_spec(folder), folder, Settings()).model.inputs[0].shape[0], "onnx" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["None", "False"]

@@ -9,7 +9,7 @@ import pytest
 import opweave
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine.batching_check import examine
-from opweave_server.config.pbtxt import read_config
+from opweave_server.config.pbtxt import read_spec
 from opweave_server.repository.sources.disk import discover, fingerprint
 from tests.support.models import assert_same, floats
 from tests.support.paddle_models import op, recorded, save, split_lite_file, unpack_cases
@@ -40,7 +40,7 @@ def server(root):
 
 
 def verdict(root, name):
-    return examine(read_config(root / name), root / name, Settings()).verdict
+    return examine(read_spec(root / name), root / name, Settings()).verdict
 
 
 def words(*lengths):

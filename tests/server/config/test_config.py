@@ -68,14 +68,12 @@ MISTAKES = {
     "enum": ('\ninput { name: "x" data_type: 77 }', "2: input.data_type: 77 is not one of TYPE_INVALID"),
     "required": ('input { name: "x" optional: true }', "input.optional: the model cannot run without 'x'"),
     "reshape": ('input { name: "x" dims: [2] reshape { shape: [1] } }', "input.reshape: .*do not hold the same"),
-    "gpu": ("instance_group { kind: KIND_GPU }", "instance_group.kind: it is KIND_GPU"),
     "platform": ('platform: "tensorrt_plan"', "platform: opweave does not run 'tensorrt_plan'"),
     "agents": ('\n\nmodel_repository_agents { agents { name: "checksum" } }', "3: model_repository_agents"),
     "preferred": ("max_batch_size: 4 dynamic_batching { preferred_batch_size: 8 }", "preferred_batch_size"),
     "priority": ("dynamic_batching { priority_levels: 2 }", "default_priority_level: a level must be from 1"),
     "version": ("version_policy { specific { versions: [5] } }", "there is no version 5"),
     "filename": ('default_model_filename: "net.onnx"', "default_model_filename: there is no 'net.onnx'"),
-    "tag": ('metric_tags { key: "model" value: "m" }', "already have a label 'model'"),
     "warmup": ('model_warmup { name: "w" inputs { key: "z" value { data_type: TYPE_FP32 dims: 1 } } }', "'w' fails"),
 }
 FOREIGN = {

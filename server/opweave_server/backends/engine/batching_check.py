@@ -9,7 +9,7 @@ import numpy as np
 
 from opweave import Array, Model, ModelError
 from opweave.batching import joining, trial
-from opweave.batching.ragged import BatchInput, RaggedMerger
+from opweave.batching.ragged import BatchOutput, RaggedMerger
 from opweave.errors import UnknownTensorError
 from opweave.formats import Selection, find_model_file
 from opweave.loading import load_with
@@ -18,11 +18,9 @@ from opweave.runtime.session import Settings
 from opweave_server.backends.engine import free_batch
 from opweave_server.backends.engine.precision import describe_error, precision_of
 from opweave_server.backends.samples import SAMPLES_FILE, read_samples
-from opweave_server.backends.warmup import warmup_inputs
-from opweave_server.config import image_config, ports
-from opweave_server.config.pbtxt import Config
-from opweave_server.protocol.datatypes import configured_datatype, dtype_of
-from opweave_server.protocol.messages import enum_name
+from opweave_server.config import image_config, tensors
+from opweave_server.config.data import warmup_inputs
+from opweave_server.config.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Examined:
     verdict: trial.Verdict
 
 
-def examine(config: Config, path: Path, settings: Settings, frees_unasked: bool = True) -> Examined:
+def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bool = True) -> Examined:
     """Load a model as its config says, and decide whether it batches."""
     config = image_config.without_image_entries(config)
     file = find_model_file(path)
@@ -57,12 +55,11 @@ def examine(config: Config, path: Path, settings: Settings, frees_unasked: bool 
 
 
 def _loaded(
-    config: Config, file: Path, settings: Settings, load: Callable[[Path, Selection, Settings], Model]
+    config: ModelSpec, file: Path, settings: Settings, load: Callable[[Path, Selection, Settings], Model]
 ) -> tuple[Model, trial.Subject]:
-    message = config.message
-    listed = [entry.name for entry in message.output]
-    outputs = [*listed, *(state.output_name for state in message.sequence_batching.state)] if listed else None
-    named = {entry.name for entry in message.input}
+    listed = [entry.name for entry in config.outputs]
+    outputs = [*listed, *config.state_outputs] if listed else None
+    named = {entry.name for entry in config.inputs}
     selection = Selection(
         outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, list(named), state=True
     )
@@ -71,11 +68,10 @@ def _loaded(
     except UnknownTensorError as error:
         raise config.error("output.name", str(error), error.name) from error
     inputs = [*model.inputs, *(replace(spec, optional=True) for spec in model.overridable if spec.name in named)]
-    flattened = ports.flattened_tensors(config)
     subject = trial.Subject(
         model.run_checked,
-        ports.narrowed(config, "input", inputs, flattened),
-        ports.narrowed(config, "output", model.outputs, flattened),
+        tensors.narrowed(config, "input", inputs),
+        tensors.narrowed(config, "output", model.outputs),
         model.report.traits.mixes_rows,
         _sample_inputs(config, model, file.with_name(SAMPLES_FILE)),
         model.report.lengths_input,
@@ -89,21 +85,21 @@ def _loaded(
     return model, subject
 
 
-def _may_batch_rows(config: Config) -> bool:
-    return not ports.is_ragged(config) and config.max_batch_size != 0 and _batching(config) != "off"
+def _may_batch_rows(config: ModelSpec) -> bool:
+    return not config.is_ragged and config.max_batch_size != 0 and _batching(config) != "off"
 
 
-def _batching(config: Config) -> str:
+def _batching(config: ModelSpec) -> str:
     return config.choice("batching", ["auto", "on", "off"], "auto")
 
 
-def _asking_field(config: Config) -> str:
+def _asking_field(config: ModelSpec) -> str:
     return "max_batch_size" if config.max_batch_size else "parameters"
 
 
-def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
+def _verdict(config: ModelSpec, subject: trial.Subject) -> trial.Verdict:
     mode = _batching(config)
-    if ports.is_ragged(config):
+    if config.is_ragged:
         return trial.Verdict(_ragged_merger(config, subject), "its config describes ragged batches")
     if joining.has_companions(subject) and mode != "off" and config.max_batch_size != 0:
         return joining.judge(subject)
@@ -116,30 +112,31 @@ def _verdict(config: Config, subject: trial.Subject) -> trial.Verdict:
     return trial.judge(subject, trusted=mode == "on")
 
 
-def _ragged_merger(config: Config, subject: trial.Subject) -> RaggedMerger:
-    message, types = config.message, {spec.name: spec.dtype for spec in subject.inputs}
+def _ragged_merger(config: ModelSpec, subject: trial.Subject) -> RaggedMerger:
+    types = {spec.name: spec.dtype for spec in subject.inputs}
     if not config.max_batch_size:
         raise config.error("max_batch_size", "ragged batches need it to be above 0")
-    for field, entries in ("batch_input", message.batch_input), ("batch_output", message.batch_output):
-        for entry in entries:
-            if len(entry.source_input) != 1 or entry.source_input[0] not in types:
-                raise config.error(f"{field}.source_input", "it must name one input of the model")
-    added = []
-    for entry in message.batch_input:
-        for name in entry.target_name:
-            if not entry.data_type or types.get(name) != (dtype := dtype_of(configured_datatype(entry))):
-                raise config.error(
-                    "batch_input.target_name", f"the model has no input '{name}' of that data_type", name
-                )
-            added.append(BatchInput(name, enum_name(entry, "kind"), dtype, entry.source_input[0]))
-    scattered = {name: entry.source_input[0] for entry in message.batch_output for name in entry.target_name}
-    return RaggedMerger(list(types), [e.name for e in message.input if e.allow_ragged_batch], added, scattered)
+    sources = {
+        "batch_input": [each.source for each in config.batch_inputs],
+        "batch_output": config.batch_outputs.values(),
+    }
+    for field, names in sources.items():
+        if not types.keys() >= set(names):
+            raise config.error(f"{field}.source_input", "it must name one input of the model")
+    for each in config.batch_inputs:
+        if types.get(each.name) != each.dtype:
+            problem = f"the model has no input '{each.name}' of that data_type"
+            raise config.error("batch_input.target_name", problem, each.name)
+    dims = {entry.name: (-1, *entry.dims) for entry in config.outputs}
+    scattered = [BatchOutput(name, source, dims.get(name)) for name, source in config.batch_outputs.items()]
+    ragged = [entry.name for entry in config.inputs if entry.ragged]
+    return RaggedMerger(list(types), ragged, config.batch_inputs, scattered)
 
 
-def _sample_inputs(config: Config, model: Model, file: Path, any_rows: bool = False) -> Mapping[str, Array] | None:
+def _sample_inputs(config: ModelSpec, model: Model, file: Path, any_rows: bool = False) -> Mapping[str, Array] | None:
     """The inputs in the io.npz beside a model, or else the rows of its warm-up, if they suit the model."""
     candidates = [read_samples(file).inputs] if file.exists() else []
-    warm = [warmup_inputs(config, sample) for sample in config.message.model_warmup]
+    warm = [warmup_inputs(config, sample) for sample in config.warmups]
     with suppress(KeyError, ValueError):
         candidates += [{name: np.concatenate([each[name] for each in warm]) for name in warm[0]}] if warm else []
     for inputs in candidates:

@@ -9,8 +9,8 @@ import numpy as np
 from opweave.batching import joining, trial, trial_data
 from opweave.batching.merging import Tensors
 from opweave.batching.trial import Subject, Unequal, Verdict
-from opweave_server.config import ports
-from opweave_server.config.pbtxt import Config
+from opweave_server.config.spec import ModelSpec
+from opweave_server.config.tensors import has_batch_axis
 from opweave_server.scheduling.cost import HOP_SECONDS
 
 # A slower run has too little overhead to share, and is not worth the second load that it takes to find that out.
@@ -21,12 +21,12 @@ _MOST_PER_ROW, _MOST_ALONE = 0.8, 1.25
 _FREE_SIZE = 32
 
 
-def is_candidate(config: Config, subject: Subject, asked: bool) -> bool:
+def is_candidate(config: ModelSpec, subject: Subject, asked: bool) -> bool:
     """Whether every input is fixed at one row, and the config leaves room for more."""
     shapes = [spec.shape or () for spec in subject.inputs]
-    if config.message.HasField("sequence_batching") or ports.is_ragged(config):
+    if config.sequences or config.is_ragged:
         return False
-    if ports.has_batch_axis(config, [*subject.inputs, *subject.outputs]) is False or joining.has_companions(subject):
+    if has_batch_axis(config, [*subject.inputs, *subject.outputs]) is False or joining.has_companions(subject):
         return False
     # A lone number is more often a setting than a row.
     one_row = all(shape[:1] == (1,) for shape in shapes) and (any if asked else all)(len(s) > 1 for s in shapes)

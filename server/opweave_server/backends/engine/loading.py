@@ -10,8 +10,11 @@ from opweave.batching.ragged import RaggedMerger
 from opweave.formats import find_model_file
 from opweave_server.backends.engine.batching_check import Examined, examine
 from opweave_server.backends.version import LoadRequest, Version, assemble
-from opweave_server.config import image_config, policies, ports, text_config
-from opweave_server.config.pbtxt import Config
+from opweave_server.config import image_config, tensors, text_config
+from opweave_server.config.audit import has_gpu
+from opweave_server.config.data import sequence_policy
+from opweave_server.config.published import Served
+from opweave_server.config.spec import ModelSpec
 from opweave_server.observe.logs import log
 from opweave_server.scheduling import cost
 from opweave_server.scheduling.batcher import Batcher
@@ -21,21 +24,20 @@ from opweave_server.scheduling.pipeline import Stage
 from opweave_server.tasks.pictures.inputs import prepare_images
 from opweave_server.tasks.text import Text, TextSignature
 
-_PLATFORMS = {"onnx": "onnxruntime_onnx", "graphdef": "tensorflow_graphdef"}
 _IDLE_SECONDS_WITHOUT_CONFIG = 60
 
 
-def load_graph_model(order: LoadRequest, path: Path) -> Version:
-    config = image_config.without_image_entries(order.config)
-    order = replace(order, config=config)
-    if config.message.model_transaction_policy.decoupled:
+def load_graph_model(request: LoadRequest, path: Path) -> Version:
+    config = image_config.without_image_entries(request.config)
+    request = replace(request, config=config)
+    if config.decoupled:
         raise config.error("model_transaction_policy.decoupled", "only a Python model can be decoupled")
-    examined = examine(config, path, order.resources.engine, order.resources.frees_batch_axes)
+    examined = examine(config, path, request.resources.engine, request.resources.frees_batch_axes)
     model, subject, verdict = examined.model, examined.subject, examined.verdict
     for note in model.report.notes:
-        log.info("model '%s': %s", order.name, note)
-    policy = policies.scheduling_policy(config)
-    batch_axis = ports.has_batch_axis(config, [*model.inputs, *model.outputs])
+        log.info("model '%s': %s", request.name, note)
+    policy = config.scheduling
+    batch_axis = tensors.has_batch_axis(config, [*model.inputs, *model.outputs])
     if joining.has_companions(subject):
         # Offsets have no batch axis, and the rows of a request are tokens rather than samples.
         batch_axis = False
@@ -47,20 +49,20 @@ def load_graph_model(order: LoadRequest, path: Path) -> Version:
     inputs, outputs = seen_by_clients(config, examined)
     images = image_config.image_inputs(config, inputs)
     replaced = {image.spec.name: image.info for image in images}
-    signature = order.signature(
-        [replaced.get(port.name, port) for port in order.ports("input", inputs, bool(max_batch_size))],
-        order.ports("output", outputs, bool(max_batch_size)),
+    signature = request.signature(
+        [replaced.get(tensor.name, tensor) for tensor in request.tensor_infos("input", inputs, bool(max_batch_size))],
+        request.tensor_infos("output", outputs, bool(max_batch_size)),
         batched,
     )
     measurable = model.report.traits.cost_follows_shapes and not isinstance(verdict.merger, RaggedMerger)
     timed = cost.measure(subject, verdict, policy.most_rows) if measurable else cost.Cost()
     timed = replace(timed, steady=measurable and subject.uniform)
-    stateful = config.message.HasField("sequence_batching")
-    sequences = policies.sequence_policy(config, {spec.name: spec for spec in subject.inputs}) if stateful else None
+    by_name = {spec.name: spec for spec in subject.inputs}
+    sequences = sequence_policy(config, config.sequences, by_name) if config.sequences else None
     if model.report.variables:
         sequences = sequences or SequencePolicy(_IDLE_SECONDS_WITHOUT_CONFIG, required=False)
         sequences = replace(sequences, states=[*sequences.states, *model.report.variables])
-    workers, text = order.resources.workers, None
+    workers, text = request.resources.workers, None
     stage: Stage = Batcher(subject.run, verdict.merger, policy, timed, workers)
     if images:
         stage = Preparing(stage, partial(prepare_images, images), policy, workers)
@@ -68,27 +70,30 @@ def load_graph_model(order: LoadRequest, path: Path) -> Version:
         pooling = text_config.pooling(config, signature.outputs)
         signature = TextSignature(**{f.name: getattr(signature, f.name) for f in fields(signature)}, pooling=pooling)
         text = partial(Text, tokenize=tokenize, pooling=pooling, policy=policy, workers=workers)
-    version = assemble(order, signature, stage, str(verdict), max_batch_size, sequences, text)
-    version.report = model.report
-    version.config.platform = version.config.platform or _PLATFORMS.get(
-        model.report.format, f"opweave_{model.report.format}"
+    served = Served(
+        model.report.format,
+        max_batch_size,
+        str(verdict),
+        batches=verdict.merger is not None,
+        filename=path.name if path.is_file() else "",
+        on_gpu=has_gpu(request.resources.engine.providers),
     )
-    if verdict.merger and max_batch_size and not stateful:
-        version.config.dynamic_batching.SetInParent()
+    version = assemble(request, signature, stage, served, sequences, text)
+    version.report = model.report
     return version
 
 
-def _tokenizer_places(config: Config, path: Path) -> list[Path]:
+def _tokenizer_places(config: ModelSpec, path: Path) -> list[Path]:
     places = list(map(Path, text_config.tokenizer_names(find_model_file(path).as_posix())))
     return [*places, config.folder / text_config.TOKENIZER_FILE] if config.folder else places
 
 
-def seen_by_clients(config: Config, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:
+def seen_by_clients(config: ModelSpec, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:
     subject, variables = examined.subject, examined.model.report.variables
-    states = {state.output_name for state in config.message.sequence_batching.state}
+    states = set(config.state_outputs)
     if missing := sorted(states - set(subject.output_names)):
         raise config.error("sequence_batching.output_name", f"the model has no output '{missing[0]}'", missing[0])
-    fed, hidden = policies.server_fed_inputs(config), states - {entry.name for entry in config.message.output}
+    fed, hidden = config.server_fed_inputs, states - {entry.name for entry in config.outputs}
     fed |= {variable.input for variable in variables}
     hidden |= {variable.output for variable in variables}
     return [s for s in subject.inputs if s.name not in fed], [s for s in subject.outputs if s.name not in hidden]

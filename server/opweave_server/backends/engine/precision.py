@@ -8,13 +8,13 @@ from opweave import Array, Error, Model
 from opweave.batching import trial_data
 from opweave.batching.merging import Tensors
 from opweave.batching.trial import Subject
-from opweave_server.config.pbtxt import Config
+from opweave_server.config.spec import ModelSpec
 
 _ROWS, _FREE_SIZE = 4, 32
 _TOKEN_IDS = 5000
 
 
-def precision_of(config: Config) -> str:
+def precision_of(config: ModelSpec) -> str:
     return config.choice("precision", ["float32", "int8"], "float32")
 
 

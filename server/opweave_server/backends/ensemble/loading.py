@@ -1,53 +1,51 @@
 """Checks an ensemble's steps against their models, and puts them in order."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from opweave.graph.types import shapes_agree
-from opweave_server.backends.ensemble.steps import Ensemble, Step
+from opweave_server.backends.ensemble.steps import Ensemble
 from opweave_server.backends.version import LoadRequest, Version, assemble
-from opweave_server.config import ports
-from opweave_server.config.pbtxt import Config
+from opweave_server.config import tensors
+from opweave_server.config.published import Served
+from opweave_server.config.spec import ModelSpec, Step
 from opweave_server.protocol.errors import NotFound, RequestError
 from opweave_server.protocol.signature import Signature, TensorInfo
 
 _FIELD = "ensemble_scheduling.step"
 
 
-async def load_ensemble(order: LoadRequest, acquire: Callable[[str, str], Awaitable[Version]]) -> Version:
-    config = order.config
+async def load_ensemble(request: LoadRequest, acquire: Callable[[str, str], Awaitable[Version]]) -> Version:
+    config = request.config
     batched = bool(config.max_batch_size)
-    inputs, outputs = (order.ports(side, ports.declared_specs(config, side), batched) for side in ("input", "output"))
+    inputs, outputs = (
+        request.tensor_infos(side, tensors.declared_specs(config, side), batched) for side in ("input", "output")
+    )
     steps: dict[Step, Signature] = {}
-    for entry in config.message.ensemble_scheduling.step:
-        version = str(entry.model_version) if entry.model_version > 0 else ""
-        step = Step(entry.model_name, version, dict(entry.input_map), dict(entry.output_map))
+    for step in config.steps or ():
         try:
-            # A step that leaves the version out has 0, and then means the latest unless there is a version 0.
-            with suppress(NotFound):
-                if entry.model_version == 0:
-                    await acquire(step.model, "0")
-                    step = replace(step, version="0")
-            steps[step] = (await acquire(step.model, step.version)).pipeline.signature
-        except RequestError as refusal:
-            raise config.error(f"{_FIELD}.model_name", f"step '{step.model}': {refusal}", step.model) from None
+            # A step that leaves the version out has 0, which means the highest unless there is a version 0.
+            try:
+                version = await acquire(step.model, step.version)
+            except NotFound:
+                if step.version != "0":
+                    raise
+                step, version = replace(step, version=""), await acquire(step.model, "")
+            steps[step] = version.pipeline.signature
+        except RequestError as error:
+            raise config.error(f"{_FIELD}.model_name", f"step '{step.model}': {error}", step.model) from None
     ordered = _in_order(config, steps, inputs, outputs)
-    signature = order.signature(inputs, outputs, batched, any(each.decoupled for each in steps.values()))
-    batching = "each step batches in its own model"
-    loaded = assemble(order, signature, Ensemble(ordered, order.route), batching, config.message.max_batch_size)
-    loaded.config.platform = "ensemble"
-    if signature.decoupled:
-        loaded.config.model_transaction_policy.decoupled = True
-    return loaded
+    signature = request.signature(inputs, outputs, batched, any(each.decoupled for each in steps.values()))
+    served = Served("ensemble", config.max_batch_size or 0, "each step batches in its own model")
+    return assemble(request, signature, Ensemble(ordered, request.route), served)
 
 
 def _in_order(
-    config: Config, steps: Mapping[Step, Signature], inputs: list[TensorInfo], outputs: list[TensorInfo]
+    config: ModelSpec, steps: Mapping[Step, Signature], inputs: list[TensorInfo], outputs: list[TensorInfo]
 ) -> list[Step]:
-    made: dict[str, tuple[TensorInfo, Step | None]] = {port.name: (port, None) for port in inputs}
-    read: list[tuple[str, TensorInfo, str]] = [(port.name, port, "the ensemble") for port in outputs]
+    made: dict[str, tuple[TensorInfo, Step | None]] = {info.name: (info, None) for info in inputs}
+    read: list[tuple[str, TensorInfo, str]] = [(info.name, info, "the ensemble") for info in outputs]
     for step, signature in steps.items():
         try:
             read += [(tensor, signature.input(name), f"step '{step.model}'") for name, tensor in step.inputs.items()]
@@ -56,13 +54,13 @@ def _in_order(
                 if tensor in made:
                     raise config.error(f"{_FIELD}.value", f"the tensor '{tensor}' has two sources", tensor)
                 made[tensor] = signature.wanted(name, {}).tensor, step
-        except RequestError as refusal:
-            raise config.error(f"{_FIELD}.model_name", str(refusal), step.model) from None
-    for tensor, port, reader in read:
+        except RequestError as error:
+            raise config.error(f"{_FIELD}.model_name", str(error), step.model) from None
+    for tensor, info, reader in read:
         if tensor not in made:
             raise config.error(f"{_FIELD}.value", f"nothing makes the tensor '{tensor}', which {reader} needs", tensor)
-        if not _feeds(source := made[tensor][0], port):
-            types = f"{source.datatype} {source.dims}, and {reader} takes {port.datatype} {port.dims}"
+        if not _feeds(source := made[tensor][0], info):
+            types = f"{source.datatype} {source.dims}, and {reader} takes {info.datatype} {info.dims}"
             raise config.error(f"{_FIELD}.value", f"the tensor '{tensor}' is {types}", tensor)
     needs = {step: [maker for tensor in step.inputs.values() if (maker := made[tensor][1])] for step in steps}
     try:

@@ -7,22 +7,16 @@ from functools import partial
 from time import perf_counter
 
 from opweave.graph.types import Array
+from opweave_server.config.spec import Step
 from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.internal_request import InternalRequest, Route, fitted
 from opweave_server.scheduling.pipeline import Answers, Stage
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    model: str
-    version: str
-    inputs: Mapping[str, str]
-    outputs: Mapping[str, str]
-    """Like `inputs`: from the model's name for a tensor to the ensemble's."""
-
-
 class Ensemble(Stage):
+    """The last stage of an ensemble's pipeline. It sends each step as soon as the step's inputs exist."""
+
     def __init__(self, steps: Sequence[Step], route: Route) -> None:
         """`steps` are in an order in which they can run."""
         self.steps, self.route = steps, route
@@ -80,10 +74,10 @@ class _Run:
         self._advance(self._root, None, {})
 
     def _heard(
-        self, branch: _Branch, step: Step, relay: InternalRequest, outcome: Answers | RequestError | None, last: bool
+        self, branch: _Branch, step: Step, call: InternalRequest, outcome: Answers | RequestError | None, last: bool
     ) -> None:
         if last:
-            self._under_way.discard(relay)
+            self._under_way.discard(call)
         if isinstance(outcome, RequestError):
             self._error = self._error or outcome.within(f"in ensemble '{self._signature.name}', step '{step.model}': ")
         elif outcome is not None and not last:
@@ -116,15 +110,15 @@ class _Run:
             if not self._error and branch.claims(step, list(step.inputs.values())):
                 inputs = {name: a for name, tensor in step.inputs.items() if (a := branch.tensors[tensor]) is not None}
                 outputs = [name for name, tensor in step.outputs.items() if tensor in self._needed]
-                relay = InternalRequest(inputs, outputs, self._request.parameters, partial(self._heard, branch, step))
-                relay.id, relay.origin = self._request.id, self._request
-                self._under_way.add(relay)
-                self._ensemble.route(step.model, step.version, relay)
+                call = InternalRequest(inputs, outputs, self._request.parameters, partial(self._heard, branch, step))
+                call.id, call.origin = self._request.id, self._request
+                self._under_way.add(call)
+                self._ensemble.route(step.model, step.version, call)
 
     def _call_off(self) -> None:
-        for relay in list(self._under_way):
-            if not relay.abandoned:
-                relay.abandon()
+        for call in list(self._under_way):
+            if not call.abandoned:
+                call.abandon()
 
     def _answers(self, branch: _Branch) -> Answers:
         answers = {}

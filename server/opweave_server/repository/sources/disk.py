@@ -10,7 +10,7 @@ from pathlib import Path
 from opweave import ModelError
 from opweave.formats import hub_model_file, identify, is_model_file, is_named_by_its_folder, model_files
 from opweave_server.backends.version import Fingerprint
-from opweave_server.config.pbtxt import CONFIG_FILE
+from opweave_server.config.source import CONFIG_FILE
 from opweave_server.protocol.errors import encodable
 
 
