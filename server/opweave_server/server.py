@@ -90,7 +90,7 @@ class Server:
         if "metrics" in sockets:
             ours = Metrics(service.repository.all_stats, service.repository.unrouted)
             tritons = NvMetrics(service.repository.all_stats, self._network.metrics)
-            app = metrics_app(service, ours.text, tritons.text)
+            app = metrics_app(service, ours.text, tritons.text, service.repository.resources.custom_metrics.text)
             self._http.append(HttpListener(app, None, sockets["metrics"], network.timeouts, None))
 
     def _warn_if_open(self, sockets: Mapping[str, socket.socket]) -> None:

@@ -67,8 +67,9 @@ class Service:
     def server_metadata(self) -> dict[str, Any]:
         return {"name": "opweave", "version": installed_version("opweave"), "extensions": _EXTENSIONS}
 
-    def why_not_ready(self, name: str, version: str) -> str | None:
-        if reason := self.repository.why_not_ready(name, version):
+    async def readiness(self, name: str, version: str) -> str | None:
+        """Why a model is not ready, or None if it is."""
+        if reason := await self.repository.readiness(name, version):
             return reason
         return "the server is shutting down" if self.leaving else None
 
@@ -83,7 +84,7 @@ class Service:
         """With no name, every model's; with no version, every version's."""
         chosen = [s for s in self.repository.all_stats() if name in ("", s.name) and version in ("", s.version)]
         if name and not chosen:
-            raise BadRequest(self.why_not_ready(name, version) or f"model '{name}' has not been loaded yet")
+            raise BadRequest(self.repository.why_not_ready(name, version) or f"model '{name}' has not been loaded yet")
         return {"model_stats": [stats.statistics() for stats in chosen]}
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:

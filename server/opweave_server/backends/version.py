@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from opweave import TensorSpec
 from opweave.model import Report
@@ -11,6 +11,7 @@ from opweave.runtime.session import Settings
 from opweave_server.config import tensors
 from opweave_server.config.published import Served, publish
 from opweave_server.config.spec import ModelSpec
+from opweave_server.observe.custom_metrics import CustomMetrics
 from opweave_server.observe.logs import log
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.shared_memory import Regions
@@ -41,6 +42,20 @@ class Resources:
     """Whether a model that was exported for one row may batch although its config does not ask for that."""
     parameters: Mapping[str, str] = field(default_factory=dict)
     """From `--parameter`. They count for each model whose config does not set them."""
+    custom_metrics: CustomMetrics = field(default_factory=CustomMetrics)
+
+
+class ModelControl(Protocol):
+    """What a Python model may do with the repository."""
+
+    loads_take_turns: bool
+    """Whether a load has to wait for the one that is under way."""
+
+    async def load(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None: ...
+
+    async def unload(self, name: str, with_dependents: bool) -> None: ...
+
+    async def is_ready(self, name: str, version: str) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,7 @@ class LoadRequest:
     config: ModelSpec
     resources: Resources
     route: Route
+    control: ModelControl
     loop: asyncio.AbstractEventLoop
 
     def tensor_infos(self, side: str, specs: Sequence[TensorSpec], batch_axis: bool) -> list[TensorInfo]:
@@ -77,6 +93,8 @@ class Version:
     memory: int = 0
     report: Report | None = None
     """What the engine found out, if it is the engine that runs the model."""
+    why_not_ready: Callable[[], Awaitable[str | None]] | None = None
+    """Asks a model that judges its own readiness."""
 
     @property
     def task(self) -> Task | None:

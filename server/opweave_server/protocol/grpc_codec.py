@@ -14,6 +14,7 @@ from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Incoming, Signature
 
 _Response = message_class("ModelInferResponse")
+_PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 _CONTENTS = {
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
     **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
@@ -72,7 +73,9 @@ def encode(request: Request, signature: Signature, answers: Mapping[str, Array])
         output, data = response.outputs.add(name=wanted.name, datatype=datatype, shape=array.shape), write_binary(array)
         if wanted.span:
             for key, value in wanted.span.write(wanted.name, data).items():
-                setattr(output.parameters[key], "string_param" if isinstance(value, str) else "int64_param", value)
+                setattr(output.parameters[key], _PARAMETER_FIELDS[type(value)], value)
         # Clients find an output's bytes at its own index, so one in shared memory still has an entry.
         response.raw_output_contents.append(b"" if wanted.span else data)
+    for key, parameter in request.response_parameters.items():
+        setattr(response.parameters[key], _PARAMETER_FIELDS[type(parameter)], parameter)
     return response

@@ -126,6 +126,8 @@ def encode(request: Request, signature: Signature, answers: Mapping[str, Array])
         else:
             output["data"] = json_tensors.json_data(wanted.name, array.ravel())
         outputs.append(output)
-    document = {"model_name": signature.name, "model_version": signature.version, "outputs": outputs}
+    document: dict[str, Any] = {"model_name": signature.name, "model_version": signature.version, "outputs": outputs}
+    if request.response_parameters:
+        document["parameters"] = request.response_parameters
     parts[0] = json_tensors.dump(document if request.id is None else {"id": request.id, **document})
     return parts

@@ -37,6 +37,8 @@ class Request:
     """Requests of one group may share a batch."""
     slot: int | None = None
     """The place of its sequence, if it is in one."""
+    response_parameters: Mapping[str, bool | int | str] = {}
+    """What a Python model attached to the response that is about to be encoded."""
     emitted = abandoned = False
     on_abandon: Callable[["Request"], None] | None = None
 

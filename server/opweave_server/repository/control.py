@@ -30,6 +30,7 @@ class ControlSettings:
 class Control:
     def __init__(self, repository: Repository, sources: Sources, settings: ControlSettings, scratch: Path) -> None:
         self.repository, self.settings = repository, settings
+        self.loads_take_turns, repository.control = repository.loads_take_turns, self
         self._sources, self._scratch = sources, scratch
         self._scanning: asyncio.Task[dict[str, ModelLocation]] | None = None
         self._polling: asyncio.Task[None] | None = None
@@ -58,6 +59,9 @@ class Control:
             await self._rescan()
         rows = [row for entry in self.repository.entries.values() for row in entry.index_rows()]
         return [row for row in rows if row.get("state") == "READY"] if ready_only else rows
+
+    async def is_ready(self, name: str, version: str) -> bool:
+        return await self.repository.readiness(name, version) is None
 
     # By request
 

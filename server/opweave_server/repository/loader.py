@@ -48,10 +48,11 @@ async def load_version(
         log.warning("%s", warning)
     if path is None:
         version = await load_ensemble(request, acquire)
+    elif is_python:
+        version = await admit(lambda: load_python_model(request, path))
     else:
-        load = load_python_model if is_python else load_graph_model
         # Only this step waits for memory. An ensemble's steps, and models that a warm-up calls, make their own room.
-        version = await admit(lambda: request.loop.run_in_executor(_threads, load, request, path))
+        version = await admit(lambda: request.loop.run_in_executor(_threads, load_graph_model, request, path))
     try:
         await warmup.warm_up(version.pipeline, config)
         # A bare file's folder is not its own, so an io.npz there may be about another model.

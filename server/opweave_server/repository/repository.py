@@ -10,7 +10,7 @@ from typing import Any
 
 from opweave import Error, ModelError
 from opweave.errors import one_line
-from opweave_server.backends.version import Fingerprint, LoadRequest, Resources, Version
+from opweave_server.backends.version import Fingerprint, LoadRequest, ModelControl, Resources, Version
 from opweave_server.config.pbtxt import parse_spec, read_spec
 from opweave_server.config.spec import ModelSpec
 from opweave_server.observe.logs import log
@@ -27,6 +27,9 @@ from opweave_server.scheduling.policy import DEFAULT_QUEUE_SIZE
 
 
 class Repository:
+    control: ModelControl
+    """The `Control` that drives this repository sets it."""
+
     def __init__(self, resources: Resources, tracer: Tracer, memory_budget: int | None) -> None:
         self.entries: dict[str, Entry] = {}
         self.resources, self.tracer = resources, tracer
@@ -35,6 +38,7 @@ class Repository:
         self._routes: dict[tuple[str, str], Version] = {}
         self._retiring: set[Version] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self.loads_take_turns = memory_budget is not None
         self._budget = (
             None if memory_budget is None else Budget(memory_budget, self.entries, self._retiring, self._evict)
         )
@@ -115,6 +119,13 @@ class Repository:
         ]
         return f"its step '{absent[0]}' is not ready" if absent else None
 
+    async def readiness(self, name: str, version: str) -> str | None:
+        """`why_not_ready`, and then what the model itself says."""
+        reason, serving = self.why_not_ready(name, version), self._routes.get((name, version))
+        if reason or not (serving and serving.why_not_ready):
+            return reason
+        return await serving.why_not_ready()
+
     def versions(self) -> list[Version]:
         return [version for entry in self.entries.values() for version in entry.serving.values()]
 
@@ -174,7 +185,7 @@ class Repository:
         self, entry: Entry, number: int, config: ModelSpec, chain: tuple[str, ...], files: Fingerprint
     ) -> Version:
         name, began = entry.found.name, perf_counter()
-        order = LoadRequest(name, number, config, self.resources, self.route, asyncio.get_running_loop())
+        order = LoadRequest(name, number, config, self.resources, self.route, self.control, asyncio.get_running_loop())
         admit = partial(self._budget.admit, files=files) if self._budget else operator.call
         version = await load_version(order, entry.found, partial(self.acquire, dependents=chain), admit)
         if version.processes:

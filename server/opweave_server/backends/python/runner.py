@@ -1,64 +1,76 @@
-"""Runs a Python model's requests in its child processes, and replaces a child that dies."""
+"""Runs a Python model's requests in its processes, and replaces a process that dies."""
 
 import asyncio
 import itertools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
-from typing import Any, cast
+from typing import Any
 
 from opweave import ModelError
+from opweave_server.backends.python.process import ModelProcess
 from opweave_server.observe.logs import log
 from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.errors import RequestError, Unavailable, request_error_class
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
-from opweave_server.scheduling.internal_request import InternalRequest, Route
 from opweave_server.scheduling.pipeline import Answers, Pipeline, Sink
 from opweave_server.scheduling.policy import Policy
 from opweave_server.scheduling.scheduler import Scheduler, total_rows
 from opweave_server.workers.python_child import Child
+from opweave_server.workers.python_host.messages import Reply, RequestData
 
+StartProcess = Callable[[], Awaitable[ModelProcess]]
 _RETRY_SECONDS = 1
+_TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 @dataclass(eq=False)
 class _Instance:
-    spawn: Callable[[], Child]
-    child: Child | None = None
+    """One of the config's `instance_group.count` instances. It outlives the processes that serve it."""
+
+    start: StartProcess
+    process: ModelProcess | None = None
     batch: Sequence[Request] = ()
-    """What `execute` is working on. A decoupled model may still owe replies after it has returned."""
+    """What `execute` is working on. A decoupled model may still send responses after it has returned."""
     batch_started: float = 0
-    owed: dict[int, tuple[Request, float]] = field(default_factory=dict)
+    unfinished: dict[int, tuple[Request, float]] = field(default_factory=dict)
+    """The requests that wait for their last response, by key, each with the time at which it began to run."""
     problem: str = ""
     """Why the last attempt to restart it failed."""
     restarting: asyncio.Task[None] | None = None
 
 
 class PythonRunner(Scheduler):
+    """Gives each free instance one batch at a time, and passes its responses on."""
+
     def __init__(
         self,
-        children: Mapping[Child, Callable[[], Child]],
+        processes: Mapping[ModelProcess, StartProcess],
         outputs: Container[str],
         ragged: Container[str],
         policy: Policy,
-        route: Route,
-        loop: asyncio.AbstractEventLoop,
     ) -> None:
-        """`children` maps each running child to the function that starts it again."""
+        """`processes` maps each running process to the function that starts its replacement."""
         super().__init__(policy, Cost())
-        self._outputs, self._route = outputs, route
-        self._instances = [_Instance(spawn, child) for child, spawn in children.items()]
+        self._outputs, self._ragged = outputs, ragged
+        self._instances = [_Instance(start, process) for process, start in processes.items()]
         self._keys = itertools.count()
         self._closed = False
-        self._loop, self._ragged = loop, ragged
         self.is_blocked = lambda request: self._instance_number(request.slot) in self._busy()
 
     def attach(self, pipeline: Pipeline, outer: Sink) -> None:
         super().attach(pipeline, outer)
         for instance in self._instances:
-            self._adopt(instance, cast(Child, instance.child))
+            assert instance.process
+            self._adopt(instance, instance.process)
+
+    async def why_not_ready(self) -> str | None:
+        if all(instance.problem for instance in self._instances):
+            return self._instances[0].problem
+        reasons = await asyncio.gather(*(each.process.why_not_ready() for each in self._instances if each.process))
+        return next(filter(None, reasons), None)
 
     def classify(self, request: Request) -> None:
         if all(instance.problem for instance in self._instances):
@@ -77,76 +89,78 @@ class PythonRunner(Scheduler):
         return len(self._instances) - len(self._busy())
 
     def _busy(self) -> list[int]:
-        # An instance that cannot be restarted is free: it refuses its requests at once.
-        return [n for n, each in enumerate(self._instances) if each.batch or not (each.child or each.problem)]
+        # An instance that cannot be restarted counts as free, so that its requests fail at once and do not wait.
+        return [n for n, each in enumerate(self._instances) if each.batch or not (each.process or each.problem)]
 
     def launch(self, batch: list[Request]) -> None:
         free = [instance for number, instance in enumerate(self._instances) if number not in self._busy()]
         number = self._instance_number(batch[0].slot)
         instance = max(free, key=lambda each: not each.problem) if number is None else self._instances[number]
-        if instance.child is None:
+        if instance.process is None:
             for request in batch:
                 self.outer.fail(request, Unavailable(instance.problem))
             return
-        child, instance.batch, instance.batch_started = instance.child, batch, perf_counter()
+        child, instance.batch, instance.batch_started = instance.process.child, batch, perf_counter()
         keyed = {next(self._keys): request for request in batch}
         for key, request in keyed.items():
-            instance.owed[key] = request, instance.batch_started
+            instance.unfinished[key] = request, instance.batch_started
             request.on_abandon = partial(_cancel, child, key)
-        described = [
-            (key, r.id, r.inputs, [w.tensor.name for w in r.wanted], dict(r.parameters)) for key, r in keyed.items()
-        ]
-        child.send("execute", described)
+        child.send("execute", {key: self._data_of(request) for key, request in keyed.items()})
+
+    def _data_of(self, request: Request) -> RequestData:
+        headers = request.headers if self.pipeline.trace else {}
+        trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
+        outputs = [wanted.tensor.name for wanted in request.wanted]
+        parameters = dict(request.parameters)
+        return RequestData(request.id or "", request.inputs, outputs, parameters, trace, request.abandoned)
 
     async def close(self) -> None:
         self._closed = True
         for instance in self._instances:
             if instance.restarting:
                 instance.restarting.cancel()
-        await asyncio.gather(*(instance.child.stop() for instance in self._instances if instance.child))
+        await asyncio.gather(*(each.process.child.stop() for each in self._instances if each.process))
 
-    def _adopt(self, instance: _Instance, child: Child) -> None:
-        instance.child, instance.problem = child, ""
-        child.listen(self._loop, partial(self._heard, instance, child), partial(self._died, instance))
+    def _adopt(self, instance: _Instance, process: ModelProcess) -> None:
+        instance.process, instance.problem = process, ""
+        process.on_execution = partial(self._on_execution, instance)
+        process.ended.add_done_callback(lambda ended: self._on_death(instance, ended.result()))
 
-    def _heard(self, instance: _Instance, child: Child, kind: str, *details: Any) -> None:
+    def _on_execution(self, instance: _Instance, kind: str, *arguments: Any) -> None:
         if kind == "reply":
-            self._replied(instance, *details)
-        elif kind == "call":
-            number, name, version, inputs, outputs, parameters = details
-            self._route(
-                name, version, InternalRequest(inputs, outputs, parameters, partial(_answer_call, child, number))
-            )
-        else:
-            self.pipeline.stats.record_batch(total_rows(instance.batch), perf_counter() - instance.batch_started)
-            instance.batch = ()
-            self.dispatch()
+            return self._on_reply(instance, *arguments)
+        self.pipeline.stats.record_batch(total_rows(instance.batch), perf_counter() - instance.batch_started)
+        instance.batch = ()
+        return self.dispatch()
 
-    def _replied(
-        self, instance: _Instance, key: int, answers: Answers | None, error: tuple[str, str] | None, last: bool
-    ) -> None:
-        if key not in instance.owed:
+    def _on_reply(self, instance: _Instance, key: int, reply: Reply, last: bool) -> None:
+        if key not in instance.unfinished:
             return None
-        request, started = instance.owed[key]
+        request, started = instance.unfinished[key]
+        answers, request.response_parameters = reply.outputs, reply.parameters
         try:
-            if error and not last:
-                return self.outer.emit(request, request_error_class(error[0])(error[1]))
-            if error:
-                raise request_error_class(error[0])(error[1])
+            if reply.error:
+                code, message = reply.error
+                if not last:
+                    return self.outer.emit(request, request_error_class(code)(message))
+                raise request_error_class(code)(message)
             self._check(request, answers or {})
             if answers is not None and self.pipeline.signature.decoupled:
                 self.outer.emit(request, answers)
                 answers = None
         except Exception as failure:
-            self._settle(instance, key)
+            self._forget(instance, key)
+            # A decoupled model may still be working on more responses, which nobody will get.
+            if instance.process and not last:
+                instance.process.child.send("cancel", key)
             return self.outer.fail(request, failure)
         if last:
-            self._settle(instance, key)
+            self._forget(instance, key)
             self.outer.succeed(request, answers, started, perf_counter())
         return None
 
-    def _settle(self, instance: _Instance, key: int) -> None:
-        instance.owed.pop(key)[0].on_abandon = None
+    def _forget(self, instance: _Instance, key: int) -> None:
+        instance.unfinished.pop(key)[0].on_abandon = None
 
     def _check(self, request: Request, answers: Answers) -> None:
         """As in Triton, a model may leave an output out, or give it another type than its config says."""
@@ -157,24 +171,24 @@ class PythonRunner(Scheduler):
             if datatype_of(array.dtype) is None:
                 raise RequestError(f"the model gave output '{name}' as {array.dtype}, which the protocol cannot carry")
 
-    def _died(self, instance: _Instance, status: int) -> None:
-        instance.child, instance.batch = None, ()
+    def _on_death(self, instance: _Instance, status: int) -> None:
+        instance.process, instance.batch = None, ()
         if self._closed:
             return
         message = f"the process of model '{self.pipeline.signature.name}' ended with status {status}"
         log.error("%s; starting it again", message)
-        for key, (request, _) in list(instance.owed.items()):
-            self._settle(instance, key)
+        for key, (request, _) in list(instance.unfinished.items()):
+            self._forget(instance, key)
             self.outer.fail(request, RequestError(message))
         for stage in self.pipeline.stages:
             stage.lose_state(lambda slot: self._instances[slot % len(self._instances)] is instance)
         instance.restarting = asyncio.ensure_future(self._restart(instance))
 
     async def _restart(self, instance: _Instance) -> None:
-        while instance.child is None:
+        while instance.process is None:
             try:
-                self._adopt(instance, await asyncio.to_thread(instance.spawn))
-            except ModelError as error:
+                self._adopt(instance, await instance.start())
+            except (ModelError, OSError) as error:
                 instance.problem = f"the model cannot be started again: {error}"
             self.dispatch()
             if instance.problem:
@@ -183,12 +197,3 @@ class PythonRunner(Scheduler):
 
 def _cancel(child: Child, key: int, _: Request) -> None:
     child.send("cancel", key)
-
-
-def _answer_call(
-    child: Child, number: int, _: InternalRequest, outcome: Answers | RequestError | None, last: bool
-) -> None:
-    if isinstance(outcome, RequestError):
-        child.send("answer", number, None, (outcome.grpc_code, str(outcome)), last)
-    else:
-        child.send("answer", number, outcome, None, last)

@@ -35,7 +35,7 @@ async def server_metadata(service: Service, request: Message) -> Fields:
 
 @method
 async def model_ready(service: Service, request: Message) -> Fields:
-    return {"ready": service.why_not_ready(request.name, request.version) is None}
+    return {"ready": await service.readiness(request.name, request.version) is None}
 
 
 @method

@@ -126,7 +126,7 @@ def _model_routes(service: Service) -> APIRouter:
 
     @model_route(router, "GET", "/ready")
     async def model_ready(name: str, version: str = "") -> Response:
-        reason = service.why_not_ready(name, version)
+        reason = await service.readiness(name, version)
         body = {"name": name, "ready": reason is None}
         return JSONResponse(body if reason is None else body | {"error": reason}, 200 if reason is None else 400)
 

@@ -67,7 +67,7 @@ def v1_routes(service: Service) -> APIRouter:
     async def status(name: str, version: str = "", label: str = "") -> Response:
         """One object that suits both TF Serving's callers and KServe's."""
         version = await version_of(name, version, label)
-        entry, reason = service.repository.entries.get(name), service.why_not_ready(name, version)
+        entry, reason = service.repository.entries.get(name), await service.readiness(name, version)
         rows = [row for row in entry.index_rows() if version in ("", row.get("version"))] if entry else []
         if not rows:
             raise NotFound(reason)

@@ -1,65 +1,97 @@
-"""The child's end of its socket to the server."""
+"""The model process's end of its socket to the server. `messages.py` lists what crosses it."""
 
 import itertools
+import os
+import pickle
 import queue
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from opweave_server.workers.python_host.errors import TritonModelException
+from opweave_server.workers.python_host.messages import Reply
+
+_NO_SERVER = "this process has no connection to the server"
+
 
 class Link:
-    def __init__(self, descriptor: int) -> None:
-        self.connection = Connection(descriptor)
-        self.batches = queue.SimpleQueue[Any]()
-        """What to execute, and None when it is time to stop."""
-        self.cancelled: dict[int, bool] = {}
-        self.dropped = queue.SimpleQueue[int]()
-        """The requests that the model let go of without ending them. A finaliser cannot safely send by itself."""
-        self._reading = False
-        self._sending = threading.Lock()
+    """Sends messages from any thread, and matches the server's answers to the calls that wait for them."""
+
+    def __init__(self) -> None:
+        self.is_serving = False
+        """True from the end of `initialize` to the start of `finalize`."""
+        self._connection: Connection | None = None
+        self._lock = threading.RLock()
+        self._outbox = deque[bytes]()
+        self._is_writing = False
         self._call_numbers = itertools.count()
-        self._calls: dict[int, queue.SimpleQueue[Any]] = {}
+        self._calls: dict[int, Callable[[Any, bool], None]] = {}
+
+    def connect(self, descriptor: int) -> Any:
+        """Returns the server's first message."""
+        # The server learns that this process has died when the socket closes, so no other process may hold it.
+        os.set_inheritable(descriptor, False)
+        os.register_at_fork(after_in_child=self._disconnect)
+        self._connection = Connection(descriptor)
+        return self._connection.recv()
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            connection.close()
 
     def send(self, *message: Any) -> None:
-        with self._sending:
-            self.connection.send(message)
+        """Safe in a finaliser, which the garbage collector may run in the middle of this very method."""
+        if not (connection := self._connection):
+            return
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        with self._lock:
+            self._outbox.append(data)
+            while self._outbox and not self._is_writing:
+                self._is_writing = True
+                try:
+                    while self._outbox:
+                        # If the server has gone, `messages` notices.
+                        with suppress(OSError):
+                            connection.send_bytes(self._outbox.popleft())
+                finally:
+                    self._is_writing = False
 
-    def read(self) -> None:
-        """Sort the server's messages, until it says to stop or is gone."""
-        self._reading = True
-        threading.Thread(target=self._end_dropped, daemon=True).start()
+    def messages(self) -> Iterator[tuple[Any, ...]]:
+        """What the server sends, other than answers to calls, until it has gone."""
         with suppress(EOFError, OSError):
-            while (message := self.connection.recv())[0] != "stop":
-                kind, first, *rest = message
-                if kind == "execute":
-                    self.cancelled.update((request[0], False) for request in first)
-                    self.batches.put(first)
-                elif kind == "cancel" and first in self.cancelled:
-                    self.cancelled[first] = True
-                elif kind == "answer":
-                    (self._calls.pop(first) if rest[-1] else self._calls[first]).put(rest)
-        self.batches.put(None)
+            while self._connection:
+                message = self._connection.recv()
+                if message[0] == "answer":
+                    _, number, answer, last = message
+                    (self._calls.pop(number) if last else self._calls[number])(answer, last)
+                else:
+                    yield message
+        with self._lock:
+            self._disconnect()
+        while self._calls:
+            self._calls.popitem()[1](Reply(error=("UNAVAILABLE", _NO_SERVER)), True)
 
-    def _end_dropped(self) -> None:
-        while True:
-            key = self.dropped.get()
-            del self.cancelled[key]
-            self.send("reply", key, None, None, True)
-
-    def call(self, *request: Any) -> Iterator[tuple[Any, Any]]:
-        """Send a request to another model now. The result yields its answers or error, once for each reply."""
-        if not self._reading:
-            raise RuntimeError("a model can only call others once it is initialised")
+    def call(self, on_answer: Callable[[Any, bool], None], function: str, *arguments: Any) -> int:
+        """Start a call and return its number. `on_answer` gets each answer, and whether it is the last."""
+        if not self._connection:
+            raise TritonModelException(_NO_SERVER)
         number = next(self._call_numbers)
-        replies = self._calls[number] = queue.SimpleQueue()
-        self.send("call", number, *request)
+        self._calls[number] = on_answer
+        self.send("call", number, function, *arguments)
+        return number
 
-        def each() -> Iterator[tuple[Any, Any]]:
-            last = False
-            while not last:
-                answers, error, last = replies.get()
-                yield answers, error
+    def ask(self, function: str, *arguments: Any) -> Any:
+        """Make a call that has one answer, and wait for it."""
+        answers = queue.SimpleQueue[Any]()
+        self.call(lambda answer, _: answers.put(answer), function, *arguments)
+        answer = answers.get()
+        if isinstance(answer, Reply) and answer.error:
+            raise TritonModelException(answer.error[1])
+        return answer
 
-        return each()
+
+link = Link()
