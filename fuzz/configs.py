@@ -12,9 +12,10 @@ from fuzz.samples import Sample, clean_refusals
 from opweave.runtime.session import CPU, Settings
 from opweave_server.backends.engine.batching_check import examine
 from opweave_server.backends.samples import read_samples
-from opweave_server.config import data, image_config, tensors
+from opweave_server.config import data, tensors
 from opweave_server.config.audit import audit
 from opweave_server.config.pbtxt import message_of, parse_spec, read_spec
+from opweave_server.config.pictures.parameters import image_inputs
 from opweave_server.config.spec import ModelSpec
 from tests.support.models import save_text
 from tests.support.server import parameters
@@ -41,7 +42,7 @@ def _act_on(config: ModelSpec) -> None:
     subject = examine(config, config.folder / "model.onnx", Settings()).subject
     if config.sequences:
         data.sequence_policy(config, config.sequences, {spec.name: spec for spec in subject.inputs})
-    image_config.image_inputs(config, subject.inputs)
+    image_inputs(config, subject.inputs)
     for side, specs in ("input", subject.inputs), ("output", subject.outputs):
         tensors.reshapes(config, side, [tensors.tensor_info(config, side, spec, True) for spec in specs], True)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from opweave_server.config.image_config import IMAGE_PARAMETERS
 from opweave_server.config.pbtxt import message_of, set_fields
+from opweave_server.config.pictures.parameters import IMAGE_PARAMETERS
 from opweave_server.config.spec import ModelSpec
 from opweave_server.config.text_config import TEXT_PARAMETERS
 from opweave_server.protocol.messages import enum_name

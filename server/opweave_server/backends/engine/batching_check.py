@@ -18,8 +18,9 @@ from opweave.runtime.session import Settings
 from opweave_server.backends.engine import free_batch
 from opweave_server.backends.engine.precision import describe_error, precision_of
 from opweave_server.backends.samples import SAMPLES_FILE, read_samples
-from opweave_server.config import image_config, tensors
+from opweave_server.config import tensors
 from opweave_server.config.data import warmup_inputs
+from opweave_server.config.pictures.parameters import without_image_entries
 from opweave_server.config.spec import ModelSpec
 
 
@@ -34,7 +35,7 @@ class Examined:
 
 def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bool = True) -> Examined:
     """Load a model as its config says, and decide whether it batches."""
-    config = image_config.without_image_entries(config)
+    config = without_image_entries(config)
     file = find_model_file(path)
     settings = replace(settings, precision=precision_of(config), packing=_may_batch_rows(config))
     model, subject = _loaded(config, file, settings, load_with)

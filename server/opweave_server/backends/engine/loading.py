@@ -10,9 +10,10 @@ from opweave.batching.ragged import RaggedMerger
 from opweave.formats import find_model_file
 from opweave_server.backends.engine.batching_check import Examined, examine
 from opweave_server.backends.version import LoadRequest, Version, assemble
-from opweave_server.config import image_config, tensors, text_config
+from opweave_server.config import tensors, text_config
 from opweave_server.config.audit import has_gpu
 from opweave_server.config.data import sequence_policy
+from opweave_server.config.pictures.parameters import image_inputs, without_image_entries
 from opweave_server.config.published import Served
 from opweave_server.config.spec import ModelSpec
 from opweave_server.observe.logs import log
@@ -28,7 +29,7 @@ _IDLE_SECONDS_WITHOUT_CONFIG = 60
 
 
 def load_graph_model(request: LoadRequest, path: Path) -> Version:
-    config = image_config.without_image_entries(request.config)
+    config = without_image_entries(request.config)
     request = replace(request, config=config)
     if config.decoupled:
         raise config.error("model_transaction_policy.decoupled", "only a Python model can be decoupled")
@@ -47,7 +48,7 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
     # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
     batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
     inputs, outputs = seen_by_clients(config, examined)
-    images = image_config.image_inputs(config, inputs)
+    images = image_inputs(config, inputs)
     replaced = {image.spec.name: image.info for image in images}
     signature = request.signature(
         [replaced.get(tensor.name, tensor) for tensor in request.tensor_infos("input", inputs, bool(max_batch_size))],
