@@ -68,7 +68,8 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto --include_imports
 proto: dev
 	$(PROTOC) --descriptor_set_out=ops/opweave/runtime/onnx_outline.desc onnx_outline.proto
 	$(PROTOC) --descriptor_set_out=ops/opweave/formats/graphdef/graphdef.desc graphdef.proto
-	$(PROTOC) --descriptor_set_out=server/opweave_server/protocol/inference.desc inference.proto
+	$(PROTOC) --descriptor_set_out=server/opweave_server/protocol/inference.desc \
+		inference.proto health.proto reflection_v1alpha.proto
 	$(PROTOC) --descriptor_set_out=ops/opweave/formats/paddle/paddle_program.desc paddle_program.proto
 
 docs: dev

@@ -9,14 +9,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from opweave import Error
+from opweave_server.api.metrics import metrics_routes
 from opweave_server.api.service import Service
+from opweave_server.api.table import ROUTES, RPCS
 from opweave_server.observe.logs import log
 from opweave_server.observe.metrics import Metrics
 from opweave_server.observe.nv_metrics import NvMetrics, OptIn
-from opweave_server.protocol.access import Tls
+from opweave_server.transport.access import Access, Tls
 from opweave_server.transport.grpc.listener import GrpcListener, GrpcSettings
-from opweave_server.transport.http.app import create_app, metrics_app
-from opweave_server.transport.http.listener import HttpListener
+from opweave_server.transport.http.listener import BACKLOG, HttpListener
+from opweave_server.transport.http.router import Router
+from opweave_server.transport.http.site import Site
 from opweave_server.transport.timeouts import Timeouts
 
 # How long gRPC gets to send the replies that are ready, once no work is left. Idle streams never end by themselves.
@@ -43,8 +46,12 @@ class Network:
 
 
 class Server:
-    def __init__(self, service: Service, network: Network, drain_delay: float, drain_seconds: float) -> None:
-        self._service, self._network = service, network
+    """Owns the ports, and takes the service through its start and its drain."""
+
+    def __init__(
+        self, service: Service, network: Network, access: Access, drain_delay: float, drain_seconds: float
+    ) -> None:
+        self._service, self._network, self._access = service, network, access
         self._drain_delay, self._drain_seconds = drain_delay, drain_seconds
         self.addresses = dict(network.addresses)
         self._http: list[HttpListener] = []
@@ -78,20 +85,30 @@ class Server:
             sockets.pop("gRPC").close()
             try:
                 self._grpc = GrpcListener(
-                    service, str(self.addresses["gRPC"]), network.tls, network.timeouts, network.grpc
+                    service,
+                    RPCS,
+                    str(self.addresses["gRPC"]),
+                    self._access.keys,
+                    network.tls,
+                    network.timeouts,
+                    network.grpc,
                 )
             except RuntimeError as error:
                 raise Error(f"cannot listen for gRPC on {self.addresses['gRPC']}") from error
             await self._grpc.start()
         if "HTTP" in sockets:
-            self._http.append(
-                HttpListener(create_app(service), service, sockets["HTTP"], network.timeouts, network.tls)
-            )
+            site = Site(service, Router(ROUTES), self._access, service.max_request_bytes)
+            await self._serve_http(sockets["HTTP"], site, network.tls)
         if "metrics" in sockets:
             ours = Metrics(service.repository.all_stats, service.repository.unrouted)
             tritons = NvMetrics(service.repository.all_stats, self._network.metrics)
-            app = metrics_app(service, ours.text, tritons.text, service.repository.resources.custom_metrics.text)
-            self._http.append(HttpListener(app, None, sockets["metrics"], network.timeouts, None))
+            routes = metrics_routes(ours.text, tritons.text, service.repository.resources.custom_metrics.text)
+            site = Site(service, Router(routes), Access(), limit=0)
+            await self._serve_http(sockets["metrics"], site, None)
+
+    async def _serve_http(self, listening: socket.socket, site: Site, tls: Tls | None) -> None:
+        self._http.append(HttpListener(site, self._network.timeouts, tls))
+        await self._http[-1].start(listening)
 
     def _warn_if_open(self, sockets: Mapping[str, socket.socket]) -> None:
         tls = {"HTTP": self._network.tls, "gRPC": self._network.grpc.tls or self._network.tls}
@@ -101,14 +118,14 @@ class Server:
             if name in sockets and not ipaddress.ip_address(sockets[name].getsockname()[0]).is_loopback
             if not (secured and secured.client_authority)
         ]
-        if exposed and not self._service.access.keys:
+        if exposed and not self._access.keys:
             log.warning("anyone who can reach %s may use and change this server; see --api-keys", " or ".join(exposed))
 
     def _bind(self, name: str) -> socket.socket:
         address = self.addresses[name]
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
-            listening = socket.create_server((address.host, address.port), family=family, backlog=2048)
+            listening = socket.create_server((address.host, address.port), family=family, backlog=BACKLOG)
         except OSError as error:
             reason = str(error.strerror).partition(" (while")[0]
             raise Error(f"cannot listen for {name} on {address}: {reason}") from error

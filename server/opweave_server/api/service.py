@@ -7,9 +7,9 @@ from time import perf_counter
 from typing import Any
 
 from opweave_server.api.pauses import Pauses
+from opweave_server.observe.history import History
 from opweave_server.observe.logs import LogSettings
-from opweave_server.protocol.access import Access
-from opweave_server.protocol.errors import BadRequest, RequestError, Unavailable, shown
+from opweave_server.protocol.errors import BadRequest, RequestError, Unavailable, as_request_error, shown
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.request import Request
 from opweave_server.repository.control import Control
@@ -28,21 +28,36 @@ _EXTENSIONS = [
     "trace",
     "logging",
 ]
-NO_CUDA = "CUDA shared memory is not supported"
+
+
+class ClientRequest(Request):
+    """An inference request that came from outside, and so must say which model it is for."""
+
+    def model(self, service: "Service") -> tuple[str, str]:
+        """The name and the version, where an empty version is the highest. Raising refuses the request."""
+        raise NotImplementedError
 
 
 class Service:
-    def __init__(
-        self, control: Control, logs: LogSettings, access: Access, max_request_bytes: int, strict_readiness: bool
-    ) -> None:
+    """The running server, as routes and RPCs see it. Only the event loop calls it."""
+
+    def __init__(self, control: Control, logs: LogSettings, max_request_bytes: int, strict_readiness: bool) -> None:
         """With `strict_readiness`, the server is only ready while every model that was asked for is."""
         self.control, self.repository, self.max_request_bytes = control, control.repository, max_request_bytes
         self.regions = self.repository.resources.regions
-        self.access = access
+        self.history = History(self.repository.all_stats, self.repository.unrouted.total)
         self.pauses = Pauses()
         self.started = self.leaving = False
         self._logs, self._strict = logs, strict_readiness
         self._closed_at: float | None = None
+
+    def submit(self, request: ClientRequest, began: float = math.inf) -> None:
+        """`infer`, for a request that names its own model."""
+        try:
+            name, version = request.model(self)
+        except Exception as error:
+            return self.repository.refuse(request, as_request_error(error))
+        return self.infer(name, version, request, began)
 
     def infer(self, name: str, version: str, request: Request, began: float = math.inf) -> None:
         """`began` is when the request's first byte came, if that was before it was whole."""
@@ -55,10 +70,10 @@ class Service:
         broken = self._strict and any(e.failure and not e.serving for e in self.repository.entries.values())
         return self.started and not self.leaving and not broken
 
-    def count(self, refusal: RequestError) -> RequestError:
-        """For a refusal that a transport makes itself."""
-        self.repository.unrouted[refusal.outcome] += 1
-        return refusal
+    def count(self, error: RequestError) -> RequestError:
+        """Count a failure that no model has counted."""
+        self.repository.unrouted[error.outcome] += 1
+        return error
 
     def close(self) -> None:
         """Take no new inference."""
@@ -74,8 +89,8 @@ class Service:
         return "the server is shutting down" if self.leaving else None
 
     async def model_metadata(self, name: str, version: str) -> dict[str, Any]:
-        found = await self.repository.acquire(name, version)
-        return found.metadata([version] if version else list(map(str, self.repository.entries[name].serving)))
+        loaded = await self.repository.acquire(name, version)
+        return loaded.metadata([version] if version else list(map(str, self.repository.entries[name].serving)))
 
     async def model_config(self, name: str, version: str) -> Message:
         return (await self.repository.acquire(name, version)).config

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from opweave_server.cli.common import server_option
-from opweave_server.protocol.access import Access, Keys, Tls
+from opweave_server.transport.access import Access, Keys, Tls
 from opweave_server.transport.timeouts import Timeouts
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

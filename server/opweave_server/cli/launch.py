@@ -22,13 +22,13 @@ from opweave_server.backends.version import Resources
 from opweave_server.cli.common import echo_table, warn_if_no_c
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
-from opweave_server.protocol.access import Access
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.repository.control import Control, ControlSettings
 from opweave_server.repository.repository import Repository
 from opweave_server.repository.sources import Sources
 from opweave_server.scheduling.middleware.cache import ResponseCache
 from opweave_server.server import Address, Network, Server
+from opweave_server.transport.access import Access
 from opweave_server.workers.pool import Workers
 
 DEFAULT_MAX_REQUEST_BYTES = "256MiB"
@@ -82,10 +82,8 @@ def launch(settings: Launch) -> None:
         control = Control(repository, Sources(settings.paths, scratch), settings.control, scratch)
         if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
             raise Error(f"there is no model ({', '.join(SUFFIXES)}) in {', '.join(settings.paths)}")
-        service = Service(
-            control, settings.logs, settings.access, settings.max_request_bytes, settings.strict_readiness
-        )
-        server = Server(service, settings.network, settings.drain_delay, settings.drain_seconds)
+        service = Service(control, settings.logs, settings.max_request_bytes, settings.strict_readiness)
+        server = Server(service, settings.network, settings.access, settings.drain_delay, settings.drain_seconds)
         uvloop.run(_serve(server, repository, settings, scratch))
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

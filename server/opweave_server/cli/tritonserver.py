@@ -11,9 +11,9 @@ from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
 from opweave_server.observe.logs import LogSettings, log
 from opweave_server.observe.nv_metrics import OptIn
 from opweave_server.observe.traces import Tracer
-from opweave_server.protocol.access import Tls
 from opweave_server.repository.control import ControlSettings
 from opweave_server.server import Address, Network
+from opweave_server.transport.access import Tls
 from opweave_server.transport.grpc.listener import GrpcSettings
 
 _PORTS = {"HTTP": 8000, "gRPC": 8001, "metrics": 8002}

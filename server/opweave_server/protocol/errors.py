@@ -1,5 +1,6 @@
 """Why a request fails, and how each transport and the metrics say so."""
 
+from collections.abc import Set
 from typing import ClassVar
 
 import opweave
@@ -8,17 +9,22 @@ from opweave_server.observe.logs import log
 
 
 class RequestError(Exception):
+    """A failed request. This base class is a fault of the server or of a model, and not of the client."""
+
     http_status: ClassVar[int] = 500
     grpc_code: ClassVar[str] = "INTERNAL"
     outcome: ClassVar[str] = "error"
+    http_headers = b""
+    """Whole lines for the reply."""
     retry_seconds: ClassVar[int | None] = None
     pause_seconds = 0.0
     """How long its client may be held back, because the model has more than that to do."""
 
     def within(self, context: str) -> "RequestError":
-        refusal = type(self).__new__(type(self))
-        refusal.args = (f"{context}{self}",)
-        return refusal
+        """The same kind of error, with `context` before its message."""
+        error = type(self).__new__(type(self))
+        error.args = (f"{context}{self}",)
+        return error
 
 
 class BadRequest(RequestError):
@@ -35,6 +41,7 @@ class AlreadyExists(RequestError):
 
 class NoKey(RequestError):
     http_status, grpc_code, outcome = 401, "UNAUTHENTICATED", "denied"
+    http_headers = b"www-authenticate: Bearer\r\n"
 
     def __init__(self) -> None:
         super().__init__("the request needs a valid key, as `Authorization: Bearer KEY`")
@@ -42,6 +49,21 @@ class NoKey(RequestError):
 
 class Forbidden(RequestError):
     http_status, grpc_code, outcome = 403, "PERMISSION_DENIED", "denied"
+
+
+class MethodNotAllowed(BadRequest):
+    http_status = 405
+
+    def __init__(self, allowed: Set[str]) -> None:
+        super().__init__("Method Not Allowed")
+        self.http_headers = b"allow: %s\r\n" % ", ".join(sorted(allowed)).replace("GET", "GET, HEAD").encode()
+
+
+class TooSlow(BadRequest):
+    http_status = 408
+
+    def __init__(self) -> None:
+        super().__init__("the request took too long to arrive")
 
 
 class TooLarge(RequestError):
@@ -57,7 +79,7 @@ class Unsupported(RequestError):
 
 class Unavailable(RequestError):
     http_status, grpc_code, outcome = 503, "UNAVAILABLE", "rejected"
-    retry_seconds = 1
+    retry_seconds, http_headers = 1, b"retry-after: 1\r\n"
 
 
 class Cancelled(RequestError):

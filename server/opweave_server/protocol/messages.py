@@ -14,8 +14,8 @@ POOL = private_pool("opweave_server.protocol", "inference.desc")
 
 
 @cache
-def message_class(name: str) -> Any:
-    return GetMessageClass(POOL.FindMessageTypeByName(f"inference.{name}"))
+def message_class(name: str, package: str = "inference") -> Any:
+    return GetMessageClass(POOL.FindMessageTypeByName(f"{package}.{name}"))
 
 
 def to_json_form(message: Message) -> dict[str, Any]:

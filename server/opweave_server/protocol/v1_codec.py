@@ -10,6 +10,7 @@ import numpy as np
 
 from opweave.graph.types import Array
 from opweave_server.protocol import json_tensors
+from opweave_server.protocol.base64_text import decode_base64
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.request import Request
@@ -78,9 +79,11 @@ def _flattened(name: str, data: Any) -> tuple[list[int], list[Any]]:
 
 
 def _string(name: str, value: Any) -> bytes:
+    if isinstance(value, dict) and "b64" in value:
+        return decode_base64(value["b64"], f"a 'b64' of input '{name}'")
     try:
-        return value.encode() if isinstance(value, str) else base64.b64decode(value["b64"], validate=True)
-    except (ValueError, TypeError, KeyError):
+        return str.encode(value)
+    except (UnicodeEncodeError, TypeError):
         raise BadRequest(f"""input '{name}' has {shown(value)}, which is neither text nor {{"b64": ...}}""") from None
 
 

@@ -104,7 +104,7 @@ def test_the_api_docs_need_no_other_host(server):
     page = server.get("/docs").body.decode()
     assert "://" not in page
     links = re.findall(r'(?:src|href)="([^"]+)"', page)
-    assert len(links) >= 2 and all(server.get(link).status == 200 for link in links)
+    assert len(links) >= 2 and all(server.get(f"/{link}").status == 200 for link in links)
     assert "requestBody" in server.get("/openapi.json").json["paths"]["/v2/models/{name}/infer"]["post"]
 
 
@@ -163,11 +163,11 @@ def test_our_proto_matches_tritonclients_field_by_field(module):
 @pytest.mark.parametrize(
     ("source", "compiled"),
     [
-        ("inference.proto", "server/opweave_server/protocol/inference.desc"),
+        ("inference.proto health.proto reflection_v1alpha.proto", "server/opweave_server/protocol/inference.desc"),
         ("onnx_outline.proto", "ops/opweave/runtime/onnx_outline.desc"),
     ],
 )
 def test_the_descriptor_sets_are_up_to_date(tmp_path, source, compiled):
-    arguments = ["-Iproto", "--include_imports", f"--descriptor_set_out={tmp_path / 'fresh'}", source]
+    arguments = ["-Iproto", "--include_imports", f"--descriptor_set_out={tmp_path / 'fresh'}", *source.split()]
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *arguments], cwd=ROOT, check=True)
     assert (tmp_path / "fresh").read_bytes() == (ROOT / compiled).read_bytes(), "run `make proto`"

@@ -7,19 +7,18 @@ import re
 import socket
 import ssl
 from contextlib import closing
-from unittest.mock import MagicMock
 
 import grpc
 import numpy as np
 import pytest
-from fastapi.routing import iter_route_contexts
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from tritonclient.utils import InferenceServerException
 
 from opweave import Error
-from opweave_server.protocol.access import Access, Keys, Role
-from opweave_server.transport.http.app import create_app
+from opweave_server.api.routes import Role
+from opweave_server.api.table import ROUTES
+from opweave_server.transport.access import Keys
 from tests.support.certificates import self_signed
 from tests.support.server import (
     FREE_PORTS,
@@ -40,8 +39,8 @@ BODY = json.dumps({"inputs": [row(1)]})
 INFER = "/v2/models/m/infer"
 # What is not listed here must ask for an admin, so a new route fails the walk until it is guarded or listed.
 OPEN = (
-    r"GET (/|/v2/health/\w+|/docs.*|/openapi.json|/static-offline-docs/.*|/ui/?|/ui/static/.*)"
-    r"|Server(Live|Ready)|Check|Watch"
+    r"GET (/|/v2/health/\w+|/docs.*|/openapi.json|/ui/?|/ui/static/.*)"
+    r"|Server(Live|Ready)|Check|List|Watch"
 )
 FOR_INFER = (
     r"GET (/v2|/v2/models|/v2/models/stats|/v2/models/x(/versions/x)?(/ready|/config|/stats)?|/v1/.*|/ui/api/.*)"
@@ -82,11 +81,8 @@ def keyless(root):
 
 
 def routes():
-    """Every route of the application, the undocumented ones too."""
-    service = MagicMock(access=Access(), **{"server_metadata.return_value": {"version": "0"}})
-    for route in iter_route_contexts(create_app(service).routes):
-        path = re.sub(r"\{.*?\}", "x", route.path)
-        yield from ((method, path) for method in route.methods - {"HEAD"}) if route.methods else [("GET", f"{path}/x")]
+    """Every route of the table, the undocumented ones too."""
+    return [(route.method, re.sub(r"\{.*?\}", "x", route.path)) for route in ROUTES]
 
 
 @pytest.mark.parametrize("caller", KEYS)

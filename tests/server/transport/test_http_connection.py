@@ -1,4 +1,4 @@
-"""HTTP/1.1 itself, which the short path and the application must speak alike."""
+"""HTTP/1.1 itself, which the short path and the long path must speak alike."""
 
 import gzip
 import json
@@ -30,7 +30,7 @@ def infer(value, extra=b"", compressed=False):
 
 
 CLOSE = b"Connection: close\r\n"
-both_paths = pytest.mark.parametrize("compressed", [False, True], ids=["short path", "application"])
+both_paths = pytest.mark.parametrize("compressed", [False, True], ids=["short path", "long path"])
 
 
 def connect(server):
@@ -217,9 +217,4 @@ def test_the_soft_limit_on_files_does_not_bound_connections(model):
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
         for _ in range(300):
             stack.enter_context(connect(server))
-        assert server.get("/v2/health/ready").status == 200
-
-
-def test_uvicorns_own_variables_do_not_apply(model):
-    with Server(model, env={"WEB_CONCURRENCY": "auto"}) as server:
         assert server.get("/v2/health/ready").status == 200

@@ -1,35 +1,74 @@
 """gzip and deflate bodies."""
 
+import asyncio
 import re
 import zlib
 from functools import lru_cache
 
+from opweave_server.api.calls import Client, Reply
+from opweave_server.api.service import ClientRequest
 from opweave_server.protocol.errors import BadRequest, TooLarge, Unsupported, shown
 
+# Compressing more than this would hold up the event loop.
+MOST_COMPRESSED_INLINE = 1 << 16
+MOST_GZIP_MEMBERS = 1 << 16
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _FASTEST = 1
+# At the end of each member zlib copies the rest of its input, so it gets the body a piece at a time.
+_PIECE_BYTES = 1 << 16
 
 
 def inflate(body: bytes, encoding: str, limit: int) -> bytes:
-    encoding = encoding.strip().lower()
+    """A gzip body may have several members, as bgzip and `cat a.gz b.gz` write it."""
+    encoding = encoding.strip().lower().replace("x-gzip", "gzip")
     if encoding in ("", "identity"):
         return body
     if encoding not in _WINDOW_BITS:
         raise Unsupported(f"Content-Encoding {shown(encoding)} is not supported; use gzip or deflate")
-    inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
-    try:
-        plain = inflater.decompress(body, limit + 1)
-    except zlib.error as error:
-        raise BadRequest(f"the body is not valid {encoding}: {error}") from None
-    if len(plain) > limit:
-        raise TooLarge(limit)
-    if not inflater.eof or inflater.unused_data:
+    inflater, members, parts, room = zlib.decompressobj(_WINDOW_BITS[encoding]), 1, [], limit
+    for start in range(0, len(body), _PIECE_BYTES):
+        piece = body[start : start + _PIECE_BYTES]
+        while piece:
+            if inflater.eof:
+                if encoding != "gzip":
+                    raise BadRequest(f"the body is not one whole {encoding} stream")
+                if (members := members + 1) > MOST_GZIP_MEMBERS:
+                    raise BadRequest(f"the body has more than {MOST_GZIP_MEMBERS} gzip members")
+                inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
+            try:
+                parts.append(inflater.decompress(piece, room + 1))
+            except zlib.error as error:
+                raise BadRequest(f"the body is not valid {encoding}: {error}") from None
+            if (room := room - len(parts[-1])) < 0:
+                raise TooLarge(limit)
+            piece = inflater.unused_data
+    if not inflater.eof:
         raise BadRequest(f"the body is not one whole {encoding} stream")
-    return plain
+    return b"".join(parts)
 
 
-def deflate(body: bytes, encoding: str) -> bytes:
-    return zlib.compress(body, _FASTEST, _WINDOW_BITS[encoding])
+def compressed(reply: Reply, encoding: str) -> Reply:
+    headers = reply.headers + b"content-encoding: %s\r\n" % encoding.encode()
+    return Reply(reply.status, headers, zlib.compress(reply.body, _FASTEST, _WINDOW_BITS[encoding]))
+
+
+class CompressingClient:
+    """Compresses a reply of the short path on its way to the connection."""
+
+    def __init__(self, client: Client, encoding: str) -> None:
+        self._client, self._encoding = client, encoding
+
+    def answer(self, request: ClientRequest, reply: Reply) -> None:
+        if reply.status != 200:
+            self._client.answer(request, reply)
+        elif len(reply.body) <= MOST_COMPRESSED_INLINE:
+            self._client.answer(request, compressed(reply, self._encoding))
+        else:
+            compressing = asyncio.get_running_loop().run_in_executor(None, compressed, reply, self._encoding)
+            compressing.add_done_callback(lambda done: self._client.answer(request, done.result()))
+
+    def hold_back(self, seconds: float) -> None:
+        self._client.hold_back(seconds)
 
 
 @lru_cache(64)

@@ -1,55 +1,52 @@
-"""One HTTP/1.1 connection, as the protocol class that uvicorn runs.
+"""One HTTP/1.1 connection.
 
-An uncompressed inference request goes straight to the pipeline, with no task and no ASGI. Every other request goes
-to the application. Replies leave in the order of the requests, whichever way each took.
+A request to a route with a codec takes the short path: straight to its model's pipeline, with no asyncio task. Every
+other request takes the long path, in dispatch.py. Replies leave in the order of the requests, whichever path each took.
 """
 
 import asyncio
-from dataclasses import dataclass
 from http import HTTPStatus
 from time import perf_counter
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import httptools
-from starlette.types import ASGIApp
 
-from opweave_server.api.service import Service
-from opweave_server.protocol.access import Keys, Role
-from opweave_server.protocol.errors import BadRequest, NoKey, RequestError, TooLarge, Unavailable, as_request_error
+from opweave_server.api.calls import Reply, error_reply, plain_error
+from opweave_server.api.routes import Role
+from opweave_server.protocol.errors import (
+    BadRequest,
+    MethodNotAllowed,
+    NoKey,
+    RequestError,
+    TooLarge,
+    TooSlow,
+    Unavailable,
+    as_request_error,
+)
 from opweave_server.protocol.request import MOST_HEADER_BYTES, Request
-from opweave_server.transport.http.asgi import call_app
+from opweave_server.transport.access import Keys
 from opweave_server.transport.http.body import BodyReader
+from opweave_server.transport.http.compression import CompressingClient
+from opweave_server.transport.http.dispatch import respond
 from opweave_server.transport.http.head import Head, HeadersTooLarge, read_head
-from opweave_server.transport.http.infer import HttpRequest, Reply, error_reply, refusal_reply
 from opweave_server.transport.http.polling import Poller
+from opweave_server.transport.http.site import Site
 from opweave_server.transport.http.tls import close_without_goodbye, unsent_bytes
 
-MOST_BYTES_ARRIVING = 1 << 30
 _MOST_PIPELINED = 64
-# Closing while a client still sends would reset the connection, and lose the refusal on its way.
+# Closing while a client still sends would reset the connection, and lose the error reply on its way.
 _LINGER_SECONDS = 10
 _HEAD = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n%scontent-length: %d\r\n\r\n".encode() for s in HTTPStatus}
 
 
-@dataclass
-class Intake:
-    """The large bodies that a port's connections are in the middle of receiving."""
-
-    limit: int
-    """The most bytes of one."""
-    held: int = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self.held > max(MOST_BYTES_ARRIVING, 2 * self.limit)
-
-
 class Progress(NamedTuple):
+    """What the idle reaper compares from one look to the next."""
+
     began: float
-    """When its latest request did."""
+    """When the latest request's first byte came."""
     received: int
     in_body: bool
-    owes: int
+    pending_replies: int
     unsent: int
 
 
@@ -58,11 +55,12 @@ class _Stop(Exception):
 
 
 class HttpConnection(asyncio.Protocol):
-    def __init__(self, app: ASGIApp, service: Service | None, intake: Intake, *, server_state: Any) -> None:
-        """Without a `service` there is no short path, and there are no keys."""
-        self._app, self._service, self._connections = app, service, server_state.connections
-        self._intake, self._limit, self._held = intake, intake.limit, 0
-        self._keys, self._role = service and service.access.keys, Role.ADMIN
+    """Parses one client's requests, enforces the limits on their size, and writes their replies in order."""
+
+    def __init__(self, site: Site, connections: set["HttpConnection"]) -> None:
+        self._site, self._service, self._connections = site, site.service, connections
+        self._limit, self._held = site.limit, 0
+        self._keys, self._role = site.access.keys, Role.ADMIN
         self._raw_headers: dict[bytes, bytes] = {}
         self._chunks: list[bytes] = []
         # The parser calls these two directly, with no Python frame between.
@@ -78,12 +76,12 @@ class HttpConnection(asyncio.Protocol):
         self.opened = self._began = perf_counter()
         self._replies: dict[object, Reply | None] = {}
         """What is owed, in order, under the request or task that will give it."""
-        self._headless: set[object] = set()
+        self._head_requests: set[object] = set()
         self._poller = Poller()
-        self._closing = self._deaf = self._lingering = False
+        self._closing = self._ignoring_input = self._lingering = False
         self._writing_paused = self._reading_paused = self._held_back = False
 
-    # asyncio and uvicorn call these.
+    # asyncio and the listener call these.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -105,7 +103,7 @@ class HttpConnection(asyncio.Protocol):
         del self._parser, self._reader
 
     def data_received(self, data: bytes) -> None:
-        if self._deaf:
+        if self._ignoring_input:
             return
         if not self._received:
             self._began = perf_counter()
@@ -115,44 +113,46 @@ class HttpConnection(asyncio.Protocol):
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserCallbackError as error:
-            if not self._deaf:
+            if not self._ignoring_input:
                 self._give_up(as_request_error(cast(Exception, error.__context__)))
         except httptools.HttpParserError as error:
-            if not self._deaf:
+            if not self._ignoring_input:
                 self._give_up(BadRequest(f"the request is not valid HTTP: {error}"))
-        if self._received > MOST_HEADER_BYTES and not self._deaf:
+        if self._received > MOST_HEADER_BYTES and not self._ignoring_input:
             self._check_large()
-        if self._in_body and not self._deaf:
+        if self._in_body and not self._ignoring_input:
             self._read_the_rest_in_place(cast(Head, self._head))
 
     def pause_writing(self) -> None:
         self._writing_paused = True
-        self._regulate()
+        self._update_reading()
 
     def resume_writing(self) -> None:
         self._writing_paused = False
-        self._regulate()
+        self._update_reading()
 
     def shutdown(self) -> None:
         """Close as soon as nothing is owed or half received."""
         self._closing = True
-        if not (self._replies or (self._received and not self._deaf) or self._transport.is_closing()):
+        if not (self._replies or (self._received and not self._ignoring_input) or self._transport.is_closing()):
             close_without_goodbye(self._transport)
 
-    # The watch calls these.
+    # The idle reaper calls these.
 
     def progress(self) -> Progress:
         unsent = unsent_bytes(self._transport)
-        return Progress(self._began, self._received * (not self._deaf), self._in_body, len(self._replies), unsent)
+        return Progress(
+            self._began, self._received * (not self._ignoring_input), self._in_body, len(self._replies), unsent
+        )
 
     def close_after_next_reply(self) -> None:
         self._closing = True
 
     def time_out(self) -> None:
-        if unsent_bytes(self._transport) or self._deaf:
+        if unsent_bytes(self._transport) or self._ignoring_input:
             self._transport.abort()
         elif self._received:
-            self._give_up(BadRequest("the request took too long to arrive"), 408)
+            self._give_up(TooSlow())
         else:
             self._transport.close()
 
@@ -168,10 +168,10 @@ class HttpConnection(asyncio.Protocol):
             self._role = self._take_role(self._keys)
         head, method = self._head, self._parser.get_method()
         if head is None or head.url != self._url or head.raw_headers != self._raw_headers or head.method != method:
-            head = self._head = read_head(self._parser, self._url, self._raw_headers, self._limit)
+            head = self._head = read_head(self._parser, self._url, self._raw_headers, self._site)
         self._in_body = True
-        if head.needs_attention:
-            self._attend_to(head)
+        if head.is_unusual:
+            self._act_before_body(head)
 
     def on_message_complete(self) -> None:
         self._take_request(b"".join(self._chunks))
@@ -182,45 +182,47 @@ class HttpConnection(asyncio.Protocol):
         head = cast(Head, self._head)
         self._drop_body()
         self._raw_headers.clear()
-        self._url, self._received, self._in_body = b"", 0, False
-        if self._upgrading:
-            return
         if len(body) > self._limit:
             self._give_up(TooLarge(self._limit))
             raise _Stop
+        self._url, self._received, self._in_body = b"", 0, False
+        if self._upgrading:
+            return
         if head.is_last:
-            self._closing = self._deaf = True
-        if head.route and self._role and self._service:
-            name, version, options = head.route
-            request = HttpRequest(body, options, self)
+            self._closing = self._ignoring_input = True
+        if (codec := head.codec) and self._role:
+            encoding = head.reply_encoding
+            request = codec(body, head.target, CompressingClient(self, encoding) if encoding else self)
             self._replies[request] = None
-            self._service.infer(name, version, request, self._began)
+            self._service.submit(request, self._began)
             if not self._replies:
                 self._poller.note_answered_at_once(self._began)
         else:
-            self._call_app(head, bytes(body))
+            self._take_long_path(head, bytes(body))
         if len(self._replies) > _MOST_PIPELINED:
-            self._regulate()
+            self._update_reading()
 
     def _take_role(self, keys: Keys) -> Role:
         """The key leaves the headers, so that nothing else compares, keeps or logs it."""
         names = [name for name in self._raw_headers if name.lower() == b"authorization"]
         return keys.role_of(b",".join(map(self._raw_headers.pop, names)))
 
-    def _attend_to(self, head: Head) -> None:
+    def _act_before_body(self, head: Head) -> None:
         self._upgrading = self._parser.should_upgrade()
         if head.length > self._limit:
-            self._give_up(TooLarge(self._limit) if self._role else NoKey())
+            self._give_up(TooLarge(self._limit) if self._role or head.route.key_field else NoKey())
             raise _Stop
         # Behind other requests an interim reply would be out of order; the client then sends its body unasked.
-        waits = head.headers.get("expect", "").lower() == "100-continue" and self._parser.get_http_version() == "1.1"
+        waits = (
+            head.target.headers.get("expect", "").lower() == "100-continue" and self._parser.get_http_version() == "1.1"
+        )
         if waits and not self._replies and not self._upgrading:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Some clients offer HTTP/2 with their first request. The parser then skips its body, so parse it again."""
         if not self._upgrading or self._head is None or self._head.method == b"CONNECT":
-            return self._give_up(BadRequest("Method Not Allowed"), 405)
+            return self._give_up(MethodNotAllowed({"GET", "POST"}))
         head, version, self._upgrading = self._head, self._parser.get_http_version().encode(), False
         lines = [b"%s: %s\r\n" % header for header in head.raw_headers.items() if header[0].lower() != b"upgrade"]
         self._parser = httptools.HttpRequestParser(self)
@@ -230,12 +232,11 @@ class HttpConnection(asyncio.Protocol):
         self._keys = keys
         return self.data_received(rest)
 
-    def _call_app(self, head: Head, body: bytes) -> None:
-        state = {"began": self._began, "role": self._role, "client": self}
-        task = asyncio.ensure_future(call_app(self._app, head.method.decode(), head.target, head.headers, body, state))
+    def _take_long_path(self, head: Head, body: bytes) -> None:
+        task = asyncio.ensure_future(respond(self._site, head, self._role, body, self, self._began))
         self._replies[task] = None
         if head.method == b"HEAD":
-            self._headless.add(task)
+            self._head_requests.add(task)
         task.add_done_callback(lambda _: None if task.cancelled() else self.answer(task, task.result()))
 
     def _read_the_rest_in_place(self, head: Head) -> None:
@@ -253,36 +254,37 @@ class HttpConnection(asyncio.Protocol):
         return self._take_request(body)
 
     def _check_large(self) -> None:
-        self._intake.held += self._received - self._held
+        self._site.arriving += self._received - self._held
         self._held = self._received
         if self._reader or not self._body_mark[1] or len(self._chunks) != self._body_mark[0]:
             self._body_mark = len(self._chunks), self._received
         # The parser has no limit of its own, on headers or on the trailers of a chunked body.
         if not self._in_body or self._received - self._body_mark[1] > MOST_HEADER_BYTES:
             self._give_up(HeadersTooLarge())
-        elif not self._role:
+        elif not self._role and not cast(Head, self._head).route.key_field:
             self._give_up(NoKey())
         elif self._received > self._limit and sum(map(len, self._chunks)) > self._limit:
             self._give_up(TooLarge(self._limit))
-        elif self._intake.is_full:
+        elif self._site.is_full:
             self._give_up(Unavailable("too many large requests are arriving at once"))
 
     def _drop_body(self) -> None:
         self._chunks.clear()
         if self._held:
-            self._intake.held -= self._held
+            self._site.arriving -= self._held
             self._held, self._body_mark = 0, (0, 0)
 
-    def _give_up(self, refusal: RequestError, status: int | None = None) -> None:
+    def _give_up(self, error: RequestError) -> None:
         """Send one last reply, and drop whatever else the client sends."""
-        self._closing = self._deaf = self._lingering = True
+        self._closing = self._ignoring_input = self._lingering = True
         self._drop_body()
         if self._reader:
             self._reader.leave()
             self._reader = None
-        if self._service:
-            self._service.count(refusal)
-        reply = error_reply(status, str(refusal)) if status else refusal_reply(refusal)
+        self._site.count(error)
+        # Before the headers are whole, the route and its error form are not known.
+        head = self._head if self._in_body else None
+        reply = head.with_cors(error_reply(error, head.route.errors)) if head else error_reply(error, plain_error)
         self._replies[reply] = None
         self.answer(reply, reply)
 
@@ -292,30 +294,30 @@ class HttpConnection(asyncio.Protocol):
         replies = self._replies
         if source not in replies:
             return None
-        if len(replies) == 1 and not (self._closing or self._headless or self._reading_paused):
+        if len(replies) == 1 and not (self._closing or self._head_requests or self._reading_paused):
             replies.clear()
             status, headers, body = reply
             return self._write(_HEAD[status] % (headers, len(body)), body)
         replies[source] = reply
         while replies and (ready := replies[source := next(iter(replies))]):
             del replies[source]
-            last = self._closing and not replies and (self._deaf or not self._received)
+            last = self._closing and not replies and (self._ignoring_input or not self._received)
             head = _HEAD[ready.status] % (ready.headers + b"connection: close\r\n" * last, len(ready.body))
-            self._write(head, b"" if source in self._headless else ready.body)
-            self._headless.discard(source)
+            self._write(head, b"" if source in self._head_requests else ready.body)
+            self._head_requests.discard(source)
             if last:
                 self._close()
-        return self._regulate()
+        return self._update_reading()
 
     def hold_back(self, seconds: float) -> None:
-        if self._service and not self._held_back:
-            self._service.pauses.call_within(seconds, self._let_go)
+        if not self._held_back:
+            self._service.pauses.call_within(seconds, self._end_hold)
             self._held_back = True
-            self._regulate()
+            self._update_reading()
 
-    def _let_go(self) -> None:
+    def _end_hold(self) -> None:
         self._held_back = False
-        self._regulate()
+        self._update_reading()
 
     def _write(self, head: bytes, body: bytes) -> None:
         if self._transport.is_closing():
@@ -333,7 +335,7 @@ class HttpConnection(asyncio.Protocol):
         else:
             self._transport.close()
 
-    def _regulate(self) -> None:
+    def _update_reading(self) -> None:
         """Stop reading from a client that does not read its replies, is held back, or has many requests under way."""
         pause = self._writing_paused or self._held_back or len(self._replies) > _MOST_PIPELINED
         if pause != self._reading_paused and not self._transport.is_closing():

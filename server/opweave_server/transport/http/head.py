@@ -2,18 +2,19 @@
 
 import re
 from typing import NamedTuple
-from urllib.parse import unquote
 
 import httptools
 
+from opweave_server.api.calls import HttpInference, Reply, Target
+from opweave_server.api.routes import Role, Route
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.request import MOST_HEADER_BYTES
-from opweave_server.transport.http.infer import Options
+from opweave_server.transport.http.browsers import cors_headers
+from opweave_server.transport.http.compression import preferred_encoding
+from opweave_server.transport.http.site import Site
 
+# Proxies are sent whole URLs.
 _SCHEME_AND_HOST = re.compile(rb"^https?://[^/?]*", re.IGNORECASE)
-_INFER_URL = re.compile(rb"/v2/models/([^/?]+)(?:/versions/([^/?]+))?/infer(?:\?.*)?")
-# Decompression and CORS are the application's.
-_FOR_THE_LONG_PATH = frozenset({"content-encoding", "origin"})
 _LEAST_READ_IN_PLACE = 1 << 17
 
 
@@ -27,20 +28,25 @@ class HeadersTooLarge(BadRequest):
 class Head(NamedTuple):
     method: bytes
     url: bytes
-    target: bytes
-    """The path and query, also of a whole URL such as proxies are sent."""
     raw_headers: dict[bytes, bytes]
-    headers: dict[str, str]
+    route: Route
+    target: Target
     length: int
-    route: tuple[str, str, Options] | None
-    """The model, version and options of a request that takes the short path."""
+    codec: type[HttpInference] | None
+    """The route's codec, if the request may take the short path. Any key will do for it."""
+    reply_encoding: str | None
+    cors: bytes
     binary_lengths: tuple[int, int] | None
     """Of the body and of its JSON, if it takes the short path with enough binary data to be worth reading in place."""
-    needs_attention: bool
+    is_unusual: bool
+    """Whether the connection must act before the body comes: on Expect, on Upgrade, or on too large a length."""
     is_last: bool
 
+    def with_cors(self, reply: Reply) -> Reply:
+        return reply._replace(headers=reply.headers + self.cors) if self.cors else reply
 
-def read_head(parser: httptools.HttpRequestParser, url: bytes, raw_headers: dict[bytes, bytes], limit: int) -> Head:
+
+def read_head(parser: httptools.HttpRequestParser, url: bytes, raw_headers: dict[bytes, bytes], site: Site) -> Head:
     method = parser.get_method()
     headers = {name.decode("latin-1").lower(): value.decode("latin-1").strip() for name, value in raw_headers.items()}
     coding = headers.get("transfer-encoding", "chunked")
@@ -49,25 +55,29 @@ def read_head(parser: httptools.HttpRequestParser, url: bytes, raw_headers: dict
         raise BadRequest(f"Transfer-Encoding {shown(coding)} is not supported; compress with Content-Encoding")
     if len(url) + sum(map(len, [*raw_headers, *raw_headers.values()])) > MOST_HEADER_BYTES:
         raise HeadersTooLarge
-    target = _SCHEME_AND_HOST.sub(b"", url)
-    match = _INFER_URL.fullmatch(target) if method == b"POST" and _FOR_THE_LONG_PATH.isdisjoint(headers) else None
-    route = (unquote(match[1]), unquote(match[2] or b""), Options.of(headers)) if match else None
+    path, _, query = (url if url[:1] == b"/" else _SCHEME_AND_HOST.sub(b"", url)).partition(b"?")
+    route, params = site.router.find(method, path)
+    cors = cors_headers(headers, site.access.origins)
+    encoding = preferred_encoding(headers.get("accept-encoding", "")) if route.compresses else None
+    codec = None if cors or "content-encoding" in headers or route.role is Role.ADMIN else route.codec
     # The parser allows any number of leading zeros, and `int` does not.
     length = int(headers.get("content-length", "").lstrip("0") or 0)
     json_length = headers.get("inference-header-content-length", "")
-    in_place = route and length > _LEAST_READ_IN_PLACE and re.fullmatch("[0-9]{1,9}", json_length)
-    unusual = "expect" in headers or "upgrade" in headers or method == b"CONNECT" or length > limit
-    # An HTTP/1.0 client only keeps a connection if the reply says so, and ours do not.
-    is_last = not parser.should_keep_alive() or parser.get_http_version() == "1.0"
+    in_place = (
+        length > _LEAST_READ_IN_PLACE and codec and codec.reads_in_place and re.fullmatch("[0-9]{1,9}", json_length)
+    )
     return Head(
         method,
         url,
-        target,
         dict(raw_headers),
-        headers,
-        length,
         route,
+        Target(params, query, headers, route.errors),
+        length,
+        codec,
+        encoding,
+        cors,
         (length, int(json_length)) if in_place else None,
-        unusual,
-        is_last,
+        "expect" in headers or "upgrade" in headers or method == b"CONNECT" or length > site.limit,
+        # An HTTP/1.0 client only keeps a connection if the reply says so, and ours do not.
+        not parser.should_keep_alive() or parser.get_http_version() == "1.0",
     )

@@ -34,7 +34,7 @@ class IdleReaper:
             self._seen[connection] = progress, since = progress, since if progress == last else now
             if now - connection.opened > self.most_age:
                 connection.close_after_next_reply()
-            if progress.owes and not progress.unsent:
+            if progress.pending_replies and not progress.unsent:
                 continue
             allowed = self._timeouts.handshake + progress.in_body * progress.received / LEAST_BYTES_A_SECOND
             is_slow = progress.received and not progress.unsent and now - progress.began > allowed

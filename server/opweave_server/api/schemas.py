@@ -8,7 +8,7 @@ _TENSOR = {
     "required": ["name", "datatype", "shape"],
     "properties": {
         "name": {"type": "string"},
-        "datatype": {"type": "string", "examples": ["FP32", "INT64", "BYTES"]},
+        "datatype": {"type": "string", "example": "FP32"},
         "shape": {"type": "array", "items": {"type": "integer", "minimum": 0}},
         "data": {"type": "array", "items": {}, "description": "Row-major, flat or nested."},
         "parameters": _PARAMETERS,
@@ -24,14 +24,7 @@ def json_content(schema: dict[str, Any], example: Any = None) -> dict[str, Any]:
     return {"content": {"application/json": {"schema": schema, **({} if example is None else {"example": example})}}}
 
 
-def request_body(example: Any) -> dict[str, Any]:
-    return {"requestBody": json_content({"type": "object"}, example)}
-
-
 _STRING = {"type": "string"}
-ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"description": "The request is wrong.", **json_content(_object(["error"], error=_STRING))}
-}
 INFER = {
     "requestBody": {
         "required": True,
@@ -47,7 +40,8 @@ INFER = {
         ),
     },
     "responses": {
-        "200": json_content(
+        "200": {"description": "The outputs."}
+        | json_content(
             _object(
                 ["model_name", "model_version", "outputs"],
                 id=_STRING,

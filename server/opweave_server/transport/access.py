@@ -1,31 +1,19 @@
-"""Who may ask for what: API keys and their roles, TLS, and the origins of web pages."""
+"""Who may connect, on either transport: API keys, TLS, and the origins of web pages."""
 
 import hashlib
 import hmac
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from pathlib import Path
 
 from opweave import Error
-from opweave_server.protocol.errors import Forbidden, NoKey, RequestError
-
-
-class Role(IntEnum):
-    """Each may do what the ones before it may."""
-
-    NONE = 0
-    INFER = 1
-    ADMIN = 2
-
-    def refusal(self, needed: "Role") -> RequestError | None:
-        if self >= needed:
-            return None
-        return Forbidden("the request needs a key with the role admin") if self else NoKey()
+from opweave_server.api.routes import Role
 
 
 class Keys:
+    """The keys of --api-keys and their roles."""
+
     def __init__(self, file: Path) -> None:
         """No message quotes the file, since any word in it may be a key."""
         try:
@@ -45,9 +33,13 @@ class Keys:
             raise Error(f"{file} holds no key")
 
     def role_of(self, authorization: bytes) -> Role:
-        """It takes as long whichever key matches, and however much of one."""
+        """The role of an Authorization header."""
         scheme, _, key = authorization.strip().partition(b" ")
-        given = _digest(key.strip() if scheme.lower() == b"bearer" else b"")
+        return self.role_of_key(key if scheme.lower() == b"bearer" else b"")
+
+    def role_of_key(self, key: bytes) -> Role:
+        """It takes as long whichever key matches, and however much of one."""
+        given = _digest(key.strip())
         return Role(max([role * hmac.compare_digest(given, digest) for digest, role in self._digests]))
 
 
@@ -71,6 +63,9 @@ class Tls:
 
     def __post_init__(self) -> None:
         """Check the files now, since grpcio would only say that it cannot bind."""
+        self.server_context()
+
+    def server_context(self) -> ssl.SSLContext:
         context, files = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), f"{self.certificate} and {self.key} are"
         try:
             # Without a password, OpenSSL would ask for one on the terminal.
@@ -78,6 +73,8 @@ class Tls:
             files = f"{self.client_authority} is"
             if self.client_authority:
                 context.load_verify_locations(self.client_authority)
+                context.verify_mode = ssl.CERT_REQUIRED
         except OSError as error:
             reason = str(getattr(error, "reason", None) or error.strerror).lower().replace("_", " ")
             raise Error(f"{files} not usable for TLS, which takes PEM with no password: {reason}") from error
+        return context

@@ -1,0 +1,22 @@
+"""The table of every HTTP route and every RPC. The transports, their guards and the OpenAPI page all read it."""
+
+from opweave_server.api import admin, health, ui, v1, v2, v2_stream
+from opweave_server.api.openapi import docs_routes
+from opweave_server.api.reflection import reflection_rpcs
+
+ROUTES = [
+    *health.ROUTES,
+    *v2.ROUTES,
+    *v1.ROUTES,
+    *admin.ROUTES,
+    *ui.ROUTES,
+]
+ROUTES += docs_routes(ROUTES)
+
+RPCS = [
+    *health.RPCS,
+    *v2.RPCS,
+    *v2_stream.RPCS,
+    *admin.RPCS,
+]
+RPCS += reflection_rpcs(RPCS)

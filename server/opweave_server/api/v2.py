@@ -1,0 +1,124 @@
+"""The Open Inference Protocol (KServe v2): inference and what describes models, over HTTP and over gRPC."""
+
+import json
+from collections.abc import Mapping
+
+from opweave.graph.types import Array
+from opweave_server.api import schemas
+from opweave_server.api.calls import JSON_HEADERS, Call, HttpInference, Reply, json_reply
+from opweave_server.api.routes import Role, RouteGroup
+from opweave_server.api.rpcs import Fields, GrpcInference, RpcGroup
+from opweave_server.api.service import Service
+from opweave_server.protocol import grpc_codec, http_codec
+from opweave_server.protocol.errors import BadRequest, shown
+from opweave_server.protocol.messages import Message, to_json_form
+from opweave_server.protocol.signature import Signature
+
+GRPC_SERVICE = "inference.GRPCInferenceService"
+ROUTES = RouteGroup("Models", Role.INFER)
+RPCS = RpcGroup(GRPC_SERVICE, Role.INFER)
+_BINARY_HEADERS = b"content-type: application/octet-stream\r\ninference-header-content-length: %d\r\n"
+
+
+def _model_paths(tail: str) -> list[str]:
+    return [f"/v2/models/{{name}}{version}{tail}" for version in ("", "/versions/{version}")]
+
+
+def _model(call: Call) -> tuple[str, str]:
+    return call.params.get("name", ""), call.params.get("version", "")
+
+
+@ROUTES.post(*_model_paths("/infer"), openapi=schemas.INFER, compresses=True)
+class Infer(HttpInference):
+    """Run a model. Tensors may also follow the JSON as bytes; see Inference-Header-Content-Length."""
+
+    reads_in_place = True
+
+    def decode(self, signature: Signature) -> None:
+        length = self.target.headers.get("inference-header-content-length")
+        if length is not None and not (length.isascii() and length.isdigit() and len(length) < 20):
+            raise BadRequest(f"Inference-Header-Content-Length is {shown(length)}, not a number of bytes")
+        body, self.body = self.body, b""
+        http_codec.decode(self, signature, body, None if length is None else int(length))
+
+    def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Reply:
+        parts = http_codec.encode(self, signature, answers)
+        if len(parts) == 1:
+            return Reply(200, JSON_HEADERS, parts[0])
+        return Reply(200, _BINARY_HEADERS % len(parts[0]), b"".join(parts))
+
+
+@RPCS.add("ModelInfer")
+class InferRpc(GrpcInference):
+    def model(self, service: Service) -> tuple[str, str]:
+        return self.message.model_name, self.message.model_version
+
+    def decode(self, signature: Signature) -> None:
+        grpc_codec.decode(self, signature, self.message)
+
+    def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Message:
+        return grpc_codec.encode(self, signature, answers)
+
+
+@ROUTES.get("/v2")
+async def server_metadata(call: Call) -> Reply:
+    return json_reply(call.service.server_metadata())
+
+
+@RPCS.add("ServerMetadata")
+async def server_metadata_rpc(service: Service, request: Message) -> Fields:
+    return service.server_metadata()
+
+
+@ROUTES.get("/v2/models")
+async def model_names(call: Call) -> Reply:
+    return json_reply({"models": list(call.service.repository.entries)})
+
+
+@ROUTES.get(*_model_paths(""))
+async def model_metadata(call: Call) -> Reply:
+    return json_reply(await call.service.model_metadata(*_model(call)))
+
+
+@RPCS.add("ModelMetadata")
+async def model_metadata_rpc(service: Service, request: Message) -> Fields:
+    metadata = await service.model_metadata(request.name, request.version)
+    # The message has no parameters for a tensor, so they go in the model's properties.
+    metadata["properties"] = {
+        f"{tensor['name']}.{key}": json.dumps(value)
+        for tensor in (*metadata["inputs"], *metadata["outputs"])
+        for key, value in tensor.pop("parameters", {}).items()
+    }
+    return metadata
+
+
+@ROUTES.get(*_model_paths("/ready"))
+async def model_ready(call: Call) -> Reply:
+    reason = await call.service.readiness(*_model(call))
+    body = {"name": call.params["name"], "ready": reason is None}
+    return json_reply(body) if reason is None else json_reply(body | {"error": reason}, 400)
+
+
+@RPCS.add("ModelReady")
+async def model_ready_rpc(service: Service, request: Message) -> Fields:
+    return {"ready": await service.readiness(request.name, request.version) is None}
+
+
+@ROUTES.get(*_model_paths("/config"))
+async def model_config(call: Call) -> Reply:
+    return json_reply(to_json_form(await call.service.model_config(*_model(call))))
+
+
+@RPCS.add("ModelConfig")
+async def model_config_rpc(service: Service, request: Message) -> Fields:
+    return {"config": await service.model_config(request.name, request.version)}
+
+
+@ROUTES.get("/v2/models/stats", *_model_paths("/stats"))
+async def model_statistics(call: Call) -> Reply:
+    return json_reply(call.service.statistics(*_model(call)))
+
+
+@RPCS.add("ModelStatistics")
+async def model_statistics_rpc(service: Service, request: Message) -> Fields:
+    return service.statistics(request.name, request.version)
