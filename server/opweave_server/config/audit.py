@@ -39,7 +39,6 @@ _REFUSED = {
     "instance_group.passive": "passive instances are not supported",
     "input.is_shape_tensor": "shape tensors are a feature of TensorRT",
     "output.is_shape_tensor": "shape tensors are a feature of TensorRT",
-    "sequence_batching.iterative_sequence": "iterative sequences are not supported",
     "ensemble_scheduling.step.model_namespace": "there are no namespaces",
 }
 OUR_PARAMETERS = ("batching", "precision", "signature", "version_labels", "io_tolerance")
@@ -73,6 +72,8 @@ def audit(config: ModelSpec, name: str, is_python: bool, providers: Sequence[str
     for field in given:
         if field in _REFUSED:
             raise config.error(field, _REFUSED[field])
+    if config.sequences and config.sequences.iterative and not is_python:
+        raise config.error("sequence_batching.iterative_sequence", "only a Python model can reschedule its requests")
     wants_gpu = any(enum_name(group, "kind") == "KIND_GPU" for group in message.instance_group)
     lacks_gpu = wants_gpu and (is_python or not has_gpu(providers))
     if lacks_gpu:

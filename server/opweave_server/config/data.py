@@ -32,7 +32,7 @@ def sequence_policy(spec: ModelSpec, sequences: SequenceSpec, inputs: Mapping[st
             theirs = f"{own.dtype}{TensorInfo('', '', own.shape).dims}" if own else "absent"
             problem = f"'{name}' is {dtype}{list(shape)} here, and {theirs} in the model"
             raise spec.error("sequence_batching.name", problem, name)
-    return SequencePolicy(sequences.idle_seconds, controls, states)
+    return SequencePolicy(sequences.idle_seconds, controls, states, iterative=sequences.iterative)
 
 
 def warmup_inputs(spec: ModelSpec, warmup: Warmup) -> dict[str, Array]:

@@ -114,6 +114,7 @@ def _sequences(message: Message, source: ConfigSource) -> SequenceSpec:
         tuple(_control(entry, 1 + batched, source) for entry in sequence.control_input),
         {state.output_name: _initial_state(state, batched) for state in sequence.state},
         sequence.oldest.max_candidate_sequences,
+        sequence.iterative_sequence,
     )
 
 

@@ -56,6 +56,7 @@ class SequenceSpec:
     states: Mapping[str, TensorData]
     """For each output that is fed back, the input that takes it, with its first value."""
     most_candidates: int
+    iterative: bool
 
 
 @dataclass(frozen=True, eq=False)

@@ -80,7 +80,7 @@ class _Run:
             self._under_way.discard(call)
         if isinstance(outcome, RequestError):
             self._error = self._error or outcome.within(f"in ensemble '{self._signature.name}', step '{step.model}': ")
-        elif outcome is not None and not last:
+        elif outcome is not None and (not last or call.emitted):
             branch.children.append(_Branch(branch.tensors.new_child()))
             branch = branch.children[-1]
         self._advance(branch, step, outcome if isinstance(outcome, Mapping) else None)

@@ -74,12 +74,12 @@ def _served(request: LoadRequest, processes: dict[ModelProcess, StartProcess], f
     batches = batched and bool(config.sequences or config.dynamic_batching)
     policy = config.scheduling if batches else replace(config.scheduling, most_rows=1)
     names = {*(tensor.name for tensor in outputs), *config.state_outputs}
-    runner = PythonRunner(processes, names, config.ragged_tensors, policy)
     sequences = None
     if config.sequences:
         # Triton's limit on live sequences, on which a model that keeps state of its own may rely.
         slots = (config.sequences.most_candidates or config.max_batch_size or 1) * len(processes)
         sequences = replace(sequence_policy(config, config.sequences, {}), slots=slots)
+    runner = PythonRunner(processes, names, config.ragged_tensors, policy, sequences.controls if sequences else ())
     batching = "yes: its config says so" if batches else "no: a Python model needs dynamic_batching and max_batch_size"
     served = Served("python", config.max_batch_size or 0, batching, filename=file.name)
     version = assemble(request, signature, runner, served, sequences)

@@ -8,6 +8,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from opweave import ModelError
 from opweave_server.backends.python.process import ModelProcess
 from opweave_server.observe.logs import log
@@ -15,6 +17,7 @@ from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.errors import RequestError, Unavailable, request_error_class
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
+from opweave_server.scheduling.middleware.sequences import Control
 from opweave_server.scheduling.pipeline import Answers, Pipeline, Sink
 from opweave_server.scheduling.policy import Policy
 from opweave_server.scheduling.scheduler import Scheduler, total_rows
@@ -32,11 +35,13 @@ class _Instance:
 
     start: StartProcess
     process: ModelProcess | None = None
-    batch: Sequence[Request] = ()
-    """What `execute` is working on. A decoupled model may still send responses after it has returned."""
+    batch: dict[int, Request] = field(default_factory=dict)
+    """What `execute` is working on, by key. A decoupled model may still send responses after it has returned."""
     batch_started: float = 0
     unfinished: dict[int, tuple[Request, float]] = field(default_factory=dict)
     """The requests that wait for their last response, by key, each with the time at which it began to run."""
+    rescheduled: dict[int, Request] = field(default_factory=dict)
+    """The requests that the model wants in another batch."""
     problem: str = ""
     """Why the last attempt to restart it failed."""
     restarting: asyncio.Task[None] | None = None
@@ -51,10 +56,11 @@ class PythonRunner(Scheduler):
         outputs: Container[str],
         ragged: Container[str],
         policy: Policy,
+        controls: Sequence[Control],
     ) -> None:
         """`processes` maps each running process to the function that starts its replacement."""
         super().__init__(policy, Cost())
-        self._outputs, self._ragged = outputs, ragged
+        self._outputs, self._ragged, self._controls = outputs, ragged, controls
         self._instances = [_Instance(start, process) for process, start in processes.items()]
         self._keys = itertools.count()
         self._closed = False
@@ -100,12 +106,21 @@ class PythonRunner(Scheduler):
             for request in batch:
                 self.outer.fail(request, Unavailable(instance.problem))
             return
-        child, instance.batch, instance.batch_started = instance.process.child, batch, perf_counter()
+        child, now = instance.process.child, perf_counter()
         keyed = {next(self._keys): request for request in batch}
         for key, request in keyed.items():
-            instance.unfinished[key] = request, instance.batch_started
+            instance.unfinished[key] = request, now
             request.on_abandon = partial(_cancel, child, key)
-        child.send("execute", {key: self._data_of(request) for key, request in keyed.items()})
+        self._execute(instance, child, keyed)
+
+    def _execute(self, instance: _Instance, child: Child, batch: dict[int, Request]) -> None:
+        """Rescheduled requests fill what room the batch has, so a new request need not wait for them to end."""
+        for key, request in list(instance.rescheduled.items()):
+            joined = [*batch.values(), request]
+            if not batch or (request.group == joined[0].group and total_rows(joined) <= self._policy.most_rows):
+                batch[key] = instance.rescheduled.pop(key)
+        instance.batch, instance.batch_started = batch, perf_counter()
+        child.send("execute", {key: self._data_of(request) for key, request in batch.items()})
 
     def _data_of(self, request: Request) -> RequestData:
         headers = request.headers if self.pipeline.trace else {}
@@ -129,9 +144,21 @@ class PythonRunner(Scheduler):
     def _on_execution(self, instance: _Instance, kind: str, *arguments: Any) -> None:
         if kind == "reply":
             return self._on_reply(instance, *arguments)
-        self.pipeline.stats.record_batch(total_rows(instance.batch), perf_counter() - instance.batch_started)
-        instance.batch = ()
-        return self.dispatch()
+        return self._on_idle(instance, *arguments)
+
+    def _on_idle(self, instance: _Instance, rescheduled: Sequence[int]) -> None:
+        batch, instance.batch = instance.batch, {}
+        self.pipeline.stats.record_batch(total_rows(list(batch.values())), perf_counter() - instance.batch_started)
+        for key in rescheduled:
+            request = instance.rescheduled[key] = batch[key]
+            # Only its first run starts its sequence.
+            request.parameters = {**request.parameters, "sequence_start": False}
+            for control in self._controls:
+                if control.kind == "START":
+                    request.inputs[control.name] = np.full((1,) * control.rank, control.false_true[0], control.dtype)
+        self.dispatch()
+        if instance.rescheduled and instance.process and not instance.batch:
+            self._execute(instance, instance.process.child, {})
 
     def _on_reply(self, instance: _Instance, key: int, reply: Reply, last: bool) -> None:
         if key not in instance.unfinished:
@@ -145,19 +172,18 @@ class PythonRunner(Scheduler):
                     return self.outer.emit(request, request_error_class(code)(message))
                 raise request_error_class(code)(message)
             self._check(request, answers or {})
-            if answers is not None and self.pipeline.signature.decoupled:
-                self.outer.emit(request, answers)
-                answers = None
+            if not last:
+                return self.outer.emit(request, answers or {})
         except Exception as failure:
             self._forget(instance, key)
             # A decoupled model may still be working on more responses, which nobody will get.
             if instance.process and not last:
                 instance.process.child.send("cancel", key)
             return self.outer.fail(request, failure)
-        if last:
-            self._forget(instance, key)
-            self.outer.succeed(request, answers, started, perf_counter())
-        return None
+        self._forget(instance, key)
+        if self.pipeline.signature.decoupled and answers is not None and not request.emitted:
+            self.pipeline.stats.record_first_reply(perf_counter() - request.arrived)
+        return self.outer.succeed(request, answers, started, perf_counter())
 
     def _forget(self, instance: _Instance, key: int) -> None:
         instance.unfinished.pop(key)[0].on_abandon = None
@@ -172,7 +198,7 @@ class PythonRunner(Scheduler):
                 raise RequestError(f"the model gave output '{name}' as {array.dtype}, which the protocol cannot carry")
 
     def _on_death(self, instance: _Instance, status: int) -> None:
-        instance.process, instance.batch = None, ()
+        instance.process, instance.batch, instance.rescheduled = None, {}, {}
         if self._closed:
             return
         message = f"the process of model '{self.pipeline.signature.name}' ended with status {status}"

@@ -1,6 +1,7 @@
 """Sequences: requests with one id run in order, with control inputs, and with state that the server holds."""
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ class SequencePolicy:
     """How many sequences run at once. The others wait, which matters for a model that keeps state of its own."""
     required: bool = True
     """If not, a request with no sequence id is a whole sequence by itself."""
+    iterative: bool = False
+    """Whether each request is a whole sequence, which the model runs in steps by rescheduling it."""
 
 
 @dataclass(eq=False)
@@ -69,6 +72,7 @@ class Sequences(Layer):
         self._free_slots: list[int] = []
         self._used_slots = 0
         self._ending = False
+        self._new_ids = itertools.count(1)
 
     @property
     def is_in_use(self) -> bool:
@@ -80,6 +84,8 @@ class Sequences(Layer):
         super().admit(request)
 
     def start(self, request: Request) -> None:
+        if self._policy.iterative and not request.parameters.get("sequence_id"):
+            request.parameters = {**request.parameters, "sequence_id": self._unused_id(), "sequence_start": True}
         key = self._id_of(request)
         starts, ends = _flags(request)
         sequence = None if key is None else self._open.get(key)
@@ -92,7 +98,7 @@ class Sequences(Layer):
                 "the START flag on the first request of the sequence; it may have been idle for too long"
             )
         sequence = sequence or self._begin(key)
-        sequence.ended = ends or self._ending
+        sequence.ended = ends or self._ending or self._policy.iterative
         sequence.waiting.append(request)
         self.depth += 1
         return self._continue(sequence)
@@ -123,6 +129,10 @@ class Sequences(Layer):
         super().fail(request, error)
         sequence.running = False
         self._continue(sequence)
+
+    def _unused_id(self) -> SequenceId:
+        as_text = any(control.kind == "CORRID" and control.dtype.kind == "O" for control in self._policy.controls)
+        return next(key for number in self._new_ids if (key := str(number) if as_text else number) not in self._open)
 
     def _id_of(self, request: Request) -> SequenceId | None:
         key, name = request.parameters.get("sequence_id", 0), self.pipeline.signature.name

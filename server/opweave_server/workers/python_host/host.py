@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from opweave_server.workers.python_host.errors import TritonModelException
+from opweave_server.workers.python_host.errors import TritonError, TritonModelException
 from opweave_server.workers.python_host.importing import import_model
 from opweave_server.workers.python_host.link import link
 from opweave_server.workers.python_host.logger import Logger
@@ -40,6 +40,8 @@ class Host:
         self._batches = queue.SimpleQueue[_Batch | None]()
         # Weak, since a request ends when the model lets go of its sender.
         self._senders = weakref.WeakValueDictionary[int, InferenceResponseSender]()
+        self._held: dict[int, InferenceResponseSender] = {}
+        """The senders of rescheduled requests, kept alive until the server sends those again."""
         self._loop: asyncio.AbstractEventLoop | None = None
         self._starting_loop = threading.Lock()
 
@@ -47,7 +49,7 @@ class Host:
         """Returns when the server has gone."""
         for kind, *arguments in link.messages():
             if kind == "execute":
-                self._batches.put([(data, self._new_sender(key, data)) for key, data in arguments[0].items()])
+                self._batches.put([(data, self._sender_for(key, data)) for key, data in arguments[0].items()])
             elif kind == "cancel":
                 self._cancel(*arguments)
             elif kind == "check_ready":
@@ -56,9 +58,9 @@ class Host:
                 self._batches.put(None)
         self._batches.put(None)
 
-    def _new_sender(self, key: int, data: RequestData) -> InferenceResponseSender:
-        sender = self._senders[key] = InferenceResponseSender(key, self._decoupled)
-        sender.cancelled = data.cancelled
+    def _sender_for(self, key: int, data: RequestData) -> InferenceResponseSender:
+        sender = self._senders[key] = self._held.pop(key, None) or InferenceResponseSender(key, self._decoupled)
+        sender.cancelled |= data.cancelled
         return sender
 
     def _cancel(self, key: int) -> None:
@@ -72,10 +74,8 @@ class Host:
             return link.send("started", _described(error), False)
         link.is_serving = True
         link.send("started", None, hasattr(self._model, "is_ready"))
-        while batch := self._batches.get():
-            while batch:
-                batch = self._execute(batch)
-            link.send("idle")
+        while self._execute_next():
+            pass
         link.is_serving = False
         try:
             if hasattr(self._model, "finalize"):
@@ -99,8 +99,15 @@ class Host:
         if hasattr(self._model, "initialize"):
             self._model.initialize(setup["arguments"] | {"model_config": json.dumps(self._config)})
 
-    def _execute(self, batch: _Batch) -> _Batch:
-        """Returns the requests that the model rescheduled."""
+    def _execute_next(self) -> bool:
+        """A method of its own, so that no variable keeps a batch's senders alive during the wait for the next."""
+        if (batch := self._batches.get()) is None:
+            return False
+        self._execute(batch)
+        link.send("idle", [sender.key for _, sender in batch if sender.key in self._held])
+        return True
+
+    def _execute(self, batch: _Batch) -> None:
         requests = [InferenceRequest.received(self._config["name"], *each) for each in batch]
         senders = [sender for _, sender in batch]
         try:
@@ -108,18 +115,20 @@ class Host:
             if inspect.iscoroutine(responses):
                 running = self._start(responses)
                 if self._decoupled:
-                    running.add_done_callback(partial(_fail_if_raised, senders))
-                    return []
+                    return running.add_done_callback(partial(_fail_if_raised, senders))
                 responses = running.result()
             self._respond(senders, responses)
-            return self._rescheduled(batch, requests)
+            for request in requests:
+                self._hold_if_rescheduled(request)
         except Exception as error:
             # Running each request again alone lets a faulty one fail by itself. That would be wrong for a model that
             # keeps state, or that may have sent some of its responses.
             if len(batch) == 1 or self._decoupled or "sequence_batching" in self._config:
-                _fail(senders, error)
-                return []
-        return [again for each in batch if not each[1].finished for again in self._execute([each])]
+                return _fail(senders, error)
+            for data, sender in batch:
+                if not sender.finished:
+                    self._execute([(data, sender)])
+        return None
 
     def _respond(self, senders: Sequence[InferenceResponseSender], responses: Any) -> None:
         """None, for all responses or for one, means that the model uses the request's sender instead."""
@@ -135,15 +144,17 @@ class Host:
             if response is not None and not sender.finished:
                 sender.send(response, TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
-    def _rescheduled(self, batch: _Batch, requests: Sequence[InferenceRequest]) -> _Batch:
-        again = [
-            (data, sender)
-            for (data, sender), request in zip(batch, requests, strict=True)
-            if request.release_flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE and not sender.finished
-        ]
-        if again:
-            raise TritonModelException("requests cannot be rescheduled: send each response from a decoupled model")
-        return again
+    def _hold_if_rescheduled(self, request: InferenceRequest) -> None:
+        sender = request.get_response_sender()
+        if request.release_flags != TRITONSERVER_REQUEST_RELEASE_RESCHEDULE or sender.finished:
+            return
+        if not self._config.get("sequence_batching", {}).get("iterative_sequence"):
+            raise TritonModelException("to reschedule requests, set sequence_batching { iterative_sequence: true }")
+        if sender.cancelled:
+            error = TritonError("the request was cancelled", TritonError.CANCELLED)
+            sender.send(InferenceResponse(error=error), TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        else:
+            self._held[sender.key] = sender
 
     def _why_not_ready(self) -> str | None:
         try:

@@ -6,7 +6,7 @@ Each message is a tuple of a kind and its arguments. The server sends:
 
 The process sends:
 
-    started, problem, has is_ready     reply, key, Reply, is last     idle     readiness, problem
+    started, problem, has is_ready     reply, key, Reply, is last     idle, rescheduled keys     readiness, problem
     call, number, function, *arguments     cancel_call, number     drop_metric_family, handle
 """
 

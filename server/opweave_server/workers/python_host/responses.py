@@ -66,7 +66,7 @@ class InferenceResponseSender:
     """Sends the responses to one request, from any thread."""
 
     def __init__(self, key: int, decoupled: bool) -> None:
-        self._key, self._decoupled = key, decoupled
+        self.key, self._decoupled = key, decoupled
         self._lock = threading.Lock()
         self._closed = False
         self.cancelled = False
@@ -77,7 +77,7 @@ class InferenceResponseSender:
         # As in Triton, a request ends once the model has let go of it.
         if not self.finished:
             error = None if self._decoupled else ("INTERNAL", "execute must give each request an InferenceResponse")
-            link.send("reply", self._key, Reply(error=error), True)
+            link.send("reply", self.key, Reply(error=error), True)
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
         if flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
@@ -91,7 +91,7 @@ class InferenceResponseSender:
                 raise TritonModelException("a model that is not decoupled must send exactly one response")
             if not self.finished:
                 last = bool(flags) or not self._decoupled
-                link.send("reply", self._key, response._to_reply() if response else Reply(), last)
+                link.send("reply", self.key, response._to_reply() if response else Reply(), last)
                 self.finished = last
             self._closed = bool(flags)
 
@@ -115,9 +115,10 @@ class ResponseIterator:
         self._call = link.call(self._add, "infer", *model, request, decoupled)
 
     def _add(self, reply: Reply, last: bool) -> None:
-        error = reply.error and TritonError(
-            reply.error[1], ErrorCode.__members__.get(reply.error[0], ErrorCode.INTERNAL)
-        )
+        error = None
+        if reply.error:
+            code, message = reply.error
+            error = TritonError(message, ErrorCode.__members__.get(code, ErrorCode.INTERNAL))
         response = InferenceResponse(to_tensors(reply.outputs or {}), error, reply.parameters)
         with self._arrival:
             self._responses.append(response)
