@@ -38,8 +38,8 @@ class Resources:
     regions: Regions
     cache: ResponseCache | None
     allow_python: bool
-    frees_batch_axes: bool = True
-    """Whether a model that was exported for one row may batch although its config does not ask for that."""
+    like_triton: bool = False
+    """Whether to keep to the shapes and versions that Triton would serve, which its clients were written against."""
     parameters: Mapping[str, str] = field(default_factory=dict)
     """From `--parameter`. They count for each model whose config does not set them."""
     custom_metrics: CustomMetrics = field(default_factory=CustomMetrics)

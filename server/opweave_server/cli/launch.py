@@ -52,7 +52,7 @@ class Launch:
     plan_cache: Path | None = None
     cache_bytes: int = _DEFAULT_CACHE_BYTES
     strict_readiness: bool = False
-    frees_batch_axes: bool = True
+    like_triton: bool = False
     parameters: Mapping[str, str] = field(default_factory=dict)
     exit_on_error: bool | None = None
     """If a model fails at start. None exits only if that leaves nothing to serve, now or later."""
@@ -72,7 +72,7 @@ def launch(settings: Launch) -> None:
         Regions(settings.allow_shared_memory),
         ResponseCache(settings.cache_bytes) if settings.cache_bytes else None,
         settings.allow_python,
-        settings.frees_batch_axes,
+        settings.like_triton,
         settings.parameters,
     )
     # Made only when an upload or an object store needs it, so that a read-only file system will do otherwise.

@@ -161,8 +161,7 @@ def command(**flags: Any) -> None:
             providers=flags["providers"],
             cache_bytes=_cache_bytes(old_cache | _pairs(flags["cache_config"])),
             strict_readiness=flags["strict_readiness"],
-            # Clients that were written against Triton know the shapes that Triton gives.
-            frees_batch_axes=False,
+            like_triton=True,
             exit_on_error=flags["exit_on_error"],
             logs=logs,
             tracer=_tracer(old_trace | _pairs(flags["trace_config"])),

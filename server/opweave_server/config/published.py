@@ -44,6 +44,11 @@ def publish(spec: ModelSpec, signature: Signature, served: Served) -> Message:
         message.model_transaction_policy.decoupled = True
     _add_tensors(message.input, signature.inputs, bool(served.max_batch_size))
     _add_tensors(message.output, signature.outputs, bool(served.max_batch_size))
+    for side in "input", "output":
+        reshapes = {entry.name: entry.reshape for entry in spec.entries(side) if entry.reshape is not None}
+        for entry in (each for each in getattr(message, side) if each.name in reshapes):
+            entry.reshape.SetInParent()
+            entry.reshape.shape[:] = reshapes[entry.name]
     _fill_in(message, signature.name, served.kind, served.on_gpu)
     return message
 

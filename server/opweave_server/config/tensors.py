@@ -54,6 +54,20 @@ def has_batch_axis(config: ModelSpec, specs: Sequence[TensorSpec]) -> bool | Non
     return None
 
 
+def completed_like_triton(
+    config: ModelSpec, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], batch_axis: bool
+) -> ModelSpec:
+    """Where Triton completes a side of an ONNX model's config, its clients see a tensor of shape [N] as [N, 1]."""
+    if not all((spec.shape or ())[:1] == (None,) for spec in (*inputs, *outputs)):
+        return config
+    dims, reshape = ((1,), ()) if batch_axis else ((-1, 1), (-1,))
+
+    def columns(specs: Sequence[TensorSpec]) -> tuple[TensorEntry, ...]:
+        return tuple(TensorEntry(spec.name, None, dims, reshape) for spec in specs if spec.shape == (None,))
+
+    return replace(config, inputs=config.inputs or columns(inputs), outputs=config.outputs or columns(outputs))
+
+
 def declared_specs(config: ModelSpec, side: str) -> list[TensorSpec]:
     """The tensors of a model that has no file to take them from."""
     specs = []

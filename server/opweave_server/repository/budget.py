@@ -9,11 +9,13 @@ from opweave_server.repository import memory
 from opweave_server.repository.entry import Entry
 
 # How long a load waits for busy models to fall idle. After that it goes over the budget rather than fail.
-_PATIENCE_SECONDS = 2
+_LONGEST_WAIT_SECONDS = 2
 _RECHECK_SECONDS = 0.01
 
 
 class Budget:
+    """Keeps the memory of the loaded models under a limit."""
+
     def __init__(
         self, limit: int, entries: Mapping[str, Entry], retiring: Collection[Version], evict: Callable[[Entry], None]
     ) -> None:
@@ -38,7 +40,7 @@ class Budget:
             return version
 
     async def _make_room(self, needed: int) -> None:
-        for _ in range(round(_PATIENCE_SECONDS / _RECHECK_SECONDS)):
+        for _ in range(round(_LONGEST_WAIT_SECONDS / _RECHECK_SECONDS)):
             if self._evict_for(needed) + sum(version.memory for version in self._retiring) + needed <= self._limit:
                 return
             await asyncio.sleep(_RECHECK_SECONDS)

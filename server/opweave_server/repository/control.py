@@ -28,6 +28,8 @@ class ControlSettings:
 
 
 class Control:
+    """Follows the sources, and tells the repository to load and unload as the control mode says."""
+
     def __init__(self, repository: Repository, sources: Sources, settings: ControlSettings, scratch: Path) -> None:
         self.repository, self.settings = repository, settings
         self.loads_take_turns, repository.control = repository.loads_take_turns, self
@@ -75,23 +77,23 @@ class Control:
 
     async def _load(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
         on_disk = await self._rescan()
-        found = await asyncio.to_thread(upload.store, name, files, self._scratch) if files else on_disk.get(name)
-        if found is None:
+        location = await asyncio.to_thread(upload.store, name, files, self._scratch) if files else on_disk.get(name)
+        if location is None:
             raise BadRequest(f"failed to load {shown(name)}: it is not in the repository")
-        entry = self.repository.entries.setdefault(name, Entry(found))
-        before, entry.asked_for = entry.found, True
-        await self.repository.load(entry, found, config)
+        entry = self.repository.entries.setdefault(name, Entry(location))
+        before, entry.asked_for = entry.location, True
+        await self.repository.load(entry, location, config)
         if steps := [self.repository.entries[step] for step in self.repository.steps_of(name) & on_disk.keys()]:
             # As in Triton, an ensemble's steps follow their files with it. It is then checked against them again.
             for step in steps:
-                if step is not entry and not step.found.uploaded and step.config_override is None:
-                    await self.repository.load(step, on_disk[step.found.name])
-            await self.repository.load(entry, found, config)
-        if found.uploaded and not entry.serving:
+                if step is not entry and not step.location.uploaded and step.config_override is None:
+                    await self.repository.load(step, on_disk[step.location.name])
+            await self.repository.load(entry, location, config)
+        if location.uploaded and not entry.serving:
             # Nothing of it is left that could make the server unready.
             del self.repository.entries[name]
-            upload.discard(found)
-        for unused in [each for each in (before, found) if each is not entry.found]:
+            upload.discard(location)
+        for unused in [each for each in (before, location) if each is not entry.location]:
             upload.discard(unused)
         if entry.failure:
             raise BadRequest(f"failed to load '{name}': {entry.failure}")
@@ -124,11 +126,11 @@ class Control:
 
     async def _rescan(self) -> dict[str, ModelLocation]:
         try:
-            found = await asyncio.to_thread(self._sources.scan)
+            locations = await asyncio.to_thread(self._sources.scan)
         except Error as error:
             raise BadRequest(str(error)) from error
-        self._take_in(found)
-        return found
+        self._take_in(locations)
+        return locations
 
     def _shared_rescan(self) -> Awaitable[object]:
         """However many requests name unknown models, one scan runs at a time."""
@@ -136,13 +138,13 @@ class Control:
             self._scanning = asyncio.ensure_future(self._rescan())
         return asyncio.shield(self._scanning)
 
-    def _take_in(self, found: Mapping[str, ModelLocation]) -> None:
+    def _take_in(self, locations: Mapping[str, ModelLocation]) -> None:
         """List the new models, and forget those that are gone and not in use."""
         entries = self.repository.entries
-        for name in found.keys() - entries.keys():
-            entries[name] = Entry(found[name], on_demand=self.settings.mode == "lazy")
-        for name in entries.keys() - found.keys():
-            if not entries[name].serving and entries[name].is_idle and not entries[name].found.uploaded:
+        for name in locations.keys() - entries.keys():
+            entries[name] = Entry(locations[name], on_demand=self.settings.mode == "lazy")
+        for name in entries.keys() - locations.keys():
+            if not entries[name].serving and entries[name].is_idle and not entries[name].location.uploaded:
                 del entries[name]
         ordered = sorted(entries.items())
         entries.clear()
@@ -159,7 +161,7 @@ class Control:
 
     async def _follow_changes(self) -> None:
         entries = self.repository.entries
-        found, first = await asyncio.to_thread(self._look)
+        locations, first = await asyncio.to_thread(self._look)
         changed = [
             name
             for name in first.keys() | entries.keys()
@@ -168,29 +170,29 @@ class Control:
         if not changed:
             return
         await asyncio.sleep(_SETTLE_SECONDS)
-        found, second = await asyncio.to_thread(self._look)
+        locations, second = await asyncio.to_thread(self._look)
         settled = sorted(name for name in changed if first.get(name) == second.get(name))
         for name in settled:
-            if name in found:
-                entries.setdefault(name, Entry(found[name])).found = found[name]
+            if name in locations:
+                entries.setdefault(name, Entry(locations[name])).location = locations[name]
         for name in settled:
-            if name in found:
+            if name in locations:
                 await self._reload(entries[name])
             else:
                 await self.repository.unload(entries[name])
                 del entries[name]
                 log.info("model %s is gone, and was unloaded", name)
         for entry in list(entries.values()):
-            if entry.failure and entry.found.name not in settled and not entry.depends_on.isdisjoint(settled):
+            if entry.failure and entry.location.name not in settled and not entry.depends_on.isdisjoint(settled):
                 await self._reload(entry)
 
     def _look(self) -> tuple[dict[str, ModelLocation], dict[str, Fingerprint]]:
-        found = self._sources.scan()
-        return found, {name: fingerprint(each) for name, each in found.items()}
+        locations = self._sources.scan()
+        return locations, {name: fingerprint(each) for name, each in locations.items()}
 
     async def _reload(self, entry: Entry) -> None:
         await self.repository.load(entry)
         if entry.failure:
-            log.error("model %s: %s", entry.found.name, entry.failure)
+            log.error("model %s: %s", entry.location.name, entry.failure)
         else:
-            log.info("model %s serves version %s", entry.found.name, ", ".join(map(str, entry.serving)))
+            log.info("model %s serves version %s", entry.location.name, ", ".join(map(str, entry.serving)))

@@ -1,47 +1,56 @@
-"""One model's state: which versions serve, and what became of the others."""
+"""One model's entry in the repository: where its files are, and the state of each of its versions."""
 
 import asyncio
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from opweave_server.backends.version import Fingerprint, Version
 from opweave_server.observe.stats import ModelStats
 from opweave_server.repository.sources.disk import ModelLocation
-
-
-class Note(NamedTuple):
-    state: str
-    reason: str = ""
-
-
-LOADING, UNLOADING, UNLOADED = Note("LOADING"), Note("UNLOADING"), Note("UNAVAILABLE", "unloaded")
+from opweave_server.repository.states import State, VersionState
 
 
 @dataclass(eq=False)
 class Entry:
-    found: ModelLocation
+    """One model of the repository, loaded or not."""
+
+    location: ModelLocation
     on_demand: bool = False
     """Whether a request loads it: in lazy mode, and after it was evicted."""
     asked_for: bool = False
     """Whether it was loaded for its own sake, and not only as a step."""
-    serving: dict[int, Version] = field(default_factory=dict)
-    notes: dict[int | None, Note] = field(default_factory=dict)
-    """By version. What concerns the whole model, such as its config, is under None."""
+    versions: dict[int, VersionState] = field(default_factory=dict)
+    config_failure: str = ""
+    """Why the latest load failed before it came to any version."""
     labels: dict[str, str] = field(default_factory=dict)
     depends_on: set[str] = field(default_factory=set)
     """The models of its steps, if it is an ensemble."""
     config_override: str | None = None
     tried: Fingerprint | None = None
-    """Its files at the last attempt to load it."""
+    """The state of its files at the latest attempt to load it."""
     stats: dict[int, ModelStats] = field(default_factory=dict)
-    """They outlive an eviction or a reload of the same version."""
+    """The counters of each version. They outlive an eviction or a reload."""
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
     waiting: int = 0
     """How many callers wait for it to load. It is not evicted under them."""
 
     @property
+    def serving(self) -> dict[int, Version]:
+        """The versions that take requests, lowest first."""
+        return {number: each.serving for number, each in sorted(self.versions.items()) if each.serving}
+
+    @property
+    def states(self) -> set[State]:
+        return {each.state for each in self.versions.values()}
+
+    @property
     def failure(self) -> str:
-        return "; ".join(n.reason for n in self.notes.values() if n.reason and n is not UNLOADED)
+        return "; ".join(filter(None, [self.config_failure, *(each.failure for each in self.versions.values())]))
+
+    def forget_failures(self) -> None:
+        self.versions = {number: each for number, each in self.versions.items() if each.state is not State.FAILED}
+        self.config_failure = ""
+        for each in self.versions.values():
+            each.failure = ""
 
     @property
     def why_not_ready(self) -> str:
@@ -58,10 +67,7 @@ class Entry:
         return not (self.waiting or self.changing.locked() or any(v.pipeline.in_flight for v in self.serving.values()))
 
     def index_rows(self) -> list[dict[str, str]]:
-        rows = []
-        for number in sorted({*self.serving, *self.notes}, key=lambda number: -1 if number is None else number):
-            note = self.notes.get(number)
-            row = {"name": self.found.name} | ({} if number is None else {"version": str(number)})
-            row["state"] = "READY" if note is None or number in self.serving else note.state
-            rows.append(row | ({"reason": note.reason} if note and note.reason else {}))
-        return rows or [{"name": self.found.name}]
+        name = {"name": self.location.name}
+        rows = [name | {"state": "UNAVAILABLE", "reason": self.config_failure}] if self.config_failure else []
+        rows += [name | {"version": str(n)} | each.index_fields() for n, each in sorted(self.versions.items())]
+        return rows or [name]

@@ -1,4 +1,4 @@
-"""The one state machine: load, warm, swap, drain, unload. Only the event loop calls it."""
+"""Takes versions through their states: load, warm, swap, drain, unload. Only the event loop calls it."""
 
 import asyncio
 import operator
@@ -20,13 +20,16 @@ from opweave_server.protocol.errors import NotFound, RequestError, Unavailable, 
 from opweave_server.protocol.request import Request
 from opweave_server.repository import memory
 from opweave_server.repository.budget import Budget
-from opweave_server.repository.entry import LOADING, UNLOADED, UNLOADING, Entry, Note
+from opweave_server.repository.entry import Entry
 from opweave_server.repository.loader import load_version
 from opweave_server.repository.sources.disk import ModelLocation, fingerprint, model_folder, program_files
+from opweave_server.repository.states import State, VersionState
 from opweave_server.scheduling.policy import DEFAULT_QUEUE_SIZE
 
 
 class Repository:
+    """All models, and the routing of requests to the versions that serve. `Control` decides when models load."""
+
     control: ModelControl
     """The `Control` that drives this repository sets it."""
 
@@ -47,8 +50,8 @@ class Repository:
 
     def route(self, name: str, version: str, request: Request) -> None:
         """Hand a request to a version. An empty version is the highest."""
-        if found := self._routes.get((name, version)):
-            return found.pipeline.submit(request)
+        if serving := self._routes.get((name, version)):
+            return serving.pipeline.submit(request)
         entry = self.entries.get(name)
         if (entry.serving or not entry.on_demand) if entry else not self.look_for_new_models:
             return self.refuse(request, self._absence(name, version))
@@ -67,14 +70,14 @@ class Repository:
 
     async def _route_once_loaded(self, name: str, version: str, request: Request) -> None:
         try:
-            found = await self.acquire(name, version)
+            serving = await self.acquire(name, version)
         except RequestError as refusal:
             return self.refuse(request, refusal)
-        return found.pipeline.submit(request)
+        return serving.pipeline.submit(request)
 
     def find(self, name: str, version: str) -> Version:
-        if found := self._routes.get((name, version)):
-            return found
+        if serving := self._routes.get((name, version)):
+            return serving
         raise self._absence(name, version)
 
     async def acquire(self, name: str, version: str, dependents: tuple[str, ...] = ()) -> Version:
@@ -134,65 +137,68 @@ class Repository:
 
     # Loading
 
-    async def load(self, entry: Entry, found: ModelLocation | None = None, config_override: str | None = None) -> None:
-        """Bring a model in line with its files. A failure is noted in the entry, and what served goes on serving."""
+    async def load(
+        self, entry: Entry, location: ModelLocation | None = None, config_override: str | None = None
+    ) -> None:
+        """Bring a model in line with its files. A failure is kept in the entry, and what served goes on serving."""
         async with entry.changing:
-            previous = entry.found, entry.config_override
-            entry.found, entry.config_override = found or entry.found, config_override
+            previous = entry.location, entry.config_override
+            entry.location, entry.config_override = location or entry.location, config_override
             await self._load(entry, (), reconfigured=previous[1] != config_override)
-            if entry.failure and entry.serving and (entry.found.uploaded or config_override):
-                entry.found, entry.config_override = previous
+            if entry.failure and entry.serving and (entry.location.uploaded or config_override):
+                entry.location, entry.config_override = previous
 
     async def _load_once(self, entry: Entry, dependents: tuple[str, ...]) -> None:
         async with entry.changing:
             if entry.serving:
                 return
-            if entry.found.folder and not entry.found.uploaded and not entry.found.problem:
-                entry.found = await asyncio.to_thread(model_folder, entry.found.folder, entry.found.name)
+            if entry.location.folder and not entry.location.uploaded and not entry.location.problem:
+                entry.location = await asyncio.to_thread(model_folder, entry.location.folder, entry.location.name)
             # A model that failed is not tried again for each request, only once its files have changed.
-            unchanged = entry.failure and entry.tried == await asyncio.to_thread(fingerprint, entry.found)
+            unchanged = entry.failure and entry.tried == await asyncio.to_thread(fingerprint, entry.location)
             if not unchanged or entry.depends_on:
                 await self._load(entry, dependents)
 
     async def _load(self, entry: Entry, dependents: tuple[str, ...], reconfigured: bool = False) -> None:
-        found = entry.found
-        entry.tried = await asyncio.to_thread(fingerprint, found)
-        entry.notes = {
-            n: note for n, note in entry.notes.items() if note in (UNLOADED, UNLOADING) and n in found.versions
-        }
+        location = entry.location
+        entry.tried = await asyncio.to_thread(fingerprint, location)
+        entry.forget_failures()
+        entry.versions = {n: each for n, each in entry.versions.items() if each.serving or n in location.versions}
         try:
-            config, numbers = await asyncio.to_thread(_plan, found, entry.config_override, self.resources.parameters)
+            config, numbers = await asyncio.to_thread(_plan, location, entry.config_override, self.resources)
             labels = _version_labels(config)
         except Exception as error:
-            return _note_failure(entry, None, error)
+            entry.config_failure = _reason(entry, error)
+            return
         entry.depends_on = {step.model for step in config.steps or ()}
-        loaded = {}
+        loaded, complete = {}, True
         for number in numbers:
-            files = await asyncio.to_thread(fingerprint, found, number)
-            if (old := entry.serving.get(number)) and old.files == files and not (reconfigured or config.is_ensemble):
-                loaded[number] = old
+            files = await asyncio.to_thread(fingerprint, location, number)
+            state = entry.versions.setdefault(number, VersionState())
+            if state.serving and state.serving.files == files and not (reconfigured or config.is_ensemble):
                 continue
-            entry.notes[number] = LOADING
+            state.begin_load()
             try:
-                loaded[number] = await self._build(entry, number, config, (*dependents, found.name), files)
-                del entry.notes[number]
+                loaded[number] = await self._build(entry, number, config, (*dependents, location.name), files)
             except Exception as error:
-                _note_failure(entry, number, error)
+                state.fail(_reason(entry, error))
+                complete = False
         entry.labels = labels
-        return self._swap(entry, loaded if len(loaded) == len(numbers) else entry.serving | loaded)
+        # Older versions stay until all that should replace them have loaded.
+        self._swap(entry, loaded, entry.serving.keys() - set(numbers) if complete else ())
 
     async def _build(
         self, entry: Entry, number: int, config: ModelSpec, chain: tuple[str, ...], files: Fingerprint
     ) -> Version:
-        name, began = entry.found.name, perf_counter()
+        name, began = entry.location.name, perf_counter()
         order = LoadRequest(name, number, config, self.resources, self.route, self.control, asyncio.get_running_loop())
         admit = partial(self._budget.admit, files=files) if self._budget else operator.call
-        version = await load_version(order, entry.found, partial(self.acquire, dependents=chain), admit)
+        version = await load_version(order, entry.location, partial(self.acquire, dependents=chain), admit)
         if version.processes:
             # A Python model may write beside itself as it starts. That is no reason to load it again.
-            now = await asyncio.to_thread(fingerprint, entry.found, number)
+            now = await asyncio.to_thread(fingerprint, entry.location, number)
             if program_files(now) == program_files(files):
-                files, entry.tried = now, await asyncio.to_thread(fingerprint, entry.found)
+                files, entry.tried = now, await asyncio.to_thread(fingerprint, entry.location)
         version.files = files
         # Fresh counters, so that the warm-up is not in them.
         stats = version.pipeline.stats = entry.stats.setdefault(number, ModelStats(name, str(number)))
@@ -203,31 +209,35 @@ class Repository:
 
     # Swapping and unloading
 
-    def _swap(self, entry: Entry, serving: dict[int, Version]) -> None:
-        name, old, entry.serving = entry.found.name, entry.serving, dict(sorted(serving.items()))
+    def _swap(self, entry: Entry, loaded: Mapping[int, Version], unwanted: Iterable[int]) -> None:
+        """Put the loaded versions into service and take the unwanted ones out, with no request in between."""
+        name, old = entry.location.name, entry.serving
+        for number, version in loaded.items():
+            entry.versions[number].serve(version)
+        for number in unwanted:
+            entry.versions[number].begin_unload()
+        serving = entry.serving
         for number in old:
             self._routes.pop((name, str(number)))
         self._routes.pop((name, ""), None)
-        for number, version in entry.serving.items():
+        for number, version in serving.items():
             self._routes[name, str(number)] = self._routes[name, ""] = version
             if version.sequences and version not in old.values():
                 before = [each.sequences for each in old.values() if each.sequences]
                 version.sequences.predecessors = [
                     p for each in before for p in (each, *each.predecessors) if p.is_in_use
                 ]
-        self.apply_tracing(entry.serving.values())
+        self.apply_tracing(serving.values())
         for number, version in old.items():
             if version is not serving.get(number):
                 self._retiring.add(version)
-                if number not in serving:
-                    entry.notes[number] = UNLOADING
                 self.spawn(self._retire(entry, number, version))
 
     async def _retire(self, entry: Entry, number: int, version: Version) -> None:
         await version.pipeline.close()
         self._retiring.discard(version)
-        if entry.notes.get(number) is UNLOADING:
-            entry.notes[number] = UNLOADED
+        if (state := entry.versions.get(number)) and state.state is State.UNLOADING:
+            state.end_unload()
             if entry.serving or not entry.on_demand:
                 entry.stats.pop(number, None)
         memory.release_freed()
@@ -236,14 +246,14 @@ class Repository:
         """Take a model out of service now. Returns the versions whose requests in flight still have to finish."""
         async with entry.changing:
             busy = [version for version in entry.serving.values() if version.pipeline.in_flight]
-            entry.notes = {number: note for number, note in entry.notes.items() if note in (UNLOADED, UNLOADING)}
-            self._swap(entry, {})
+            entry.forget_failures()
+            self._swap(entry, {}, entry.serving)
             return busy
 
     def _evict(self, entry: Entry) -> None:
-        log.debug("evicting %s", entry.found.name)
+        log.debug("evicting %s", entry.location.name)
         entry.on_demand = True
-        self._swap(entry, {})
+        self._swap(entry, {}, entry.serving)
 
     def apply_tracing(self, versions: Iterable[Version]) -> None:
         for pipeline in (version.pipeline for version in versions):
@@ -269,14 +279,14 @@ class Repository:
         return task
 
 
-def _plan(found: ModelLocation, override: str | None, parameters: Mapping[str, str]) -> tuple[ModelSpec, list[int]]:
+def _plan(location: ModelLocation, override: str | None, resources: Resources) -> tuple[ModelSpec, list[int]]:
     """A model's spec, and the versions that should serve."""
-    if found.problem:
-        raise ModelError(found.problem)
-    folder = found.folder
+    if location.problem:
+        raise ModelError(location.problem)
+    folder, parameters = location.folder, resources.parameters
     config = read_spec(folder, parameters) if override is None else parse_spec(override, folder, parameters)
     # An ensemble's version folder is empty, so git loses it.
-    present = list(found.versions) or [1] * config.is_ensemble
+    present = _versions_present(location, resources.like_triton) or [1] * config.is_ensemble
     numbers = config.versions.choose(present)
     for missing in sorted((config.versions.specific or set()) - set(present)):
         error = config.error("version_policy.specific.versions", f"there is no version {missing}")
@@ -288,6 +298,16 @@ def _plan(found: ModelLocation, override: str | None, parameters: Mapping[str, s
     return config, numbers
 
 
+def _versions_present(location: ModelLocation, like_triton: bool) -> list[int]:
+    """TF Serving reads a folder such as 00000123 as version 123, and Triton passes over it."""
+    for folder in location.zero_padded:
+        if like_triton:
+            log.warning("%s is skipped, as in Triton: its name has leading zeros", folder)
+        elif (chosen := location.versions[int(folder.name)]) != folder:
+            log.warning("%s is skipped: %s is the same version", folder, chosen)
+    return [number for number, path in location.versions.items() if not (like_triton and path in location.zero_padded)]
+
+
 def _version_labels(config: ModelSpec) -> dict[str, str]:
     pairs = [pair.strip().partition("=") for pair in config.parameter("version_labels").split(",") if pair.strip()]
     if not all(version.strip().isdecimal() for _, _, version in pairs):
@@ -295,10 +315,10 @@ def _version_labels(config: ModelSpec) -> dict[str, str]:
     return {label.strip(): version.strip() for label, _, version in pairs}
 
 
-def _note_failure(entry: Entry, number: int | None, error: Exception) -> None:
-    entry.notes[number] = Note("UNAVAILABLE", one_line(error))
+def _reason(entry: Entry, error: Exception) -> str:
     if not isinstance(error, Error | OSError):
-        log.error("internal error while loading %s", entry.found.name, exc_info=error)
+        log.error("internal error while loading %s", entry.location.name, exc_info=error)
+    return one_line(error)
 
 
 def _queue_depth(entry: Entry, number: int) -> int:

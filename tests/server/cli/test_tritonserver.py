@@ -227,6 +227,41 @@ def s3(tmp_path):
             minio.kill()
 
 
+def test_version_folders_with_leading_zeros(tmp_path):
+    files = {f"m/{name}/model.onnx": adder(n) for n, name in enumerate(["1", "01", "00000123"])}
+    root = write_files(tmp_path, files | {"m/config.pbtxt": "version_policy { all {} }"})
+    with Server(root) as server:
+        assert [data(ask(server, name, row(0))) for name in ("m", "m/versions/123", "m/versions/1")] == [[2], [2], [0]]
+        assert re.search(r"m/01 is skipped: .*m/1 is the same version", server.output)
+    with triton(f"--model-repository={root}") as server:
+        assert server.get("/v2/models/m").json["versions"] == ["1"] and data(ask(server, "m", row(0))) == [0]
+        assert "m/00000123 is skipped, as in Triton" in server.output
+
+
+def test_a_completed_config_gives_one_value_a_row_as_a_column(tmp_path):
+    """Triton's onnxruntime backend completes a tensor of shape [N] to `dims: [1] reshape { shape: [] }`."""
+    root = write_files(tmp_path, {"m/1/model.onnx": "g (float[n] x) => (float[n] y) { y = Neg(x) }"})
+    with triton(f"--model-repository={root}") as server:
+        assert server.infer("grpc", "m", {"x": X})["y"].tolist() == [[-1], [-2]]
+        output = server.get("/v2/models/m/config").json["output"][0]
+        assert (output["dims"], output["reshape"]) == ([1], {"shape": []})
+
+
+def test_an_empty_folder_in_s3_is_a_version(s3):
+    store, _, env = s3
+    entry = "data_type: TYPE_FP32 dims: [-1, 1]"
+    tensors = f'input {{ name: "x" {entry} }} output {{ name: "y" {entry} }}'
+    step = 'model_name: "m" input_map { key: "x" value: "x" } output_map { key: "y" value: "y" }'
+    store.pipe("bucket/models/m/1/model.onnx", parse(adder(1)).SerializeToString())
+    store.pipe("bucket/models/e/config.pbtxt", f"{tensors} ensemble_scheduling {{ step {{ {step} }} }}".encode())
+    store.call_s3("put_object", Bucket="bucket", Key="models/e/3/")
+    with Server("s3://bucket/models", "--model-control=poll", "--poll-seconds=0.1", env=env) as server:
+        assert data(ask(server, "e/versions/3", row(0))) == [1]
+        store.call_s3("put_object", Bucket="bucket", Key="models/e/2/")
+        store.call_s3("delete_object", Bucket="bucket", Key="models/e/3/")
+        wait_for(lambda: server.get("/v2/models/e").json["versions"] == ["2"])
+
+
 def test_a_repository_in_s3(s3):
     store, address, env = s3
     store.pipe("bucket/models/m/1/model.onnx", parse(adder(1)).SerializeToString())

@@ -1,11 +1,13 @@
 """config.pbtxt: what its fields do, and what its mistakes say."""
 
+import pickle
 import re
 
 import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from opweave_server.config.pbtxt import read_spec
 from tests.support.models import save_text
 from tests.support.server import (
     PLUGIN,
@@ -17,6 +19,7 @@ from tests.support.server import (
     data,
     index,
     infer_inputs,
+    parameters,
     row,
     tensor,
     write_files,
@@ -45,6 +48,16 @@ RAGGED_GRAPH = """g (float[?] x, int32[n] counts, int32[n] ends, int32[?] offset
     starts = Slice(offsets, zero, last)
     a = Unsqueeze(counts, one)  b = Unsqueeze(ends, one)  c = Unsqueeze(starts, one)
     told = Concat <axis = 1> (a, b, c, shapes)
+}"""
+PAIRS = """
+max_batch_size: 8
+input [{ name: "x" data_type: TYPE_FP32 dims: [-1] allow_ragged_batch: true }]
+output [{ name: "y" data_type: TYPE_FP32 dims: [-1, 2] }]
+batch_input [{ kind: BATCH_ELEMENT_COUNT target_name: "counts" data_type: TYPE_FP32 source_input: "x" }]
+batch_output [{ kind: BATCH_SCATTER_WITH_INPUT_SHAPE target_name: "y" source_input: "x" }]
+"""
+PAIRS_GRAPH = """g (float[t] x, float[r] counts) => (float[t, 2] y) <int64[1] one = {1}> {
+    column = Unsqueeze(x, one)  scaled = Mul(column, counts)  y = Concat <axis = 1> (column, scaled)
 }"""
 MISTAKES = {
     "syntax": ("max_batch_size: 4\n\nmax_bach_size: 4", r'3:1: .*no field named "max_bach_size"'),
@@ -95,13 +108,14 @@ def server(tmp_path_factory, gate):
     files |= {f"{name}/config.pbtxt": text for name, (text, _) in MISTAKES.items()}
     files |= {f"foreign{n}/1/{name}": b"\0" for n, name in enumerate(FOREIGN)}
     files |= {
-        f"{name}/1/model.onnx": adder(1) for name in [*MISTAKES, "windows", "unbatched", "whole", "noisy", "cached"]
+        f"{name}/1/model.onnx": adder(1)
+        for name in [*MISTAKES, "windows", "unbatched", "whole", "noisy", "cached", "gpu"]
     }
     warm_inputs = 'inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 %s } }'
     files |= {
         "all/config.pbtxt": "version_policy { all {} }",
         "latest/config.pbtxt": "version_policy: { latest: { num_versions: 2 } }",
-        "specific/config.pbtxt": 'version_policy { specific { versions: [1] } } metric_tags { key: "team" value: "ä" }',
+        "specific/config.pbtxt": 'version_policy { specific { versions: [1,5] }} metric_tags {key: "team" value: "ä"}',
         "windows/config.pbtxt": f"\ufeff# für\nmax_batch_size: 2{X_AND_Y}\n\n".replace("\n", "\r\n").encode(),
         "unbatched/config.pbtxt": "max_batch_size: 0",
         "whole/config.pbtxt": 'input { name: "x" dims: [-1, 1] }',
@@ -122,6 +136,9 @@ def server(tmp_path_factory, gate):
             optimization { cuda { graphs: true } }
             parameters { key: "enable_mem_arena" value { string_value: "0" } }
             parameters { key: "intra_op_thread_count" value { string_value: "2" } }""",
+        "gpu/config.pbtxt": 'instance_group [{ kind: KIND_GPU gpus: [0, 1] count: 2 }, { name: "b" kind: KIND_MODEL }]',
+        "pairs/config.pbtxt": PAIRS,
+        "pairs/1/model.onnx": PAIRS_GRAPH,
         "cached/config.pbtxt": "response_cache { enable: true }",
         "ragged/config.pbtxt": RAGGED,
         "ragged/1/model.onnx": RAGGED_GRAPH,
@@ -129,7 +146,7 @@ def server(tmp_path_factory, gate):
             parameters {{ key: "batching" value {{ string_value: "off" }} }}
             model_warmup {{ name: "a" batch_size: 3 count: 2 {warm_inputs % 'input_data_file: "seven"'} }}
             model_warmup {{ name: "b" {warm_inputs % "zero_data: true"} }}""",
-        "warm/warmup/seven": np.float32(7).tobytes(),
+        "warm/warmup/seven": np.float32([7, 8]).tobytes(),
         "warm/1/model.onnxtxt": f"g (float[n, 1] x) => (y) {{ y = {gate.node}(x) }}",
     }
     root = write_files(tmp_path_factory.mktemp("models"), files)
@@ -224,6 +241,43 @@ def test_ragged_batches(server):
     assert (first["y"].tolist(), second["y"].tolist()) == ([[-1, -2, -3]], [[-4]])
     told = [first["told"].tolist(), second["told"].tolist()]
     assert told in ([[[3, 3, 0, 3]], [[1, 4, 3, 1]]], [[[3, 4, 1, 3]], [[1, 1, 0, 1]]])
+
+
+def test_a_ragged_batch_counts_for_each_request_and_scatters_by_the_outputs_dims(server):
+    answer = server.infer("http", "pairs", {"x": np.float32([[1, 2], [3, 4]])})
+    assert answer["y"].tolist() == [[[1, 4], [2, 8]], [[3, 12], [4, 16]]]
+
+
+def test_the_published_config_is_filled_in(server):
+    def groups(name):
+        return [(g["name"], g["kind"], g["count"], g["gpus"]) for g in configs[name]["instance_group"]]
+
+    configs = {name: server.get(f"/v2/models/{name}/config").json for name in ("whole", "gpu")}
+    assert groups("whole") == [("whole", "KIND_CPU", 1, [])]
+    assert groups("gpu") == [("gpu_0", "KIND_CPU", 2, []), ("b", "KIND_MODEL", 1, [])]
+    names = [configs["whole"][key] for key in ("platform", "backend", "default_model_filename")]
+    assert names == ["onnxruntime_onnx", "onnxruntime", "model.onnx"]
+
+
+def test_kind_gpu_runs_on_the_cpu_with_one_warning(server):
+    (warning,) = re.findall(r"WARNING .*/gpu/config.pbtxt.*", server.output)
+    assert "KIND_GPU" in warning and data(ask(server, "gpu", row(0))) == [1]
+
+
+def test_a_missing_specific_version_is_logged(server):
+    assert re.search(r"WARNING .*specific/config.pbtxt:1: .*there is no version 5", server.output)
+
+
+def test_a_spec_can_be_handed_to_another_process(tmp_path):
+    spec = read_spec(write_files(tmp_path, {"config.pbtxt": RAGGED}), {"precision": "int8"})
+    assert pickle.loads(pickle.dumps(spec)) == spec and spec.parameter("precision") == "int8"
+
+
+def test_the_parameter_flag_counts_where_the_config_is_silent(tmp_path):
+    files = {"bare.onnx": adder(1), "own/1/model.onnx": adder(1), "own/config.pbtxt": parameters(batching="auto")}
+    with Server(write_files(tmp_path, files), "--parameter", "batching=off") as running:
+        batching = dict(re.findall(r"^(bare|own) +1 +ready +(yes|no)", running.output, re.MULTILINE))
+    assert batching == {"bare": "no", "own": "yes"}
 
 
 def test_warm_up_runs_before_ready_and_is_not_counted(server, gate):

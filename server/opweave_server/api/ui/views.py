@@ -5,13 +5,14 @@ from typing import Any
 from opweave_server.backends.version import Version
 from opweave_server.protocol.errors import encodable
 from opweave_server.protocol.signature import TensorInfo
-from opweave_server.repository.entry import LOADING, UNLOADING, Entry
+from opweave_server.repository.entry import Entry
+from opweave_server.repository.states import State
 from opweave_server.tasks.text import TEXT, TextSignature
 
 
 def model_row(entry: Entry) -> dict[str, Any]:
     return {
-        "name": encodable(entry.found.name),
+        "name": encodable(entry.location.name),
         "state": _state(entry),
         "failure": encodable(entry.failure),
         "versions": list(entry.serving),
@@ -23,13 +24,13 @@ def model_row(entry: Entry) -> dict[str, Any]:
 def _state(entry: Entry) -> str:
     if entry.serving:
         return "ready"
-    if LOADING in entry.notes.values():
+    if State.LOADING in entry.states:
         return "loading"
     if entry.failure:
         return "failed"
     if entry.on_demand:
         return "on demand"
-    return "unloading" if UNLOADING in entry.notes.values() else "not loaded"
+    return "unloading" if State.UNLOADING in entry.states else "not loaded"
 
 
 def model_details(entry: Entry) -> dict[str, Any]:

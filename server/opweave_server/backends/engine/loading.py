@@ -33,7 +33,7 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
     request = replace(request, config=config)
     if config.decoupled:
         raise config.error("model_transaction_policy.decoupled", "only a Python model can be decoupled")
-    examined = examine(config, path, request.resources.engine, request.resources.frees_batch_axes)
+    examined = examine(config, path, request.resources.engine, not request.resources.like_triton)
     model, subject, verdict = examined.model, examined.subject, examined.verdict
     for note in model.report.notes:
         log.info("model '%s': %s", request.name, note)
@@ -48,6 +48,8 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
     # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
     batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
     inputs, outputs = seen_by_clients(config, examined)
+    if request.resources.like_triton and model.report.format == "onnx":
+        request = replace(request, config=tensors.completed_like_triton(config, inputs, outputs, bool(max_batch_size)))
     images = image_inputs(config, inputs)
     replaced = {image.spec.name: image.info for image in images}
     signature = request.signature(
@@ -76,7 +78,7 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
         max_batch_size,
         str(verdict),
         batches=verdict.merger is not None,
-        filename=path.name if path.is_file() else "",
+        filename=file.name if (file := find_model_file(path)).parent == path else "",
         on_gpu=has_gpu(request.resources.engine.providers),
     )
     version = assemble(request, signature, stage, served, sequences, text)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, starmap
 from pathlib import Path
 
 from opweave import ModelError
@@ -16,13 +17,18 @@ from opweave_server.protocol.errors import encodable
 
 @dataclass(frozen=True)
 class ModelLocation:
+    """Where a model's files are."""
+
     name: str
     versions: Mapping[int, Path]
     """Each is a model file, or the folder that holds one."""
     folder: Path | None = None
     """Where its config and labels are. A bare file has none."""
     problem: str = ""
+    """Why it cannot be loaded, where finding it already shows that."""
     uploaded: bool = False
+    zero_padded: Sequence[Path] = ()
+    """Its version folders whose names have leading zeros."""
 
 
 Place = Path | ModelLocation
@@ -31,13 +37,14 @@ Place = Path | ModelLocation
 def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, ModelLocation]:
     """A place may come with a name for its model."""
     models: dict[str, ModelLocation] = {}
-    for found in (found for path in paths for found in _named(*(path if isinstance(path, tuple) else ("", path)))):
-        if found.name != (name := encodable(found.name)):
-            found = replace(found, name=name, problem="its name is not UTF-8, so no client could ask for it")
-        if other := models.get(found.name):
-            places = [str(each.folder or each.versions[1]) for each in (other, found)]
-            found = replace(found, problem=f"two models have this name: {' and '.join(places)}")
-        models[found.name] = found
+    named = (path if isinstance(path, tuple) else ("", path) for path in paths)
+    for location in chain.from_iterable(starmap(_named, named)):
+        if location.name != (name := encodable(location.name)):
+            location = replace(location, name=name, problem="its name is not UTF-8, so no client could ask for it")
+        if other := models.get(location.name):
+            places = [str(each.folder or each.versions[1]) for each in (other, location)]
+            location = replace(location, problem=f"two models have this name: {' and '.join(places)}")
+        models[location.name] = location
     return models
 
 
@@ -74,29 +81,29 @@ def _name(folder: Path) -> str:
 def _model_at(path: Path) -> ModelLocation | None:
     if not path.is_dir():
         return ModelLocation(path.stem, {1: path}) if is_model_file(path) else None
-    found = model_folder(path)
-    return found if found.versions or found.problem or (path / CONFIG_FILE).exists() else None
+    location = model_folder(path)
+    return location if location.versions or location.problem or (path / CONFIG_FILE).exists() else None
 
 
 def model_folder(folder: Path, name: str = "") -> ModelLocation:
     """`NAME/1/model.onnx`, or `NAME/model.onnx` as version 1."""
     name = name or _name(folder)
     try:
-        return ModelLocation(name, _version_folders(folder) or ({1: folder} if model_files(folder) else {}), folder)
+        folders = _version_folders(folder)
+        # Of 7 and 007, the shorter name counts.
+        versions = {int(path.name): path for path in sorted(folders, key=lambda path: -len(path.name))}
+        padded = [path for path in folders if path.name != str(int(path.name))]
+        return ModelLocation(name, versions or ({1: folder} if model_files(folder) else {}), folder, zero_padded=padded)
     except OSError as error:
         return ModelLocation(name, {}, folder, f"cannot read {error.filename}: {error.strerror}")
 
 
-def _version_folders(folder: Path) -> dict[int, Path]:
+def _version_folders(folder: Path) -> list[Path]:
     def is_version(path: Path) -> bool:
-        return bool(re.fullmatch(r"0|[1-9][0-9]*", path.name)) and path.is_dir()
+        return bool(re.fullmatch(r"[0-9]+", path.name)) and path.is_dir()
 
     # A numbered folder with versions of its own is a model with a number for a name.
-    return {
-        int(path.name): path
-        for path in _visible(folder)
-        if is_version(path) and not any(map(is_version, _visible(path)))
-    }
+    return [path for path in _visible(folder) if is_version(path) and not any(map(is_version, _visible(path)))]
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -108,12 +115,12 @@ def _visible(folder: Path) -> list[Path]:
     )
 
 
-def fingerprint(found: ModelLocation, version: int | None = None) -> Fingerprint:
+def fingerprint(location: ModelLocation, version: int | None = None) -> Fingerprint:
     """Changes whenever a file of the model does; with a version, whenever a file that this version uses does."""
-    if not found.folder:
-        return _bare_file_states(found.versions[1])
-    others = [path for number, path in found.versions.items() if version not in (None, number)]
-    return tuple(_file_states(found.folder, others, depth=8))
+    if not location.folder:
+        return _bare_file_states(location.versions[1])
+    others = [path for number, path in location.versions.items() if version not in (None, number)]
+    return tuple(_file_states(location.folder, others, depth=8))
 
 
 _listings: dict[Path, tuple[list[Path], Fingerprint]] = {}
@@ -148,6 +155,9 @@ def _file_states(path: Path, skipped: Sequence[Path], depth: int) -> Iterator[tu
             status = path.stat()
             yield str(path), status.st_size, status.st_mtime_ns, status.st_ino
         elif depth and path not in skipped:
+            # A folder counts too, because an empty one may be an ensemble's version.
+            if path.name.isdecimal():
+                yield str(path), 0, 0, 0
             for child in _visible(path):
                 yield from _file_states(child, skipped, depth - 1)
     except OSError:

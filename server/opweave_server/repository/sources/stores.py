@@ -1,6 +1,7 @@
 """A repository in an object store, kept as a local copy."""
 
 import re
+import shutil
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,6 +18,8 @@ def is_remote(address: str) -> bool:
 
 
 class Mirror:
+    """A local folder that `update` brings in line with a path in an object store."""
+
     def __init__(self, address: str, parent: Path) -> None:
         scheme, _, path = address.partition("://")
         if scheme not in _EXTRAS:
@@ -34,6 +37,7 @@ class Mirror:
         # The last part of the path names the model, if this is one model's folder.
         self.folder = parent / self._root.name
         self._copied: dict[Path, Any] = {}
+        self._folders: set[Path] = set()
 
     def update(self) -> None:
         try:
@@ -44,24 +48,33 @@ class Mirror:
             raise ModelError(f"cannot read {self._address}: {one_line(error)}") from error
 
     def _copy_changes(self, listing: dict[str, dict[str, Any]]) -> None:
-        present = {}
+        present, folders = {}, set[Path]()
         for key, details in listing.items():
             relative = PurePosixPath(key).relative_to(self._root)
-            if key.endswith("/") or ".." in relative.parts or details["type"] != "file":
+            if ".." in relative.parts:
                 continue
-            file = self.folder / relative
-            present[file] = [details.get(name) for name in ("size", "ETag", "etag", "LastModified", "updated")]
-            if self._copied.get(file) != present[file]:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                # Renamed into place, because a loaded model may have the old file mapped.
-                partial = file.with_name(f".{file.name}.partial")
-                self._store.get_file(key, str(partial))
-                partial.replace(file)
-                self._copied[file] = present[file]
+            path = self.folder / relative
+            # A store shows an empty folder, such as an ensemble's version, as an object whose key ends with a slash.
+            if key.endswith("/") or details["type"] != "file":
+                folders.add(path)
+            else:
+                present[path] = [details.get(name) for name in ("size", "ETag", "etag", "LastModified", "updated")]
         for file in self._copied.keys() - present.keys():
             del self._copied[file]
             file.unlink()
-            for folder in file.parents:
-                if folder == self.folder or any(folder.iterdir()):
-                    break
-                folder.rmdir()
+        parents = {parent for path in (*folders, *present) for parent in path.parents}
+        folders |= {parent for parent in parents if parent.is_relative_to(self.folder)}
+        # Deepest first, so that none is gone before its turn.
+        for folder in sorted(self._folders - folders - {self.folder}, reverse=True):
+            shutil.rmtree(folder)
+        self._folders = folders
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+        for file, state in present.items():
+            if self._copied.get(file) != state:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                # Renamed into place, because a loaded model may have the old file mapped.
+                partial = file.with_name(f".{file.name}.partial")
+                self._store.get_file(str(self._root / file.relative_to(self.folder)), str(partial))
+                partial.replace(file)
+                self._copied[file] = state

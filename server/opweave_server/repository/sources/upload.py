@@ -30,9 +30,9 @@ def store(name: str, files: Mapping[str, bytes], scratch: Path) -> ModelLocation
     return replace(model_folder(folder, name), uploaded=True)
 
 
-def discard(found: ModelLocation) -> None:
-    if found.uploaded and found.folder:
-        shutil.rmtree(found.folder, ignore_errors=True)
+def discard(location: ModelLocation) -> None:
+    if location.uploaded and location.folder:
+        shutil.rmtree(location.folder, ignore_errors=True)
 
 
 def _is_plain(part: str) -> bool:
