@@ -158,6 +158,15 @@ FORMATS = (
         "opweave.formats.graphdef:read",
     ),
     Format("graphdef", (".pbtxt",), _GRAPH_TEXT, "opweave.formats.graphdef:read_text"),
+    Format(
+        "safetensors",
+        (".safetensors",),
+        rb'(?s).{4}\x00{4}\{\s*"',
+        "opweave.formats.safetensors.reader:read",
+        r".+\.safetensors\.index\.json",
+        companions="opweave.formats.safetensors:companions",
+        default_names=r"model\.safetensors(\.index\.json)?",
+    ),
     # A SameDiff file has no mark of its own.
     Format("samediff", (".fb", ".sdz", ".sdnb"), rb"(?!)", "opweave.formats.samediff:read"),
 )
@@ -184,6 +193,9 @@ def is_model_file(path: Path | str) -> bool:
     # Configs, label maps, weights and a SavedModel's other files share the suffixes of models.
     if path.name.lower() in ("config.pbtxt", "fingerprint.pb", "keras_metadata.pb", "param.nb") or path.name[:1] == ".":
         return False
+    # Safetensors hold only weights. They are a model where `hub_model_file` finds them with their config.
+    if ".safetensors" in path.name.lower() and path.is_file():
+        return False
     if path.suffix.lower() == ".pbtxt" and path.is_file():
         return bool(re.match(_GRAPH_TEXT, _head(path)))
     # Paddle 3 may save one program in both of its formats.
@@ -200,6 +212,9 @@ def is_named_by_its_folder(file: Path) -> bool:
 def hub_model_file(folder: Path) -> Path | None:
     """The model in a folder that is laid out as a repository of the Hugging Face hub, or None for any other folder."""
     if not any((folder / name).is_file() for name in ("config.json", "modules.json")):
+        return None
+    # Beside a model.tflite or a model.py, the hub's files are what that model was made from or what it loads.
+    if any(path.suffix == ".py" or (is_model_file(path) and path.suffix != ".onnx") for path in folder.glob("model.*")):
         return None
     return next((folder / name for name in HUB_MODEL_FILES if (folder / name).is_file()), None)
 
