@@ -1,6 +1,5 @@
-"""How many cores this process may really use."""
+"""How many cores and how much memory this process may really use."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,24 +11,33 @@ import numpy as np
 def available_cpus(root: Path = Path("/")) -> int:
     """The least of the affinity mask and the cgroup quotas. Part of a core counts as none, to avoid throttling."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.floor(min([cores, *_quotas(root)])))
+    quotas = _limits(root, "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"])
+    return max(1, min([cores, *(int(quota) // int(period) for quota, period in quotas)]))
 
 
-def _quotas(root: Path) -> Iterator[float]:
+def available_memory(root: Path = Path("/")) -> int:
+    """The least of the machine's memory and the cgroup limits, in bytes."""
+    limits = [int(limit) for (limit,) in _limits(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+
+
+def _limits(root: Path, controller: str, v1_files: list[str], v2_files: list[str]) -> Iterator[list[str]]:
+    """The words in a controller's files, for each of this process's cgroups that sets a limit."""
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         # A limit may be on any ancestor, and in a container the group itself is mounted as the root.
         own = Path(group.lstrip("/"))
         for ancestor in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / controllers / ancestor
             with suppress(OSError):
-                quota, period = " ".join((folder / name).read_text() for name in files).split()
-                if quota not in ("max", "-1"):
-                    yield int(quota) / int(period)
+                words = " ".join(
+                    (folder / name).read_text() for name in (v1_files if controllers else v2_files)
+                ).split()
+                if words[0] not in ("max", "-1"):
+                    yield words
 
 
 def float_block() -> int:

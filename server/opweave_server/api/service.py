@@ -45,6 +45,7 @@ class Service:
         """With `strict_readiness`, the server is only ready while every model that was asked for is."""
         self.control, self.repository, self.max_request_bytes = control, control.repository, max_request_bytes
         self.regions = self.repository.resources.regions
+        self.memory = self.repository.resources.memory
         self.history = History(self.repository.all_stats, self.repository.unrouted.total)
         self.pauses = Pauses()
         self.started = self.leaving = False

@@ -13,6 +13,7 @@ from opweave_server.config.published import Served, publish
 from opweave_server.config.spec import ModelSpec
 from opweave_server.observe.custom_metrics import CustomMetrics
 from opweave_server.observe.logs import log
+from opweave_server.protocol.memory import MemoryAccount
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.protocol.signature import Signature, TensorInfo
@@ -43,6 +44,7 @@ class Resources:
     parameters: Mapping[str, str] = field(default_factory=dict)
     """From `--parameter`. They count for each model whose config does not set them."""
     custom_metrics: CustomMetrics = field(default_factory=CustomMetrics)
+    memory: MemoryAccount = field(default_factory=MemoryAccount)
 
 
 class ModelControl(Protocol):

@@ -42,6 +42,14 @@ def server_option(flag: str, help: str, **settings: Any) -> Decorator:
     return click.option(flag, help=help, envvar=variable, **settings)
 
 
+max_memory_option = server_option(
+    "--max-memory",
+    "What requests may make the server hold and compute with, beside the models themselves.",
+    type=Size(),
+    show_default="half of the memory",
+)
+
+
 def comma_separated(ctx: click.Context, param: click.Parameter, value: str | None) -> list[str] | None:
     return [item.strip() for item in value.split(",")] if value else None
 

@@ -15,13 +15,14 @@ import uvloop
 
 from opweave import Error
 from opweave.formats import SUFFIXES
-from opweave.runtime.cpus import available_cpus
+from opweave.runtime.cpus import available_cpus, available_memory
 from opweave.runtime.session import Settings, resolve_providers
 from opweave_server.api.service import Service
 from opweave_server.backends.version import Resources
 from opweave_server.cli.common import echo_table, warn_if_no_c
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
+from opweave_server.protocol.memory import MemoryAccount
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.repository.control import Control, ControlSettings
 from opweave_server.repository.repository import Repository
@@ -48,6 +49,7 @@ class Launch:
     drain_delay: float = 0
     threads: int | None = None
     providers: Sequence[str] | None = None
+    max_memory: int | None = None
     memory_budget: int | None = None
     plan_cache: Path | None = None
     cache_bytes: int = _DEFAULT_CACHE_BYTES
@@ -74,6 +76,7 @@ def launch(settings: Launch) -> None:
         settings.allow_python,
         settings.like_triton,
         settings.parameters,
+        memory=MemoryAccount(settings.max_memory or available_memory() // 2),
     )
     # Made only when an upload or an object store needs it, so that a read-only file system will do otherwise.
     scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"opweave-{os.urandom(8).hex()}")

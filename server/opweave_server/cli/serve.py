@@ -6,7 +6,14 @@ from typing import Any
 import click
 
 from opweave_server.cli.access import access_options, take_access
-from opweave_server.cli.common import Size, comma_separated, parameter_option, plugin_option, server_option
+from opweave_server.cli.common import (
+    Size,
+    comma_separated,
+    max_memory_option,
+    parameter_option,
+    plugin_option,
+    server_option,
+)
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
@@ -35,6 +42,7 @@ _PORT = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 @server_option(
     "--max-request-bytes", "The largest request, once decompressed.", type=Size(), default=DEFAULT_MAX_REQUEST_BYTES
 )
+@max_memory_option
 @server_option(
     "--drain-seconds", "How long SIGTERM waits for work in flight.", type=click.FloatRange(0), default=30, metavar="S"
 )

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from opweave_server.cli.access import FILE, access_options, take_access
-from opweave_server.cli.common import Decorator, Size, comma_separated, plugin_option
+from opweave_server.cli.common import Decorator, Size, comma_separated, max_memory_option, plugin_option
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
 from opweave_server.observe.logs import LogSettings, log
 from opweave_server.observe.nv_metrics import OptIn
@@ -125,6 +125,7 @@ class _Command(click.Command):
 @click.option("--threads", type=click.IntRange(1), envvar="OPWEAVE_THREADS", help="As for `serve`.")
 @click.option("--providers", callback=comma_separated, envvar="OPWEAVE_PROVIDERS", help="As for `serve`.")
 @access_options
+@max_memory_option
 @plugin_option
 def command(**flags: Any) -> None:
     """`serve`, under Triton's flags and defaults.
@@ -157,6 +158,7 @@ def command(**flags: Any) -> None:
             access=access,
             allow_python=True,
             allow_shared_memory=flags["allow_client_shm"],
+            max_memory=flags["max_memory"],
             threads=flags["threads"],
             providers=flags["providers"],
             cache_bytes=_cache_bytes(old_cache | _pairs(flags["cache_config"])),

@@ -73,6 +73,12 @@ class TooLarge(RequestError):
         super().__init__(f"the request is larger than the limit of {limit} bytes (--max-request-bytes)")
 
 
+class OutOfMemory(RequestError):
+    """A request that needs more than `--max-memory` allows, however idle the server is."""
+
+    http_status, grpc_code, outcome = 413, "RESOURCE_EXHAUSTED", "invalid"
+
+
 class Unsupported(RequestError):
     http_status, grpc_code, outcome = 501, "UNIMPLEMENTED", "invalid"
 
@@ -87,7 +93,7 @@ class Cancelled(RequestError):
 
 
 def request_error_class(grpc_code: str) -> type[RequestError]:
-    kinds = (BadRequest, NotFound, AlreadyExists, Unsupported, Unavailable, Cancelled)
+    kinds = (BadRequest, NotFound, AlreadyExists, OutOfMemory, Unsupported, Unavailable, Cancelled)
     return next((kind for kind in kinds if kind.grpc_code == grpc_code), RequestError)
 
 

@@ -1,5 +1,6 @@
 """The one request type that every transport hands to the pipeline."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -19,6 +20,9 @@ class Request:
 
     streams = False
     """Whether it can take any number of replies, through `send_more`."""
+
+    deadline = math.inf
+    """When its client stops waiting, by `perf_counter`, if the client has said so."""
 
     # Filled in by `decode`.
     id: str | None = None

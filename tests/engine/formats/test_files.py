@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import opweave
-from opweave.runtime.cpus import available_cpus
+from opweave.runtime.cpus import available_cpus, available_memory
 from tests.support.models import floats, parse, with_header
 
 TEXT = with_header("# négation\ng (float[1] x) => (float[1] y) {\n  y = Neg(x)\n}\n")
@@ -109,3 +109,13 @@ def test_the_default_thread_count_follows_the_cgroup(tmp_path, monkeypatch, memb
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text + "\n")
     assert available_cpus(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"), [("0::/a/b", "a/memory.max"), ("4:memory:/a", "memory/a/memory.limit_in_bytes")]
+)
+def test_the_memory_follows_the_cgroup(tmp_path, membership, file):
+    for name, text in {"proc/self/cgroup": membership, f"sys/fs/cgroup/{file}": "123456789"}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert available_memory(tmp_path) == 123456789

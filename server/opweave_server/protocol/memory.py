@@ -1,0 +1,38 @@
+"""What requests may make the server hold: `--max-memory`, and the account that keeps the front within its half."""
+
+from opweave_server.protocol.errors import OutOfMemory, RequestError, Unavailable
+
+# A claim must leave this share of its own size free, so that large requests never use up the room for small ones.
+_HEADROOM = 1 / 8
+
+
+class MemoryAccount:
+    """The bytes in arriving bodies, waiting requests and unsent replies, on all transports.
+
+    They get half of `--max-memory`, and the models' runs get the other half, so that neither starves the other.
+    Only the event loop uses it.
+    """
+
+    def __init__(self, max_memory: int = 1 << 62) -> None:
+        self.max_memory = max_memory
+        self.limit = max_memory // 2
+        self.for_runs = max_memory - self.limit
+        self.held = 0
+        """Bytes that exist already, such as an encoded reply, are added directly. Each holder subtracts its own."""
+
+    def has_room(self, size: int) -> bool:
+        return self.held + size * (1 + _HEADROOM) <= self.limit
+
+    def claim(self, size: int, what: str, already: int = 0) -> None:
+        """Count `size` more bytes for `what`, such as "the reply", or raise. The claimant holds `already` bytes."""
+        if not self.has_room(size):
+            raise self.refusal(size + already, what)
+        self.held += size
+
+    def refusal(self, size: int, what: str) -> RequestError:
+        """The error for what does not fit: final if it never would, and worth a retry otherwise."""
+        if size * (1 + _HEADROOM) > self.limit:
+            return OutOfMemory(
+                f"{what} needs about {size} bytes, and requests may hold {self.limit} in all (half of --max-memory)"
+            )
+        return Unavailable(f"other requests hold the memory that {what} needs (--max-memory)")
