@@ -18,7 +18,7 @@ from opweave_server.config.pbtxt import read_spec
 from opweave_server.config.spec import ModelSpec, TensorEntry
 from opweave_server.observe.logs import printable
 from opweave_server.repository.sources import hub
-from opweave_server.repository.sources.disk import model_folder
+from opweave_server.repository.sources.disk import ModelLocation, model_folder
 
 Decorator = Callable[[Any], Any]
 
@@ -122,10 +122,11 @@ class Located:
 
 def locate(model: str, outputs: Sequence[str] | None, signature: str | None, parameters: Mapping[str, str]) -> Located:
     """A file, an hf:// address, or the highest version in a model's folder, with the options laid over its config."""
-    path, folder = hub.download(model).versions[1] if model.startswith(hub.PREFIX) else Path(model), None
+    location = hub.download(model) if model.startswith(hub.PREFIX) else ModelLocation(model, {1: Path(model)})
+    path, folder = location.versions[1], None
     if path.is_dir() and (versions := model_folder(path).versions):
         path, folder = versions[max(versions)], path
-    config = read_spec(folder, parameters)
+    config = replace(read_spec(folder, parameters), download=location.download)
     if outputs:
         config = config if config.text else replace(config, source="--outputs")
         config = replace(config, outputs=tuple(map(TensorEntry, dict.fromkeys(outputs))))

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from opweave import ModelError
 from opweave.batching.ragged import BatchInput
@@ -83,6 +84,18 @@ class VersionPolicy:
         return sorted(present)[-(self.latest or 0) :]
 
 
+@dataclass(frozen=True)
+class Download:
+    """What fetching a model from the Hugging Face hub found out."""
+
+    repository: str = ""
+    """OWNER/REPO."""
+    source: Path | None = None
+    """The folder with the files of the model that this one was converted from."""
+    problem: str = ""
+    """Why files that describe the model may be missing."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ConfigSource):
     """All that the server knows of a model before it opens the model's file. `config.pbtxt.read_spec` makes one."""
@@ -110,6 +123,7 @@ class ModelSpec(ConfigSource):
     warmups: tuple[Warmup, ...] = ()
     versions: VersionPolicy = field(default_factory=VersionPolicy)
     metric_tags: Mapping[str, str] = field(default_factory=dict)
+    download: Download = field(default_factory=Download)
 
     @property
     def is_ensemble(self) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import operator
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -285,6 +286,7 @@ def _plan(location: ModelLocation, override: str | None, resources: Resources) -
         raise ModelError(location.problem)
     folder, parameters = location.folder, resources.parameters
     config = read_spec(folder, parameters) if override is None else parse_spec(override, folder, parameters)
+    config = replace(config, download=location.download)
     # An ensemble's version folder is empty, so git loses it.
     present = _versions_present(location, resources.like_triton) or [1] * config.is_ensemble
     numbers = config.versions.choose(present)

@@ -91,6 +91,16 @@ def test_tokens_revisions_external_data_and_a_restart_without_the_hub(hub, revis
         hub.server_close()
 
 
+def test_a_repository_alone_gives_its_model_also_without_the_hub(hub):
+    files = hub.files[COMMITS["main"]]
+    hub.files[COMMITS["main"]] = {name.removeprefix("onnx/"): content for name, content in files.items()}
+    assert "Add" in opweave("inspect", "hf://acme/adder", env=hub.env).stdout
+    assert "Add" in opweave("inspect", "hf://acme/adder", env=hub.env | {"HF_HUB_OFFLINE": "1"}).stdout
+    hub.files[COMMITS["release/2"]] = {"net.tflite": b""}
+    told = opweave("inspect", "hf://acme/adder@release%2F2", status=1, env=hub.env).stderr
+    assert re.search("has none of onnx/model.onnx.*are:\n  hf://acme/adder@release%2F2/net.tflite\n$", told)
+
+
 def test_paddle_weights_come_along_and_nothing_is_asked_for_twice(hub, tmp_path):
     ops, weights = [paddle_models.op("elementwise_add", "X=x Y=w", "Out=y")], {"w": np.float32([5])}
     folder = paddle_models.save(tmp_path / "paddle", {"x": ("f4", [1])}, ops, ["y"], weights)
@@ -105,13 +115,13 @@ def test_paddle_weights_come_along_and_nothing_is_asked_for_twice(hub, tmp_path)
 @pytest.mark.parametrize(
     ("address", "env", "cause"),
     [
-        ("acme/adder", {}, "names no file.*are:\n  hf://acme/adder/onnx/model.onnx\n$"),
+        ("acme/adder/onnx/", {}, "names no file.*are:\n  hf://acme/adder/onnx/model.onnx\n$"),
         ("acme/adder/model.onnx", {}, "does not exist.*are:\n  hf://acme/adder/onnx/model.onnx\n$"),
         ("acme/adder@v9/onnx/model.onnx", {}, "no revision 'v9'"),
         ("acme/adder/onnx/model.onnx", {"HF_TOKEN": "wrong"}, "if it is private, set HF_TOKEN"),
         ("acme/adder/onnx/model.onnx", {"HF_HUB_OFFLINE": "1"}, "not in the cache.*offline mode is enabled"),
         ("acme/adder@release/2/onnx/model.onnx", {}, "no revision 'release'.*%2F"),
-        ("acme/adder@release%2F2", {}, "are:\n  hf://acme/adder@release%2F2/onnx/model.onnx\n$"),
+        ("acme/adder@release%2F2/model.onnx", {}, "are:\n  hf://acme/adder@release%2F2/onnx/model.onnx\n$"),
         ("models/acme/adder/model.onnx", {}, "does not exist.*are:"),
         ("datasets/acme/adder/model.onnx", {}, "not of the form"),
         ("acme", {}, "not of the form"),
@@ -130,13 +140,13 @@ def test_a_rate_limit_is_waited_out_and_a_lost_tokenizer_is_logged(hub):
     hub.failures = {"onnx/model.onnx": [429, 429], "tokenizer.json": [403]}
     with Server("hf://acme/adder/onnx/model.onnx", env=hub.env) as server:
         assert server.output.count("HTTP Error 429") == 1
-        assert re.search("WARNING going on without tokenizer.json.*403 Forbidden", server.output)
+        assert re.search("WARNING only tensors will be served.*403 Forbidden", server.output)
 
 
 def test_listing_a_silent_hub_times_out(hub):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         env = hub.env | {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HUB_ETAG_TIMEOUT": "1"}
-        assert "timed out" in opweave("inspect", "hf://acme/adder", status=1, env=env).stderr
+        assert "timed out" in opweave("inspect", "hf://acme/adder/onnx/", status=1, env=env).stderr
 
 
 def test_minilm_gives_onnxruntimes_answers_to_32_clients(transport):

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, starmap
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from opweave import ModelError
 from opweave.formats import hub_model_file, identify, is_model_file, is_named_by_its_folder, model_files
 from opweave_server.backends.version import Fingerprint
 from opweave_server.config.source import CONFIG_FILE
+from opweave_server.config.spec import Download
 from opweave_server.protocol.errors import encodable
 
 
@@ -29,6 +30,7 @@ class ModelLocation:
     uploaded: bool = False
     zero_padded: Sequence[Path] = ()
     """Its version folders whose names have leading zeros."""
+    download: Download = field(default_factory=Download)
 
 
 Place = Path | ModelLocation
