@@ -129,6 +129,7 @@ def assemble(
     served: Served,
     sequences: SequencePolicy | None = None,
     translating: Callable[[Stage], Stage] | None = None,
+    task: Task | None = None,
 ) -> Version:
     """Put the layers that the config asks for around the stage that computes.
 
@@ -150,6 +151,10 @@ def assemble(
             log.warning("%s is ignored: the server has no cache", config.locate("response_cache"))
     if translating:
         stage = translating(stage)
+    if task:
+        # Outside the cache, which thus holds each text or picture of a request on its own.
+        signature = TaskSignature.of(signature, task)
+        stage = signature.layer(stage, config.scheduling, request.resources.workers)
     if config.preserve_ordering and not sequences:
         stage = InOrder(stage)
     return Version(Pipeline(signature, stage), publish(config, signature, served), served.batching)

@@ -15,6 +15,7 @@ from opweave.runtime.session import Settings
 from opweave_server.backends.engine.batching_check import examine
 from opweave_server.backends.engine.loading import seen_by_clients
 from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c
+from opweave_server.config.task import find_task
 
 
 @click.command("inspect")
@@ -32,13 +33,15 @@ def command(
         examined = examine(located.config, located.path, Settings())
         takes, gives = seen_by_clients(located.config, examined)
         report, verdict = replace(examined.model.report, inputs=takes, outputs=gives), examined.verdict
+        task = find_task(located.config, located.path, takes, gives)
     except MissingOpsError as error:
-        report, verdict = error.report, Verdict(None, "it cannot be loaded: " + str(error))
+        report, verdict, task = error.report, Verdict(None, "it cannot be loaded: " + str(error)), None
     warn_if_no_c()
     if as_json:
-        click.echo(json.dumps(_as_json(report, verdict), indent=2))
+        click.echo(json.dumps(_as_json(report, verdict) | {"task": task and task.describe()}, indent=2))
         return
-    notes = [("Note", note) for note in report.notes]
+    notes = [("Task", task.describe())] if task else []
+    notes += [("Note", note) for note in report.notes]
     echo_table([("Format", report.format), ("Sessions", report.sessions), ("Batching", verdict), *notes])
     for title, specs in ("Inputs", report.inputs), ("Outputs", report.outputs):
         click.echo(f"\n{title}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
@@ -62,3 +63,13 @@ def read_json(file: Path, like: Json) -> Json:
     if not isinstance(document, type(like)):
         raise ModelError(f"{file} does not hold a JSON {'object' if isinstance(like, dict) else 'list'}")
     return document
+
+
+def id2label(config: Mapping[str, Any], count: int | None) -> list[str]:
+    """The labels in a transformers config.json, for an output of `count` classes if that is known."""
+    named = config.get("id2label") or {}
+    if not isinstance(named, dict) or set(named) != set(map(str, range(len(named)))):
+        raise ModelError("id2label in config.json does not map each number from 0 on to a label")
+    if named and count not in (None, len(named)):
+        raise ModelError(f"id2label in config.json has {len(named)} labels, and the model has {count} classes")
+    return [str(named.get(str(index), f"LABEL_{index}")) for index in range(len(named) or count or 0)]

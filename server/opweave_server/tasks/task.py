@@ -1,13 +1,14 @@
 """What the text and picture tasks share: how a model carries its task, and how a request reaches it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, TypeAlias
 
+from opweave.graph.types import Array
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Signature
+from opweave_server.protocol.signature import Signature, TensorInfo
 from opweave_server.scheduling.internal_request import InternalRequest, Listener
 from opweave_server.scheduling.middleware.jobs import Job, Jobs, MakeJob
 from opweave_server.scheduling.pipeline import Stage
@@ -20,6 +21,15 @@ class Task:
 
     name: str
     """Hugging Face's name for it, such as `text-classification`."""
+    unlisted_inputs: Sequence[TensorInfo] = ()
+    """What a v1 or v2 request may send in place of all the model's inputs. The first is the one that it must send.
+
+    Metadata cannot mark an input as optional, so clients that send all that it lists would send both kinds.
+    """
+    unlisted_outputs: Sequence[TensorInfo] = ()
+    """What such a request may ask for besides the model's outputs."""
+    labels: Mapping[str, Sequence[str]] = {}
+    """By output, for the classification extension. The labels of a config or of the model file come first."""
 
     def describe(self) -> str:
         """One line for the start-up table, `inspect` and the page: the task, and the steps around the model."""
@@ -38,6 +48,19 @@ class Task:
         return False
 
 
+class UnknownTask(Task):
+    """Stands in where a model's files leave a step open. The model takes tensors, and task requests learn why not."""
+
+    name = "unknown"
+
+    def __init__(self, reason: str) -> None:
+        """`reason` names the parameter to set, or the file to mend."""
+        self.reason = reason
+
+    def describe(self) -> str:
+        return f"tensors only: {self.reason}"
+
+
 Plan: TypeAlias = Callable[[Task], Job[Any]]
 """Makes a request's job, once the model's task is known. It may run in a worker thread."""
 
@@ -50,7 +73,29 @@ class TaskSignature(Signature):
 
     @classmethod
     def of(cls, signature: Signature, task: Task) -> "TaskSignature":
-        return cls(**{field.name: getattr(signature, field.name) for field in fields(Signature)}, task=task)
+        outputs = [replace(info, labels=info.labels or task.labels.get(info.name, ())) for info in signature.outputs]
+        given: dict[str, Any] = {field.name: getattr(signature, field.name) for field in fields(Signature)}
+        given["outputs"] = outputs
+        return cls(**given, task=task)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._inputs = {info.name: info for info in self.task.unlisted_inputs} | self._inputs
+        self._outputs = {info.name: info for info in self.task.unlisted_outputs} | self._outputs
+        self._unlisted = {info.name for info in self.task.unlisted_inputs}
+
+    def check_complete(self, inputs: Collection[str]) -> None:
+        if self._unlisted.isdisjoint(inputs):
+            return super().check_complete(inputs)
+        first = self.task.unlisted_inputs[0].name
+        if first not in inputs:
+            raise BadRequest(f"missing input '{first}' of model '{self.name}'")
+        if not self._unlisted.issuperset(inputs):
+            raise BadRequest(f"input '{first}' takes the place of all other inputs of model '{self.name}'")
+        return None
+
+    def check_together(self, inputs: Mapping[str, Array]) -> None:
+        return super().check_together(inputs) if self._unlisted.isdisjoint(inputs) else self.check_complete(inputs)
 
     def layer(self, inner: Stage, policy: Policy, workers: Workers) -> Stage:
         """The stage that runs the task's jobs. It goes outside the cache."""
@@ -82,4 +127,6 @@ def task_of(signature: Signature) -> Task:
             f"model '{signature.name}' only takes tensors: none of its files or parameters describes a text or "
             "picture task. Use /v2/models/NAME/infer"
         )
+    if isinstance(signature.task, UnknownTask):
+        raise BadRequest(f"model '{signature.name}' only takes tensors: {signature.task.reason}")
     return signature.task

@@ -44,7 +44,7 @@ OPEN = (
 )
 FOR_INFER = (
     r"GET (/v2|/v2/models|/v2/models/stats|/v2/models/x(/versions/x)?(/ready|/config|/stats)?|/v1/.*|/ui/api/.*)"
-    r"|POST (.*/infer|.*:predict|/v2/repository/index)"
+    r"|POST (.*/infer|.*:predict|/v2/repository/index|/models/.*)"
     r"|ServerMetadata|Model(Ready|Metadata|Config|Statistics|Infer|StreamInfer)|RepositoryIndex|ServerReflectionInfo"
 )
 

@@ -16,6 +16,7 @@ from opweave_server.config.data import sequence_policy
 from opweave_server.config.pictures.parameters import image_inputs, without_image_entries
 from opweave_server.config.published import Served
 from opweave_server.config.spec import ModelSpec
+from opweave_server.config.task import find_task
 from opweave_server.observe.logs import log
 from opweave_server.scheduling import cost
 from opweave_server.scheduling.batcher import Batcher
@@ -81,7 +82,7 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
         filename=file.name if (file := find_model_file(path)).parent == path else "",
         on_gpu=has_gpu(request.resources.engine.providers),
     )
-    version = assemble(request, signature, stage, served, sequences, text)
+    version = assemble(request, signature, stage, served, sequences, text, find_task(config, path, inputs, outputs))
     version.report = model.report
     return version
 
