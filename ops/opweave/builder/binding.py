@@ -4,7 +4,7 @@ import inspect
 import keyword
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -37,19 +37,33 @@ class Group:
     make: Callable[..., Any]
 
 
+class _EveryName:
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+ANY_ATTRIBUTE: Container[str] = _EveryName()
+"""As `ignored`, for a format whose nodes carry types, counts and hints that few ops need."""
+
+
 @cache
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(function, eval_str=True)
 
 
 def bind(
-    function: Callable[..., Any], inputs: Sequence[Value | None], attributes: Mapping[str, Any], site: Site
+    function: Callable[..., Any],
+    inputs: Sequence[Value | None],
+    attributes: Mapping[str, Any],
+    site: Site,
+    ignored: Container[str] = (),
 ) -> inspect.BoundArguments:
+    """The function's arguments for a node. An attribute that it does not name is an error, unless it is `ignored`."""
     signature = _signature(function)
     unbound = {_identifier(name): value for name, value in attributes.items()}
     keywords = _bind_attributes(function, unbound, site)
-    if unbound:
-        raise TypeError(f"it has no attribute '{next(iter(unbound))}'")
+    if unknown := [name for name in unbound if name not in ignored]:
+        raise TypeError(f"it has no attribute '{unknown[0]}'")
     positional = [p for p in signature.parameters.values() if p.kind < p.KEYWORD_ONLY]
     bound = signature.bind(*_bind_inputs(positional, inputs), **keywords)
     bound.apply_defaults()

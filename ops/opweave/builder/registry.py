@@ -1,14 +1,15 @@
 """The one registry of source ops: lowerings and kernels, ours and users'."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 import numpy.typing as npt
 
+from opweave.builder.binding import Site
 from opweave.errors import Error, ModelError, one_line
 from opweave.graph.ir import Value
 
@@ -23,6 +24,8 @@ real: it sees and returns real numbers, and the result is quantised as the file 
 kept: the same, and a result that declares nothing is quantised like the first input. For ops that only move values.
 stored: it sees the integers, with their `quantization`, and its result is taken as it is.
 """
+Around: TypeAlias = Callable[[Callable[[Sequence[Value | None]], Any], Sequence[Value | None], Site], Any]
+"""Applies a dialect's conventions: `around(lower, inputs, site)` calls `lower(inputs)`, and may convert both ends."""
 
 ENTRY_POINT_GROUP = "opweave.ops"
 DIALECT_MODULES = {domain: f"opweave.dialects.{domain}" for domain in ("mir", "nd4j", "ovx", "paddle", "tf", "tflite")}
@@ -30,19 +33,26 @@ DIALECT_MODULES = {domain: f"opweave.dialects.{domain}" for domain in ("mir", "n
 
 @dataclass(frozen=True)
 class Lowering:
+    """An op that is rewritten at load, as the ONNX ops and kernels that its function adds to the graph."""
+
     function: Callable[..., Any]
     quantized: Quantized = "real"
     runs: Runs = "onnxruntime"
+    ignored: Container[str] = ()
+    around: Around = lambda lower, inputs, _: lower(inputs)
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """An op that is computed in each run, by a function from arrays to arrays."""
+
     function: Callable[..., Any]
     returns: Returns | Sequence[Returns] = ()
     quantized: Quantized = "real"
     runs: Runs = "numpy"
     mixes_rows: bool = False
     pure: bool = True
+    ignored: Container[str] = ()
 
 
 SourceOp: TypeAlias = Lowering | Kernel
@@ -65,22 +75,30 @@ def tensor(dtype: npt.DTypeLike, rank: int | None) -> Returns:
 
 
 class Dialect:
-    """The ops of one ONNX domain. An op is named after its function unless `name` says otherwise."""
+    """The ops of one ONNX domain. An op is named after its function or `name`, and also by each of its `aliases`.
 
-    def __init__(self, domain: str) -> None:
-        self.domain = domain
+    `ignored` are attributes that any node may carry, although its op's function does not name them.
+    """
+
+    def __init__(self, domain: str, *, ignored: Container[str] = ()) -> None:
+        self.domain, self._ignored = domain, ignored
 
     @overload
     def lowering(self, function: Function, /) -> Function: ...
     @overload
     def lowering(
-        self, /, *, name: str = "", quantized: Quantized = "real", runs: Runs = "onnxruntime"
+        self,
+        /,
+        *,
+        name: str = "",
+        aliases: Sequence[str] = (),
+        quantized: Quantized = "real",
+        runs: Runs = "onnxruntime",
+        around: Around = ...,
     ) -> Callable[[Function], Function]: ...
-    def lowering(
-        self, function: Any = None, /, *, name: str = "", quantized: Quantized = "real", runs: Runs = "onnxruntime"
-    ) -> Any:
+    def lowering(self, function: Any = None, /, *, name: str = "", aliases: Sequence[str] = (), **options: Any) -> Any:
         """Register a function that says an op in standard ONNX, or around a kernel if `runs` says so."""
-        register = self._registrar(name, lambda function: Lowering(function, quantized, runs))
+        register = self._registrar(name, aliases, partial(Lowering, **options))
         return register(function) if function else register
 
     def lowerings(self, functions: Mapping[str, Callable[..., Any]], quantized: Quantized = "real") -> None:
@@ -93,6 +111,7 @@ class Dialect:
         *,
         returns: Returns | Sequence[Returns],
         name: str = "",
+        aliases: Sequence[str] = (),
         quantized: Quantized = "real",
         runs: Runs = "numpy",
         mixes_rows: bool = False,
@@ -103,14 +122,19 @@ class Dialect:
         `mixes_rows` keeps a model with this op from being batched. An op that is not `pure` runs in every call,
         even if its inputs are constants or nothing reads its result.
         """
-        return self._registrar(name, lambda function: Kernel(function, returns, quantized, runs, mixes_rows, pure))
+        return self._registrar(
+            name, aliases, lambda function: Kernel(function, returns, quantized, runs, mixes_rows, pure)
+        )
 
-    def _registrar(self, name: str, define: Callable[[Callable[..., Any]], SourceOp]) -> Callable[[Function], Function]:
+    def _registrar(
+        self, name: str, aliases: Sequence[str], define: Callable[[Callable[..., Any]], SourceOp]
+    ) -> Callable[[Function], Function]:
         def register(function: Function) -> Function:
-            key = (self.domain, name or function.__name__)
-            if key in _OPS:
-                raise Error(f"the op {'.'.join(key)} is already defined, in {_OPS[key].function.__module__}")
-            _OPS[key] = define(function)
+            definition = replace(define(function), ignored=self._ignored)
+            for each in (name or function.__name__, *aliases):
+                if known := _OPS.get((self.domain, each)):
+                    raise Error(f"the op {self.domain}.{each} is already defined, in {known.function.__module__}")
+                _OPS[self.domain, each] = definition
             return function
 
         return register

@@ -86,14 +86,20 @@ class _Lowerer:
     ) -> Sequence[Value | None]:
         if definition.quantized != "stored":
             inputs = [value and dequantize(value) for value in inputs]
-        bound = bind(definition.function, inputs, attributes, site)
+        arguments = partial(bind, definition.function, attributes=attributes, site=site, ignored=definition.ignored)
         if isinstance(definition, Kernel):
+            bound = arguments(inputs)
             returns = [definition.returns] if callable(definition.returns) else definition.returns
             types = [value for describe in returns for value in _listed(describe(bound.arguments))]
             # Inputs that were left out took their defaults, which need not be tensors.
             operands = [value if isinstance(value, Value) else None for value in bound.args[: len(inputs)]]
             return self._builder.call(definition, operands, bound.kwargs, types)
-        results = _listed(definition.function(*bound.args, **bound.kwargs))
+
+        def lowered(operands: Sequence[Value | None]) -> Any:
+            bound = arguments(operands)
+            return definition.function(*bound.args, **bound.kwargs)
+
+        results = _listed(definition.around(lowered, inputs, site))
         return [r if r is None or isinstance(r, Value) else self._builder.constant(r) for r in results]
 
 

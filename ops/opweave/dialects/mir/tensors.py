@@ -9,8 +9,7 @@ from opweave.graph.types import Array
 mir = Dialect("mir")
 
 
-@mir.lowering(name="input", quantized="stored")
-@mir.lowering(name="output", quantized="stored")
+@mir.lowering(name="input", aliases=["output"], quantized="stored")
 def edge(x: Value) -> Value:
     """An ONNX file declares its inputs and outputs, with their types and shapes, so these only mark them."""
     return x

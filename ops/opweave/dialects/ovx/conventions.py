@@ -1,15 +1,13 @@
 """What all of ovxlib's ops share: the output tensor decides the type, and axes count from the innermost."""
 
-import functools
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from opweave.builder.binding import Group, Site
+from opweave.builder.binding import Site
 from opweave.builder.op import cast, op
 from opweave.builder.quantization import saturate
 from opweave.builder.registry import Dialect, Function, Quantized, Runs
@@ -17,24 +15,12 @@ from opweave.families import sizes
 from opweave.graph.ir import Value
 from opweave.kernels import HAS_C
 
-ovx = Dialect("ovx")
+# Any node may carry these. The NPUs round half to even and saturate, whatever the policies say.
+_POLICIES = "has_relu rounding_policy overflow_policy down_scale_size_rounding accumulator_bits graph_version"
+ovx = Dialect("ovx", ignored=_POLICIES.split())
 IN_C: Runs = "c" if HAS_C else "numpy"
 Enum: TypeAlias = str | int
 """A C enumerator's name, or its number."""
-
-
-def _policies(
-    *,
-    site: Site,
-    has_relu: bool = False,
-    rounding_policy: Enum = 0,
-    overflow_policy: Enum = 0,
-    down_scale_size_rounding: Enum = 0,
-    accumulator_bits: int = 0,
-    graph_version: Sequence[int] = (),
-) -> Site:
-    """Any node may carry these. The NPUs round half to even and saturate, whatever the policies say."""
-    return site
 
 
 @dataclass(frozen=True)
@@ -49,26 +35,13 @@ class Definer:
     def __call__(self, function: Function) -> Function:
         return self.named(function.__name__)(function)
 
-    def named(self, *names: str) -> Callable[[Function], Function]:
-        def register(function: Function) -> Function:
-            for name in names:
-                ovx.lowering(name=name, quantized=self.quantized, runs=self.runs)(self._adapted(function))
-            return function
+    def named(self, name: str, *aliases: str) -> Callable[[Function], Function]:
+        return ovx.lowering(name=name, aliases=aliases, quantized=self.quantized, runs=self.runs, around=self._around)
 
-        return register
-
-    def _adapted(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def lowering(*inputs: Value | None, _node: Site, **attributes: Any) -> list[Value | None]:
-            operands = [x and (real(x) if self.floats or x.dtype == np.float16 else x) for x in inputs]
-            results = function(*operands, **attributes)
-            pairs = zip(results if isinstance(results, list) else [results], _node.results, strict=False)
-            return [y and declared and _as_declared(y, declared, inputs) for y, declared in pairs]
-
-        signature = inspect.signature(function)
-        node = inspect.Parameter("_node", inspect.Parameter.KEYWORD_ONLY, annotation=Annotated[Site, Group(_policies)])
-        vars(lowering)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), node])
-        return lowering
+    def _around(self, lower: Callable[..., Any], inputs: Sequence[Value | None], site: Site) -> list[Value | None]:
+        results = lower([x and (real(x) if self.floats or x.dtype == np.float16 else x) for x in inputs])
+        pairs = zip(results if isinstance(results, list) else [results], site.results, strict=False)
+        return [y and declared and _as_declared(y, declared, inputs) for y, declared in pairs]
 
 
 in_floats = Definer(floats=True)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opweave.builder.binding import Site, bind
+from opweave.builder.binding import ANY_ATTRIBUTE, Site, bind
 from opweave.builder.registry import Dialect, Function, Runs
 from opweave.dialects.paddle.precision import real_inputs, stored_result
 from opweave.families import sizes
@@ -54,20 +54,19 @@ def operator(
     def register(function: Function) -> Function:
         parameters = inspect.signature(function).parameters
         inputs = {name: p for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD}
-        takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         schema = Schema(inputs, gives.split(), shares, levels if callable(levels) else lambda _: levels)
 
         def lowering(*operands: Value | None, slots: Sequence[str], site: Site, **attributes: Any) -> Any:
             given = [(slot, value) for slot, value in zip(slots, operands, strict=False) if value]
             arguments = _by_slot(inputs, real_inputs(given, attributes))
             # Files carry many attributes about training and devices.
-            known = {k: v for k, v in attributes.items() if k not in inputs and (takes_all or k in parameters)}
-            bound = bind(function, arguments, known, site)
+            others = {name: value for name, value in attributes.items() if name not in inputs}
+            bound = bind(function, arguments, others, site, ANY_ATTRIBUTE)
             return stored_result(function(*bound.args, **bound.kwargs), attributes)
 
-        for name in names or [function.__name__]:
-            paddle.lowering(name=name, quantized="stored", runs=runs)(lowering)
-            SCHEMAS[name] = schema
+        name, *aliases = names or [function.__name__]
+        paddle.lowering(name=name, aliases=aliases, quantized="stored", runs=runs)(lowering)
+        SCHEMAS.update(dict.fromkeys([name, *aliases], schema))
         return function
 
     return register

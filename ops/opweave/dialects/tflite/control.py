@@ -32,8 +32,7 @@ def HASHTABLE_IMPORT(keys: Value, values: Value) -> list[Value]:
     return [keys, values]
 
 
-@tflite.lowering(name="HASHTABLE")
-@tflite.lowering(name="CALL_ONCE")
+@tflite.lowering(name="HASHTABLE", aliases=["CALL_ONCE"])
 @tflite.lowering
 def VAR_HANDLE() -> list[Value]:
     """Only an op that takes a handle as a tensor keeps one of these in the graph."""

@@ -132,8 +132,7 @@ def STRIDED_SLICE(
     return shapes.strided_slice(x, entries(begin), entries(begin + end if offset else end), entries(strides), masks)
 
 
-@tflite.lowering(name="PADV2", quantized="kept")
-@moving
+@tflite.lowering(aliases=["PADV2"], quantized="kept")
 def PAD(x: Value, paddings: Value, value: Value | None = None) -> Value:
     return shapes.pad(x, *shapes.amounts(paddings), value and sizes.reshape(value, []))
 
