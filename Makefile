@@ -66,7 +66,7 @@ lock:
 PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto --include_imports
 
 proto: dev
-	$(PROTOC) --descriptor_set_out=ops/opweave/runtime/onnx_outline.desc onnx_outline.proto
+	$(PROTOC) --descriptor_set_out=ops/opweave/graph/onnx_subset.desc onnx_subset.proto
 	$(PROTOC) --descriptor_set_out=ops/opweave/formats/graphdef/graphdef.desc graphdef.proto
 	$(PROTOC) --descriptor_set_out=server/opweave_server/protocol/inference.desc \
 		inference.proto health.proto reflection_v1alpha.proto

@@ -7,16 +7,16 @@ import timeit
 from functools import partial
 
 import numpy as np
+import onnxruntime as ort
 
 from opweave.kernels.detection.nms import suppress_in_c, suppress_in_numpy
-from opweave.runtime.session import Session, Settings, Source
 from tests.support.models import parse
 
 GRAPH = "g (float[1, n, 4] b, float[1, 1, n] s, int64 k, float t) => (y) { y = NonMaxSuppression(b, s, k, t) }"
 
 
 def main() -> None:
-    session, rng = Session(Source(parse(GRAPH)), Settings()), np.random.default_rng(0)
+    session, rng = ort.InferenceSession(parse(GRAPH).SerializeToString()), np.random.default_rng(0)
     print(f"{'boxes':>8}{'limit':>8}{'C, ms':>10}{'NumPy / C':>12}{'onnxruntime / C':>18}")
     for count, limit in (1_000, 100), (10_000, 300), (100_000, 1_000):
         corners = rng.uniform(0, 600, (count, 2))

@@ -7,7 +7,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 from opweave.builder.op import multi_op, op
 from opweave.builder.registry import Dialect, like, tensor
-from opweave.errors import Error, InputError, ModelError
+from opweave.errors import EngineError, Error, InputError, ModelError
 from opweave.graph.ir import Value
 from opweave.graph.types import Array, TensorSpec
 from opweave.loading import load
@@ -16,6 +16,7 @@ from opweave.model import Model
 __all__ = [
     "Array",
     "Dialect",
+    "EngineError",
     "Error",
     "InputError",
     "Model",

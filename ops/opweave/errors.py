@@ -30,6 +30,10 @@ class InputError(Error):
     """The inputs are wrong, or a node rejected their values."""
 
 
+class EngineError(Error):
+    """A run failed through no fault of its inputs: memory ran out, or a kernel is faulty."""
+
+
 @contextmanager
 def reading(file: Path | str) -> Iterator[None]:
     """Puts the file's name to the errors of its reader.

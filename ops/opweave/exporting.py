@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import onnx
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from opweave import formats
 from opweave.errors import ModelError
@@ -11,7 +11,7 @@ from opweave.graph.ir import Node, Value
 from opweave.graph.protos import model_proto
 from opweave.graph.types import Array, TensorSpec
 from opweave.loading.lowering import Lowered, read_and_lower
-from opweave.rewrites.optimize import Target
+from opweave.rewrites.passes import Target
 
 # Protobuf's limit is 2 GiB, which leaves room for the graph.
 _MOST_INLINE_BYTES = 1_900_000_000
@@ -24,7 +24,9 @@ def convert(path: Path, target: Path, selection: formats.Selection) -> None:
     if kernels := dict.fromkeys(node.label for node in lowered.graph.walk() if node.kernel):
         raise ModelError(f"{file.name} cannot be plain ONNX. These only run as our kernels: {', '.join(kernels)}")
     _declare_outputs(lowered)
-    model, weights = model_proto(lowered.graph, lowered.opsets)
+    written, weights = model_proto(lowered.graph, lowered.opsets)
+    model = onnx.load_from_string(written.SerializeToString())
+    model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import[:1]))
     for spec in (*lowered.report.inputs, *lowered.report.outputs):
         _annotate(model.graph, spec)
     _store(model.graph, weights, target.with_name(f"{target.name}.data"))

@@ -75,3 +75,8 @@ def gate(x: Array, *, folder: str) -> Array:
 @test.kernel(returns=like("x", same_shape=True))
 def thread_id(x: Array) -> Array:
     return np.full_like(x, threading.get_native_id())
+
+
+@test.kernel(returns=like("x"))
+def out_of_memory(x: Array) -> Array:
+    raise MemoryError

@@ -12,7 +12,8 @@ from opweave.builder.weights import movement, rearranged_weights
 from opweave.errors import Error
 from opweave.graph import inference
 from opweave.graph.ir import Graph, Node, Value
-from opweave.graph.protos import INLINE_BYTES, dtype_code, find_schema
+from opweave.graph.protos import INLINE_BYTES
+from opweave.graph.tensors import dtype_code
 from opweave.graph.types import Array, Quantization, refined_shape
 
 OPSET = 21
@@ -67,7 +68,7 @@ class Builder:
         """Add a standard op. An operand is a Value, an array, a Python number or list, or None if absent."""
         given = {name: value for name, value in (attributes or {}).items() if value is not None}
         node = Node("", op, [], [Value() for _ in range(count)], given)
-        schema = find_schema(node, self.opsets)
+        schema = inference.find_schema(node, self.opsets)
         if schema is None:
             raise TypeError(f"ONNX has no op {op} at opset {self.opsets['']}")
         for index, operand in enumerate(operands):
@@ -92,7 +93,9 @@ class Builder:
 
     def infer_and_append(self, node: Node) -> Node:
         """Add an op that onnxruntime knows. Its outputs only say which are present, and are replaced."""
-        schema = find_schema(node, self.opsets)
+        schema = inference.find_schema(node, self.opsets)
+        if schema:
+            node.attributes = inference.typed_attributes(schema, node.attributes)
         results = inference.infer(schema, node, self.opsets) if schema else self._evaluator.infer(node)
         node.outputs = [output and self.value(result) for output, result in zip(node.outputs, results, strict=True)]
         return self.append(node)

@@ -1,13 +1,13 @@
 """If and Loop, with bodies that are built by ordinary Python functions."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
-from onnx import TypeProto
 
 from opweave.builder.builder import Builder
-from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.ir import Container, Graph, Node, Value
 from opweave.graph.limits import MOST_RESHAPING_LOOPS
 from opweave.graph.types import common_shape
 
@@ -85,8 +85,8 @@ def stacked(value: Value, axis: int) -> Value:
 
 
 def _either(first: Value, second: Value) -> Value:
-    if first.container is not None or second.container is not None:
-        return Value(container=_unshaped(first.container or second.container))
+    if container := first.container or second.container:
+        return Value(container=_unshaped(container))
     if first.dtype != second.dtype:
         raise TypeError(f"one value is {first} on one path and {second} on another")
     same = _same_quantization(first, second)
@@ -100,12 +100,7 @@ def _same_quantization(first: Value, second: Value) -> bool:
     return bool(a and b and np.array_equal(a.scale, b.scale) and np.array_equal(a.zero_point, b.zero_point))
 
 
-def _unshaped(container: TypeProto) -> TypeProto:
+def _unshaped(container: Container) -> Container:
     """A sequence or optional type that claims nothing about the shapes inside it."""
-    result = inner = TypeProto()
-    result.CopyFrom(container)
-    while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
-        inner = getattr(inner, kind).elem_type
-    if kind == "tensor_type":
-        inner.tensor_type.ClearField("shape")
-    return result
+    item = container.item
+    return replace(container, item=Value(item.dtype, container=item.container and _unshaped(item.container)))

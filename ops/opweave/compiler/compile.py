@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from opweave.compiler.partition import partition
 from opweave.graph.ir import Graph, Node, Value
-from opweave.graph.protos import model_proto
 from opweave.runtime.plan import KernelStep, Plan, SessionStep
+from opweave.runtime.session import Source
 
 
 def name_values(root: Graph, outputs: Mapping[str, Value]) -> None:
     """Give every value a name of its own. Inputs keep theirs, and so do the others where they can."""
-    names = {value.name: value for value in root.inputs}
+    names = {value.name: value for value in (*root.inputs, *root.defaults)}
     for name, value in outputs.items():
         if name not in names and names.get(value.name) is not value:
             value.name, names[name] = name, value
@@ -36,15 +39,15 @@ def compile_graph(graph: Graph, opsets: Mapping[str, int]) -> Plan:
     ]
     # A session has its own copy of the constants that it reads.
     held = [value for part in parts if isinstance(part, Node) for value in part.inputs] + graph.outputs
-    constants = {value.name: value.const for value in held if value and value.const is not None}
+    constants = {value.name: _owned(value.const) for value in held if value and value.const is not None}
+    constants |= {value.name: array for value, array in graph.defaults.items()}
     return Plan(steps, constants, _names(graph.outputs))
 
 
 def _session(nodes: list[Node], reads: list[Value], wanted: set[Value], opsets: Mapping[str, int]) -> SessionStep:
     inputs = [value for value in reads if value.const is None]
     outputs = [value for node in nodes for value in node.results if value in wanted]
-    model, constants = model_proto(Graph(inputs, outputs, nodes), opsets)
-    return SessionStep(model.SerializeToString(), constants, _names(inputs), _names(outputs))
+    return SessionStep(Source.of(Graph(inputs, outputs, nodes), opsets, lowered=True), _names(inputs), _names(outputs))
 
 
 def _kernel(node: Node, reads: list[Value], opsets: Mapping[str, int]) -> KernelStep:
@@ -55,8 +58,17 @@ def _kernel(node: Node, reads: list[Value], opsets: Mapping[str, int]) -> Kernel
     edges = {name: Graph([*map(_bare, body.inputs)], [*map(_bare, body.outputs)]) for name, body in node.bodies.items()}
     operands, results = ([value and _bare(value) for value in values] for values in (node.inputs, node.outputs))
     kernel = replace(node.kernel, returns=())
-    bare = replace(node, inputs=operands, outputs=results, attributes=node.attributes | edges, kernel=kernel)
+    attributes = {name: _owned(value) for name, value in node.attributes.items()}
+    bare = replace(node, inputs=operands, outputs=results, attributes=attributes | edges, kernel=kernel)
     return KernelStep(bare, bodies, _names(inputs), _names(node.results))
+
+
+def _owned(value: Any) -> Any:
+    """An array may be a view of the model's file, which can be overwritten while the model is served."""
+    if isinstance(value, np.ndarray) and not value.flags.owndata:
+        value = value.copy()
+        value.flags.writeable = False
+    return value
 
 
 def _bare(value: Value) -> Value:

@@ -9,8 +9,9 @@ from opweave.compiler.compile import compile_graph, name_values
 from opweave.compiler.legalize import legalize
 from opweave.errors import InputError, ModelError
 from opweave.graph.ir import Node, Value
-from opweave.graph.protos import lone_node_graph, model_proto
+from opweave.graph.protos import lone_node_graph
 from opweave.graph.types import Array
+from opweave.rewrites.passes import rewrite_for_folding
 from opweave.runtime.executor import Executor
 from opweave.runtime.session import Session, Settings, Source
 
@@ -31,9 +32,9 @@ class RuntimeEvaluator:
             raise InputError(str(error).replace(label, node.label, 1)) from error
 
     def infer(self, node: Node) -> Sequence[Value]:
-        model = model_proto(lone_node_graph(node, keep_shapes=True), self._opsets)[0]
+        source = Source.of(lone_node_graph(node, keep_shapes=True), self._opsets)
         try:
-            specs = {spec.name: spec for spec in Session(Source(model), _SETTINGS).outputs}
+            specs = {spec.name: spec for spec in Session(source, _SETTINGS).outputs}
         except ModelError:
             # Some ops only load with constant weights. Their results then have the types that the file declares.
             return [Value() for _ in node.outputs]
@@ -47,6 +48,7 @@ class RuntimeEvaluator:
         key = node if unshared else (node.qualified_op, repr(node.attributes), len(node.inputs), repr(types))
         if key not in self._plans:
             graph = lone_node_graph(node)
+            rewrite_for_folding(graph, self._opsets[""])
             legalize(graph, self._opsets)
             name_values(graph, {value.name: value for value in graph.outputs})
             self._plans[key] = Executor(compile_graph(graph, self._opsets), _SETTINGS), node.label

@@ -12,9 +12,10 @@ import numpy as np
 
 from opweave.builder.registry import Kernel
 from opweave.errors import ModelError
-from opweave.graph.inference import Schema, formals, refused_types
+from opweave.graph.inference import Schema, find_schema, formals, refused_types
 from opweave.graph.ir import Graph, Node, Value
-from opweave.graph.protos import dtype_code, find_schema, lone_node_graph, model_proto
+from opweave.graph.protos import lone_node_graph
+from opweave.graph.tensors import dtype_code
 from opweave.graph.types import DType
 from opweave.kernels.numeric.windows import window_kernel
 from opweave.runtime.session import FALSE_KERNELS, MissingKernelError, Session, Settings, Source
@@ -61,7 +62,7 @@ def _runs(schema: Schema, node: Node, opsets: Mapping[str, int]) -> bool:
     key = (node.domain, node.op, schema.since_version, len(node.inputs), types)
     if key not in _has_kernel:
         try:
-            Session(Source(model_proto(lone_node_graph(node), opsets)[0]), Settings(optimize=False))
+            Session(Source.of(lone_node_graph(node), opsets), Settings(optimize=False))
         except MissingKernelError:
             _has_kernel[key] = False
         except ModelError:

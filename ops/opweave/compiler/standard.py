@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from onnx import numpy_helper, version_converter
+from onnx import load_from_string, version_converter
 
 from opweave.builder import control
 from opweave.builder.builder import OPSET, Builder
 from opweave.builder.op import cast, op
+from opweave.graph.inference import find_schema
 from opweave.graph.ir import Node, Value
-from opweave.graph.protos import attribute_value, find_schema, lone_node_graph, model_proto
+from opweave.graph.protos import attribute_value, lone_node_graph, model_proto, tensor_array
 
 
 @cache
@@ -56,13 +57,11 @@ class StandardOps:
         """
         builder, graph = self._builder, lone_node_graph(node, keep_shapes=True)
         values = dict(zip((value.name for value in graph.inputs), node.reads(), strict=True))
-        model = model_proto(graph, self._opsets)[0]
+        model = load_from_string(model_proto(graph, self._opsets)[0].SerializeToString())
         converted = version_converter.convert_version(model, builder.opsets[""]).graph
-        values.update(
-            (tensor.name, builder.constant(numpy_helper.to_array(tensor))) for tensor in converted.initializer
-        )
+        values.update((tensor.name, builder.constant(tensor_array(tensor))) for tensor in converted.initializer)
         for proto in converted.node:
-            attributes = {a.name: attribute_value(a, numpy_helper.to_array) for a in proto.attribute}
+            attributes = {a.name: attribute_value(a) for a in proto.attribute}
             if proto.op_type == "Constant":
                 values[proto.output[0]] = builder.constant(attributes["value"])
                 continue

@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import helper
 
 from opweave.builder import control
 from opweave.builder.op import cast, op
 from opweave.families import generators, shapes, sizes
 from opweave.families.sizes import Size
-from opweave.graph.ir import Value
-from opweave.graph.protos import type_proto, value_of_type
+from opweave.graph.ir import Container, Value
 
 MOST_ITEMS = 1 << 20
 
@@ -52,12 +50,12 @@ def repeat(first: Value, *others: Value, cond: control.Body, body: control.Body)
 def item_type(items: Value) -> Value:
     if items.container is None:
         raise TypeError(f"it is given {items} where it needs a list")
-    return value_of_type(items.container.sequence_type.elem_type)
+    return items.container.item
 
 
 def _retyped(items: Value, shape: Any) -> Value:
     result = items.builder.alias(items)
-    result.container = helper.make_sequence_type_proto(type_proto(Value(item_type(items).dtype, shape)))
+    result.container = Container("sequence", Value(item_type(items).dtype, shape))
     return result
 
 

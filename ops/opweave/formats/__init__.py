@@ -110,7 +110,7 @@ ONNX = Format(
     (".onnx",),
     rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
     "opweave.formats.onnx_file:read",
-    companions="opweave.formats.onnx_outline:companions",
+    companions="opweave.formats.onnx_file:companions",
 )
 _GRAPH_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(node|library|versions)\s*:?\s*[{<]"
 _PIR = rb'(\xef\xbb\xbf)?\s*\{\s*"base_code"'
@@ -121,7 +121,7 @@ FORMATS = (
         (".onnxtxt",),
         rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*<\s*\w+\s*:",
         "opweave.formats.onnx_file:read_text",
-        companions="opweave.formats.onnx_outline:companions_of_text",
+        companions="opweave.formats.onnx_file:companions_of_text",
     ),
     Format("tflite", (".tflite",), rb"(?s).{4}TFL3", "opweave.formats.tflite:read"),
     Format("circle", (".circle",), rb"(?s).{4}CIR0", "opweave.formats.tflite:read"),

@@ -5,13 +5,34 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from opweave.graph.ir import Node, Value
-from opweave.graph.protos import INLINE_BYTES, dtype_named, node_proto, type_name, type_proto, value_of_type
+from opweave.graph.protos import INLINE_BYTES, node_proto, tensor_proto, type_proto, value_of_type
+from opweave.graph.tensors import dtype_named, type_name
 from opweave.graph.types import Array, DType
 
 Schema = onnx.defs.OpSchema
+
+
+def find_schema(node: Node, opsets: Mapping[str, int]) -> Schema | None:
+    version = opsets.get(node.domain, 1)
+    known = onnx.defs.has(node.op, version, node.domain)
+    return onnx.defs.get_schema(node.op, version, node.domain) if known else None
+
+
+def typed_attributes(schema: Schema, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes with floats where the schema wants them, since an attribute is written by its Python type."""
+    typed, formal = dict(attributes), schema.attributes if attributes else {}
+    for name, value in attributes.items():
+        kind = formal[name].type if name in formal else None
+        if kind == Schema.AttrType.FLOAT:
+            typed[name] = float(value)
+        elif kind in (Schema.AttrType.FLOATS, Schema.AttrType.STRINGS) and not len(value):
+            del typed[name]
+        elif kind == Schema.AttrType.FLOATS:
+            typed[name] = list(map(float, value))
+    return typed
 
 
 def formals(parameters: Sequence[Schema.FormalParameter], count: int) -> list[Schema.FormalParameter]:
@@ -55,7 +76,7 @@ def infer(schema: Schema, node: Node, opsets: Mapping[str, int]) -> list[Value]:
     """The node's results.
 
     Sources allow types that ONNX does not, such as an integer convolution. Those are inferred as if they were
-    float32, and `passes.legalize` later finds them a way to run.
+    float32, and `compiler.legalize` later finds them a way to run.
     """
     refused = {name: dtype for name, dtype in refused_types(schema, node).items() if dtype.kind != "O"}
     types, data = {}, {}
@@ -69,11 +90,11 @@ def infer(schema: Schema, node: Node, opsets: Mapping[str, int]) -> list[Value]:
             value = Value(np.dtype(np.float32), value.shape)
         types[f"i{index}"] = type_proto(value)
         if value.const is not None and value.const.nbytes <= INLINE_BYTES:
-            data[f"i{index}"] = numpy_helper.from_array(value.const)
+            data[f"i{index}"] = tensor_proto(value.const)
     inputs = [f"i{index}" if value else "" for index, value in enumerate(node.inputs)]
     outputs = [f"o{index}" if value else "" for index, value in enumerate(node.outputs)]
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
-    proto = node_proto(node, inputs, outputs, opsets)
+    proto = node_proto(node, inputs, outputs)
     inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=imports)
     results = [value_of_type(inferred.get(name, onnx.TypeProto())) for name in outputs]
     for parameter, result in zip(formals(schema.outputs, len(results)), results, strict=True):

@@ -29,8 +29,8 @@ class Value:
     const: Array | None = None
     quantization: Quantization | None = None
     name: str = ""
-    container: Any = None
-    """The ONNX type of a sequence, a map or an optional, which have no dtype."""
+    container: Container | None = None
+    """The type of a sequence, a map or an optional, which have no dtype."""
     stored: Value | None = None
     """For a dequantised value, the integers that it came from."""
     unsigned: Value | None = None
@@ -70,6 +70,16 @@ class Value:
     __sub__, __rsub__ = _operator("Sub"), _operator("Sub", reflected=True)
     __mul__, __rmul__ = _operator("Mul"), _operator("Mul", reflected=True)
     __truediv__, __rtruediv__ = _operator("Div"), _operator("Div", reflected=True)
+
+
+@dataclass(frozen=True)
+class Container:
+    """The type of a value that holds other values."""
+
+    kind: str
+    """`sequence`, `optional` or `map`."""
+    item: Value
+    key: DType | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -116,6 +126,8 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
+    defaults: dict[Value, Array] = field(default_factory=dict)
+    """Further inputs, which a run may leave out, each with what it then is."""
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:

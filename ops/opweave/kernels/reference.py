@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
@@ -23,9 +24,9 @@ class Erf(OpRun):
 
 
 def reference_kernel(node: Node, opsets: Mapping[str, int]) -> Kernel:
-    graph = lone_node_graph(node)
+    model = model_proto(lone_node_graph(node), opsets)[0].SerializeToString()
     try:
-        evaluator = ReferenceEvaluator(model_proto(graph, opsets)[0], new_ops=[Erf])
+        evaluator = ReferenceEvaluator(onnx.load_from_string(model), new_ops=[Erf])
     except NotImplementedError as error:
         raise ModelError(f"{node.label}: there is no kernel for {node.op} on {node.reads()}") from error
 

@@ -1,4 +1,9 @@
-"""From a path to a Model. A plain ONNX model goes straight to onnxruntime; any other is lowered first."""
+"""From a path to a Model.
+
+Every model is read to a Graph, analysed, rewritten and compiled, and only this package orders those steps.
+A plain ONNX file (plain.py) becomes one onnxruntime session. Any other (lowered.py) is first lowered to standard ops
+and kernels, and becomes a plan.
+"""
 
 import os
 from collections.abc import Sequence
@@ -50,11 +55,7 @@ def _load(file: Path, selection: formats.Selection, settings: Settings) -> Model
     file_format = formats.identify(file)
     if model := load_plain(file, selection, settings) if file_format is formats.ONNX else None:
         return model
-    # Imported only now: they need the `onnx` package, which a plain model is served without.
-    if settings.precision == "int8":
-        from opweave.loading.int8 import load_lowered_as_int8
-
-        return load_lowered_as_int8(file, file_format, selection, settings)
+    # Imported only now, so that a plain model starts without the cache's modules.
     from opweave.loading.lowered import load_lowered
 
     return load_lowered(file, file_format, selection, settings)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from opweave.analysis.traits import analyse
 from opweave.builder.builder import Builder
 from opweave.builder.registry import Runs, find_op
 from opweave.compiler.compile import compile_graph, name_values
@@ -16,23 +15,22 @@ from opweave.compiler.standard import StandardOps, lowered_opsets, runtime_knows
 from opweave.errors import ModelError
 from opweave.formats import Format, Selection, SourceModel
 from opweave.graph.ir import Graph, Node, Value
-from opweave.graph.protos import value_of_type
 from opweave.graph.types import TensorSpec, refined_shape
 from opweave.loading.compiled import Compiled
 from opweave.loading.ranks import load_for_any_ranks
+from opweave.loading.rewriting import analyse_and_rewrite
 from opweave.loading.variables import compile_with_variables
 from opweave.model import MissingOpsError, Model, Placement, Report
-from opweave.rewrites.general.batch_axis import free_batch_axis
-from opweave.rewrites.general.float16_weights import halve_weights
-from opweave.rewrites.general.rows import for_any_rows
-from opweave.rewrites.optimize import Target, optimize
+from opweave.rewrites.general.batch_axis import for_any_rows
+from opweave.rewrites.passes import Target
 from opweave.rewrites.prune import prune
-from opweave.runtime.saturation import signed_weights_saturate
-from opweave.runtime.session import CPU, DOMAINS, Settings
+from opweave.runtime.session import DOMAINS, Settings
 
 
 @dataclass(frozen=True)
 class Lowered:
+    """A graph of standard ops and kernels, rewritten and ready to compile."""
+
     graph: Graph
     opsets: Mapping[str, int]
     report: Report
@@ -41,13 +39,11 @@ class Lowered:
 
 def compile_file(file: Path, file_format: Format, selection: Selection, settings: Settings) -> Compiled | Model:
     """A Model only if the file leaves ranks open, since it then has no one plan."""
-    target = Target.this_cpu() if list(settings.providers) == [CPU] else Target(signed_weights_saturate())
-    target = replace(target, free_batch=settings.free_batch)
+    target = Target.of(settings)
     source = file_format.read(file, selection)
 
     def compiled(source: SourceModel) -> Compiled:
         lowered = lower_source(file, file_format, source, target)
-        halve_weights(lowered.graph)
         try:
             plan = compile_graph(lowered.graph, lowered.opsets)
         except ModelError as error:
@@ -76,15 +72,14 @@ def lower_source(file: Path, file_format: Format, source: SourceModel, target: T
     builder = Builder(opsets, RuntimeEvaluator(opsets))
     try:
         graph = lower(source.graph, builder, StandardOps(builder, source.opsets))
-        if target.free_batch:
-            free_batch_axis(graph, opsets)
-        optimize(graph, target)
+        report = analyse_and_rewrite(graph, opsets[""], target, lowered=True)
         legalize(graph, opsets)
     except ModelError as error:
         raise ModelError(f"{file.name}: {error}") from error
     builder.close()
-    name_values(graph, {value.name: built for value, built in zip(source.graph.outputs, graph.outputs, strict=True)})
-    report = replace(_report(file_format, source, graph), traits=analyse(graph))
+    name_values(graph, {old.name: new for old, new in zip(source.graph.outputs, graph.outputs, strict=True)})
+    built = _report(file_format, source, graph)
+    report = replace(report, format=built.format, inputs=built.inputs, outputs=built.outputs, ops=built.ops)
     if target.free_batch:
         report = replace(report, inputs=for_any_rows(report.inputs), outputs=for_any_rows(report.outputs))
     return Lowered(graph, opsets, report)
@@ -117,9 +112,9 @@ def _runs(node: Node) -> Runs | None:
 
 
 def _spec(declared: Value, built: Value) -> TensorSpec:
-    optional = built.container is not None and built.container.HasField("optional_type")
-    if optional:
-        built = value_of_type(built.container.optional_type.elem_type)
+    optional = False
+    if built.container and built.container.kind == "optional":
+        optional, built = True, built.container.item
     return TensorSpec(
         declared.name, built.dtype, refined_shape(built.shape, declared.shape), optional, built.quantization
     )

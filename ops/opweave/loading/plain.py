@@ -1,62 +1,91 @@
-"""A model of ops that onnxruntime knows: one session, made from the file as it is unless it is packed or quantised."""
+"""A plain ONNX model, of ops that onnxruntime knows, as one session. It is not lowered, and needs no `onnx` package."""
 
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from opweave.analysis.draft import Draft
-from opweave.analysis.traits import analyse, may_divide_by_given_integers
-from opweave.errors import ModelError
-from opweave.formats import Selection
-from opweave.formats import onnx_outline as outline
-from opweave.model import Model, Placement, Report
-from opweave.rewrites.encoders import LENGTHS, pack
-from opweave.rewrites.general.matmul_workaround import unsafe_optimizers
-from opweave.rewrites.quantized.int8 import quantize_products
-from opweave.runtime.outline import without_unknown_fields
-from opweave.runtime.saturation import signed_weights_saturate
-from opweave.runtime.session import CPU, DOMAINS, FALSE_KERNELS, Session, Settings, Source
+import numpy as np
 
-# Its kernel takes four times as long as the Add and LayerNormalization that it replaces (onnxruntime 1.32).
-_SLOWER_ON_CPU = ("SkipLayerNormFusion",)
+from opweave.analysis.dtypes import infer_dtypes
+from opweave.compiler.compile import name_values
+from opweave.errors import ModelError, reading
+from opweave.formats import Selection, onnx_file
+from opweave.graph.ir import Graph
+from opweave.loading.rewriting import analyse_and_rewrite
+from opweave.model import Model, Placement, Report
+from opweave.rewrites.passes import Target
+from opweave.rewrites.prune import prune
+from opweave.rewrites.quantized.saturation import has_untyped_weights
+from opweave.runtime.session import DOMAINS, FALSE_KERNELS, Session, Settings, Source
 
 
 def load_plain(file: Path, selection: Selection, settings: Settings) -> Model | None:
     """The model, or None if it has to be lowered."""
-    model = outline.read(file)
-    files = outline.find_external_files(model, file)
-    changed, labels = outline.adapt(model, selection)
-    graph = outline.skeleton(model)
-    ops = Counter(Placement(node.domain, node.op, "onnxruntime") for node in graph.walk() if node.label)
-    edges = {info.name for info in (*model.graph.input, *model.graph.output)}
-    annotated = any(annotation.tensor_name in edges for annotation in model.graph.quantization_annotation)
-    if annotated or any(placement.domain not in DOMAINS for placement in ops):
+    with reading(file):
+        prepared = _prepare(file, selection, Target.of(settings))
+    if prepared is None:
         return None
-    # onnxruntime would let such a request end the process. Lowering guards the division.
-    if may_divide_by_given_integers(graph, {value for value in graph.inputs if value.dtype is not None}):
-        return None
-    traits, on_cpu = analyse(graph), list(settings.providers) == [CPU]
-    disabled = [*unsafe_optimizers(graph), *(_SLOWER_ON_CPU if on_cpu else ())]
-    draft = Draft(Source(model, None, files, disabled_optimizers=disabled))
-    try:
-        packed = settings.packing and on_cpu and not traits.mixes_rows and pack(draft)
-        quantized = quantize_products(draft, signed_weights_saturate()) if settings.precision == "int8" else 0
-    except UnicodeDecodeError:
-        raise ModelError(f"{file} is damaged: the name of a tensor is not UTF-8") from None
-    source = draft.edited() if packed or quantized else draft.source
-    if not (changed or packed or quantized):
-        source = replace(source, model=without_unknown_fields(model), file=file)
-    # The source has what onnxruntime needs, so our copy of the file can go first.
-    del model, draft
+    source, report, labels = prepared
     try:
         session = Session(source, settings)
     except ModelError:
         # Lowering finds kernels for missing types and converts opsets. If it fails too, it names the node.
         return None
-    types = {str(spec.dtype) for spec in (*session.inputs, *session.outputs)}
-    if any((placement.op, dtype) in FALSE_KERNELS for placement in ops for dtype in types):
-        return None
     outputs = [spec.labelled(labels.get(spec.name, ())) for spec in session.outputs]
-    lengths = LENGTHS if packed else None
-    report = Report("onnx", session.inputs, outputs, ops, 1, traits, lengths_input=lengths, int8_products=quantized)
-    return Model(session.run, report, [spec for spec in session.overridable if spec.name != lengths])
+    report = replace(report, inputs=session.inputs, outputs=outputs)
+    return Model(session.run, report, [spec for spec in session.overridable if spec.name != report.lengths_input])
+
+
+def _prepare(
+    file: Path, selection: Selection, target: Target
+) -> tuple[Source, Report, dict[str, tuple[str, ...]]] | None:
+    """The graph ends with this call, so that the pages of the file that were read are let go before a session loads."""
+    model = onnx_file.read(file, selection)
+    graph = model.graph
+    ops = Counter(Placement(node.domain, node.op, "onnxruntime") for node in graph.walk())
+    if any(placement.domain not in DOMAINS for placement in ops):
+        return None
+    infer_dtypes(graph)
+    if _needs_lowering(graph, target):
+        return None
+    for value in model.overridable:
+        assert value.const is not None
+        graph.defaults[value], value.const = value.const, None
+    as_read, declared = _outline(graph), [value.shape for value in graph.outputs]
+    prune(graph)
+    report = analyse_and_rewrite(graph, model.opsets.get("", 0), target, lowered=False)
+    if not target.free_batch:
+        for value, shape in zip(graph.outputs, declared, strict=True):
+            value.shape = shape
+    if model.edited or target.free_batch or _outline(graph) != as_read:
+        name_values(graph, {value.name: value for value in graph.outputs})
+        source = Source.of(graph, model.opsets)
+    else:
+        source = Source.of_file(file, graph, model.external_files)
+    return source, replace(report, format="onnx", ops=ops, sessions=1), dict(model.labels)
+
+
+def _outline(graph: Graph) -> list[object]:
+    """Equal before and after a rewrite only if that changed nothing. Nodes and values compare by identity."""
+    return [(node, node.op, id(node.attributes), *node.inputs) for node in graph.walk()]
+
+
+def _needs_lowering(graph: Graph, target: Target) -> bool:
+    return (
+        any(value.quantization for value in (*graph.inputs, *graph.outputs))
+        or any((node.op, str(x.dtype)) in FALSE_KERNELS for node in graph.walk() for x in node.inputs[:1] if x)
+        or (target.unsigned_weights and has_untyped_weights(graph))
+        or _divides_by_given_integers(graph)
+    )
+
+
+def _divides_by_given_integers(graph: Graph) -> bool:
+    """The lowest integer over -1 ends the process. Lowering guards a division whose divisor a request can choose."""
+    from_data = set(graph.inputs)
+    for node in graph.walk():
+        divides = node.op in ("Div", "Mod") and not from_data.isdisjoint(node.inputs[-1:])
+        if divides and any(value.dtype in (np.int32, np.int64) for value in node.reads()):
+            return True
+        if node.bodies or (not from_data.isdisjoint(node.inputs) and node.op not in ("Shape", "Size")):
+            from_data.update(node.results, *(body.inputs for body in node.bodies.values()))
+    return False

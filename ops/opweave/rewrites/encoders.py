@@ -5,135 +5,147 @@ their results, attention above all, gets the old shape back, with a row's last t
 The true lengths come from an input of their own. Without it nothing is skipped, and every value is what it was.
 """
 
-from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from opweave.analysis.draft import CODES, Draft, integer, op_of
-from opweave.analysis.symbolic import ELEMENTWISE, NORMALIZATIONS, REDUCTIONS, Sizes, declared_shape
+import numpy as np
+
+from opweave.analysis.symbolic import ELEMENTWISE, NORMALIZATIONS, REDUCTIONS, Sizes
 from opweave.analysis.traits import is_mask
-from opweave.graph.types import Shape
-from opweave.runtime.outline import Outline
+from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.tensors import dtype_code
+from opweave.rewrites.prune import prune
+from opweave.rewrites.rewriting import Editor, constant, fixed
 
 LENGTHS = "opweave/lengths"
-# The first with Range and CumSum, and the first in which an input may have a default.
-_LEAST_OPSET, _LEAST_IR_VERSION = 11, 4
-_LAST_AXIS = (-1, 2)
+# The first with Range and CumSum.
+LEAST_OPSET = 11
 _ENDLESS = (1 << 63) - 1
+_integers = partial(constant, dtype=np.int64)
 
 
-def pack(draft: Draft) -> bool:
-    """Rewrite the model if it is an encoder of one sequence with a mask."""
-    graph = draft.graph
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = {info.name: declared_shape(info) or () for info in graph.input if info.name not in weights}
-    masks = [name for name, shape in inputs.items() if is_mask(name, len(shape))]
-    if len(masks) != 1 or draft.opset < _LEAST_OPSET or draft.model.ir_version < _LEAST_IR_VERSION:
-        return False
-    grid = inputs.pop(masks[0])
-    if not all(isinstance(dim, str) for dim in grid) or grid[0] == grid[1]:
-        return False
-    if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
-        return False
-    packer = _Packer(draft, grid)
-    first = next(filter(packer.is_dense_layer, graph.node), None)
-    # Exporters also give one name to sizes that differ, such as those of an encoder's and a decoder's tokens.
-    if first is None or not inputs.keys() <= _ancestors(graph, first.input[0]):
-        return False
-    packer.rewrite(first.input[0])
-    return True
+@dataclass(frozen=True)
+class PaddedLayout:
+    rows: str
+    length: str
+    known: Sizes
 
 
-def _ancestors(graph: Outline, name: str) -> set[str]:
-    found = {name}
-    for node in reversed(graph.node):
-        if not found.isdisjoint(node.output):
-            found.update(node.input)
-    return found
+def pack(graph: Graph, opset: int) -> None:
+    """Rewrite the graph if it is an encoder of one sequence with a mask."""
+    layout = None if any(node.bodies for node in graph.nodes) else _padded_layout(graph)
+    if layout:
+        graph.nodes = _Packer(graph, layout).nodes()
+
+
+def _padded_layout(graph: Graph) -> PaddedLayout | None:
+    masks = [value for value in graph.inputs if is_mask(value.name, len(value.shape or ()))]
+    rows, length = masks[0].shape or () if len(masks) == 1 else (None, None)
+    if not (isinstance(rows, str) and isinstance(length, str)) or rows == length:
+        return None
+    known = Sizes(graph)
+    for node in graph.nodes:
+        shapes = [known.shape(value) or () for value in node.reads()] if node.qualified_op == "MatMul" else None
+        if shapes and shapes[0][:-1] == (rows, length) and len(shapes[1]) == 2:
+            # Exporters also give one name to sizes that differ, such as those of an encoder's and a decoder's tokens.
+            prune(before := Graph([], node.reads()[:1], graph.nodes))
+            return PaddedLayout(rows, length, known) if set(graph.inputs) <= {*before.captures(), *masks} else None
+    return None
 
 
 class _Packer:
-    def __init__(self, draft: Draft, grid: Shape) -> None:
-        self._draft, self._grid, self._shapes = draft, grid, Sizes(draft).shapes
-        self._packed: dict[str, str] = {}
+    def __init__(self, graph: Graph, layout: PaddedLayout) -> None:
+        self._graph, self._layout, self._editor = graph, layout, Editor()
+        self._packed: dict[Value, Value] = {}
+        self._first: Value | None = None
+        """The first tensor to be packed, which stands for the batch's rows and length."""
 
-    def is_dense_layer(self, node: Outline) -> bool:
-        if op_of(node) != "MatMul" or len(node.input) != 2:
-            return False
-        return self._holds_tokens(node.input[0]) and len(self._shapes.get(node.input[1], ())) == 2
-
-    def rewrite(self, first: str) -> None:
-        draft, nodes = self._draft, list(self._draft.graph.node)
-        self._find_true_tokens(first)
-        for node in nodes:
-            if op_of(node) == "Reshape":
+    def nodes(self) -> list[Node]:
+        for node in self._graph.nodes:
+            self._editor.label = node.label
+            if (positions := self._token_operands(node)) is not None:
+                self._run_packed(node, positions)
+                continue
+            if node.qualified_op == "Reshape":
                 self._fix_shape(node)
-            elif op_of(node) == "Shape" and not self._packed.keys().isdisjoint(node.input[:1]):
-                # Only to be measured, a tensor is not worth unpacking.
-                if self._width(node.input[0]) == self._width(first) > 0:
-                    node.input[0] = first
-            elif (positions := self._token_operands(node)) is not None:
-                for position in positions:
-                    node.input[position] = self._pack(node.input[position])
-                name = node.output[0]
-                node.output[0] = self._packed[name] = draft.fresh("packed")
-                draft.add("Gather", draft.add("Flatten", node.output[0], axis=2), self._places, output=name)
+            # Only to be measured, a tensor is not worth unpacking.
+            elif node.qualified_op == "Shape" and self._first and (x := node.reads()[0]) in self._packed:
+                node.inputs = [self._first if self._shape(x) == self._shape(self._first) else x]
+            self._editor.append(node)
+        return self._editor.nodes if self._first else self._graph.nodes
 
-    def _find_true_tokens(self, tokens: str) -> None:
-        add, constant = self._draft.add, self._draft.constant
-        declared = self._draft.graph.input.add(name=constant([_ENDLESS], name=LENGTHS)).type.tensor_type
-        declared.elem_type = CODES["int64"]
-        declared.shape.dim.add()
-        shape, zero, one = add("Shape", tokens), constant(0), constant(1)
-        grid = add("Slice", shape, constant([0]), constant([2]))
-        true = add(
-            "Less", add("Range", zero, add("Gather", shape, one), one), add("Reshape", LENGTHS, constant([-1, 1]))
-        )
-        ones = add("Expand", add("Cast", true, to=CODES["int64"]), grid)
-        counts = add("CumSum", ones, one)
-        lengths = add("Slice", counts, constant([-1]), constant([_ENDLESS]), constant([1]))
-        self._places = add("Add", add("Sub", counts, one), add("CumSum", lengths, zero, exclusive=1))
-        self._true = add("NonZero", add("Reshape", ones, constant([-1])))
-        self._expected = add("Concat", grid, constant([0]), axis=0)
+    def _run_packed(self, node: Node, positions: list[int]) -> None:
+        inputs = [self._pack(x) if x and index in positions else x for index, x in enumerate(node.inputs)]
+        (result,) = node.results
+        packed = self._packed[result] = Value(result.dtype, self._packed_shape(result))
+        self._editor.append(replace(node, inputs=inputs, outputs=[packed]))
+        tokens = self._add("Flatten", packed, axis=2)
+        self._editor.append(Node("", "Gather", [tokens, self._places], [result], label=node.label))
 
-    def _pack(self, name: str) -> str:
-        if name not in self._packed:
-            add = self._draft.add
+    def _pack(self, x: Value) -> Value:
+        if self._first is None:
+            self._first = x
+            self._find_true_tokens(x)
+        if x not in self._packed:
             # This copies nothing. It refuses inputs that break the declared sizes and broadcast to more tokens.
-            checked = add("Reshape", name, self._expected)
-            self._packed[name] = add("Gather", add("Flatten", checked, axis=2), self._true)
-        return self._packed[name]
+            tokens = self._add("Flatten", self._add("Reshape", x, self._expected), axis=2)
+            self._packed[x] = self._editor.add("Gather", [tokens, self._true], self._packed_shape(x))
+        return self._packed[x]
 
-    def _token_operands(self, node: Outline) -> list[int] | None:
+    def _find_true_tokens(self, tokens: Value) -> None:
+        """Work out the indices that pack a tensor, `_true`, and those that unpack it, `_places`."""
+        add, zero, one = self._add, _integers(0), _integers(1)
+        given = Value(np.dtype(np.int64), (None,), name=LENGTHS)
+        self._graph.defaults[given] = np.array([_ENDLESS], np.int64)
+        shape = add("Shape", tokens, dtype=np.int64)
+        grid = add("Slice", shape, _integers([0]), _integers([2]))
+        positions = add("Range", zero, add("Gather", shape, one), one)
+        true = add("Less", positions, add("Reshape", given, _integers([-1, 1])), dtype=bool)
+        ones = add("Expand", add("Cast", true, dtype=np.int64, to=dtype_code(np.int64)), grid)
+        counts = add("CumSum", ones, one)
+        lengths = add("Slice", counts, _integers([-1]), _integers([_ENDLESS]), _integers([1]))
+        self._places = add("Add", add("Sub", counts, one), add("CumSum", lengths, zero, exclusive=1))
+        self._true = add("NonZero", add("Reshape", ones, _integers([-1])))
+        self._expected = add("Concat", grid, _integers([0]), axis=0)
+
+    def _add(self, op: str, *inputs: Value, dtype: Any = None, **attributes: Any) -> Value:
+        return self._editor.add(op, inputs, None, dtype, **attributes)
+
+    def _token_operands(self, node: Node) -> list[int] | None:
         """Which inputs to pack, if the node is to run on packed tokens."""
-        if len(node.output) != 1 or not self._holds_tokens(node.output[0]):
+        result = node.outputs[0] if len(node.outputs) == 1 and not node.kernel else None
+        if not result or not self._holds_tokens(result):
             return None
-        if self.is_dense_layer(node):
-            return [0]
-        if self._packed.keys().isdisjoint(node.input) or not self._takes_tokens_singly(node):
+        if node.qualified_op == "MatMul":
+            x, weights = node.reads()
+            return [0] if self._holds_tokens(x) and len(self._shape(weights)) == 2 else None
+        if self._packed.keys().isdisjoint(node.inputs) or not self._takes_tokens_singly(node):
             return None
-        # All others are the same for every token.
-        varying = [n for n, name in enumerate(node.input) if name and set(self._shapes.get(name, (0, 0))[:-1]) - {1}]
-        names = [node.input[position] for position in varying]
+        # All other inputs are the same for every token.
+        varying = {n: x for n, x in enumerate(node.inputs) if x and any(size != 1 for size in self._shape(x)[:-1])}
         # A tensor of width 1 comes from the mask, which a client may have left to be broadcast.
-        packable = all(name in self._packed or (self._holds_tokens(name) and self._width(name) > 1) for name in names)
-        return varying if packable else None
+        packable = (x in self._packed or (self._holds_tokens(x) and self._shape(x)[2] != 1) for x in varying.values())
+        return list(varying) if all(packable) else None
 
-    def _takes_tokens_singly(self, node: Outline) -> bool:
-        op = op_of(node)
-        if op in REDUCTIONS:
-            return self._draft.axes(node) in [[axis] for axis in _LAST_AXIS]
-        return op in ELEMENTWISE or (op in NORMALIZATIONS and integer(node, "axis", -1) in _LAST_AXIS)
+    def _takes_tokens_singly(self, node: Node) -> bool:
+        if (op := node.qualified_op) in REDUCTIONS:
+            return np.ravel(fixed(node, 1, node.attributes.get("axes", ()))).tolist() in ([-1], [2])
+        return op in ELEMENTWISE or (op in NORMALIZATIONS and node.attributes.get("axis", -1) in (-1, 2))
 
-    def _fix_shape(self, node: Outline) -> None:
+    def _fix_shape(self, node: Node) -> None:
         """Spare a Reshape that keeps the rows and the length the nodes that compute its shape in every run."""
-        with suppress(LookupError):
-            before, after = self._shapes[node.input[0]], self._shapes[node.output[0]]
-            if before[:2] == after[:2] == self._grid and all(isinstance(dim, int) and dim for dim in after[2:]):
-                node.input[1] = self._draft.constant([0, 0, *after[2:]])
-                del node.attribute[:]
+        before, after = self._shape(node.reads()[0]), self._shape(node.results[0])
+        grid = self._layout.rows, self._layout.length
+        if self._first and before[:2] == after[:2] == grid and all(isinstance(n, int) and n for n in after[2:]):
+            node.inputs[1], node.attributes = _integers([0, 0, *after[2:]]), {}
 
-    def _holds_tokens(self, name: str) -> bool:
-        return self._shapes.get(name, ())[:-1] == self._grid
+    def _shape(self, value: Value) -> tuple[Any, ...]:
+        return self._layout.known.shape(value) or ()
 
-    def _width(self, name: str) -> int:
-        width = self._shapes[name][-1]
-        return width if isinstance(width, int) else 0
+    def _holds_tokens(self, value: Value) -> bool:
+        return self._shape(value)[:-1] == (self._layout.rows, self._layout.length)
+
+    def _packed_shape(self, value: Value) -> tuple[int, None, int | None]:
+        width = self._shape(value)[2]
+        return 1, None, width if isinstance(width, int) else None

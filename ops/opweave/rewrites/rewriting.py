@@ -1,4 +1,4 @@
-"""Applies a rule to each node of a lowered graph, in running order."""
+"""Applies a rule to each node of a graph, in running order."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -53,10 +53,14 @@ class Editor:
         self._makers.update(dict.fromkeys(node.results, node))
         return node.results
 
-    def add(self, op: str, inputs: Sequence[Value | None], shape: Shape | None, **attributes: Any) -> Value:
-        """A node whose result has the dtype of its first input."""
+    def add(
+        self, op: str, inputs: Sequence[Value | None], shape: Shape | None, dtype: Any = None, /, **attributes: Any
+    ) -> Value:
+        """Add a node and return its result, which has the dtype of its first input unless one is given."""
         assert inputs[0]
-        return self.append(Node("", op, list(inputs), [Value(inputs[0].dtype, shape)], attributes, self.label))[0]
+        domain, _, name = op.rpartition(".")
+        result = Value(inputs[0].dtype if dtype is None else np.dtype(dtype), shape)
+        return self.append(Node(domain, name, list(inputs), [result], attributes, self.label))[0]
 
     def again(self, node: Node, first: Value, dtype: Any = None, shape: Shape | None = None) -> list[Value]:
         """A copy of a node on another first input. Its results keep their dtype and shape unless these are given."""

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from opweave.errors import InputError, one_line
+from opweave.errors import EngineError, Error, InputError, one_line
 from opweave.graph.ir import Node, Value
 from opweave.graph.types import format_shape, shapes_agree
 from opweave.kernels.control import Body
 from opweave.runtime import cancel
-from opweave.runtime.outline import OutlineModel
 from opweave.runtime.plan import KernelStep, Plan, SessionStep
 from opweave.runtime.profile import Place, Profiler
-from opweave.runtime.session import Run, Session, Settings, Source
+from opweave.runtime.session import Run, Session, Settings
+
+# What a kernel, or NumPy inside it, raises for values that it cannot take. Any other exception is the kernel's fault.
+_REJECTIONS = (ValueError, IndexError, ArithmeticError)
 
 
 class Executor:
@@ -46,9 +48,7 @@ class Executor:
 
 def _started(step: SessionStep | KernelStep, settings: Settings) -> Run:
     if isinstance(step, SessionStep):
-        return Session(
-            Source(OutlineModel.FromString(step.model), constants=step.constants, lowered=True), settings
-        ).run
+        return Session(step.source, settings).run
     return KernelCall(
         step.node, {name: Executor(body, settings) for name, body in step.bodies.items()}, settings.profiler
     )
@@ -81,10 +81,12 @@ class KernelCall:
             with np.errstate(all="ignore"):
                 returned = self._function(*inputs, **self._attributes, **bodies)
             results = self._checked(returned if isinstance(returned, list | tuple) else [returned])
-        except InputError:
+        except Error:
             raise
         except Exception as error:
-            raise InputError(f"{self._label}: {one_line(error)}") from error
+            # NumPy also raises ValueError at a kernel that writes to its input.
+            rejected = isinstance(error, _REJECTIONS) and "read-only" not in str(error)
+            raise (InputError if rejected else EngineError)(f"{self._label}: {one_line(error)}") from error
         if self._profiler:
             self._profiler.record(self._place, time.perf_counter() - began)
         return results

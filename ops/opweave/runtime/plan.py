@@ -5,20 +5,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from opweave.graph.ir import Node
-from opweave.graph.types import Array
+from opweave.runtime.session import Source
 
 
 @dataclass(frozen=True)
 class SessionStep:
-    model: bytes
-    constants: Mapping[str, Array]
-    """The large ones, which the model only refers to."""
+    """Nodes that run together in one onnxruntime session."""
+
+    source: Source
     reads: Sequence[str]
     writes: Sequence[str]
 
 
 @dataclass(frozen=True)
 class KernelStep:
+    """One node that runs in our own code."""
+
     node: Node
     """Its values only have names and types, and its bodies only have inputs and outputs."""
     bodies: Mapping[str, "Plan"]
@@ -28,8 +30,11 @@ class KernelStep:
 
 @dataclass(frozen=True)
 class Plan:
+    """Steps in running order. They pass tensors to each other by name."""
+
     steps: Sequence[SessionStep | KernelStep]
     constants: Mapping[str, Any]
+    """The constants that kernels read or that are outputs, and the defaults of inputs."""
     outputs: Sequence[str]
 
     @property

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import onnxruntime as ort
 
-from opweave.runtime.outline import OutlineModel
-
-_FLOAT32_CODE = 1
+from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.protos import model_proto
 
 
 class SharedPool:
@@ -20,13 +19,8 @@ class SharedPool:
         """`threads` is how many it starts. They help whichever thread runs a session."""
         ort.set_global_thread_pool_sizes(threads + 1, 1)
         SharedPool.in_use = True
-        scalar = {"tensor_type": {"elem_type": _FLOAT32_CODE, "shape": {}}}
-        graph = {
-            "node": [{"op_type": "Identity", "input": ["x"], "output": ["y"]}],
-            "input": [{"name": "x", "type": scalar}],
-            "output": [{"name": "y", "type": scalar}],
-        }
-        model = OutlineModel(ir_version=10, opset_import=[{"version": 21}], graph=graph)
+        x, y = (Value(np.dtype(np.float32), (), name=name) for name in "xy")
+        model, _ = model_proto(Graph([x], [y], [Node("", "Identity", [x], [y])]), {"": 21})
         self._session = ort.InferenceSession(model.SerializeToString(), session_options(1), ["CPUExecutionProvider"])
         self._feeds = {"x": np.zeros((), np.float32)}
 

@@ -9,20 +9,15 @@ from functools import cache
 import numpy as np
 import onnxruntime as ort
 
-from opweave.runtime.outline import OutlineModel
+from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.protos import model_proto
 from opweave.runtime.pool import session_options
-
-_UINT8_CODE, _INT8_CODE = 2, 3
 
 
 @cache
 def signed_weights_saturate() -> bool:
-    model = OutlineModel(ir_version=10)
-    model.opset_import.add(version=21)
-    model.graph.node.add(op_type="MatMulInteger", input=["x", "weights"], output=["sums"])
-    model.graph.output.add(name="sums")
-    for name, code in ("x", _UINT8_CODE), ("weights", _INT8_CODE):
-        model.graph.input.add(name=name).type.tensor_type.elem_type = code
+    x, weights, y = Value(np.dtype(np.uint8), name="x"), Value(np.dtype(np.int8), name="weights"), Value(name="y")
+    model, _ = model_proto(Graph([x, weights], [y], [Node("", "MatMulInteger", [x, weights], [y])]), {"": 21})
     session = ort.InferenceSession(model.SerializeToString(), session_options(1), ["CPUExecutionProvider"])
     (sums,) = session.run(None, {"x": np.full((8, 64), 255, np.uint8), "weights": np.full((64, 16), 127, np.int8)})
     return bool((sums != 64 * 255 * 127).any())

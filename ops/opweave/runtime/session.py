@@ -10,14 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnxruntime as ort
 
-from opweave.errors import InputError, ModelError, one_line
+from opweave.errors import EngineError, InputError, ModelError, one_line
+from opweave.graph.ir import Graph, Value
+from opweave.graph.protos import model_proto
+from opweave.graph.tensors import is_narrow
 from opweave.graph.types import Array, TensorSpec
 from opweave.runtime import exchange
-from opweave.runtime.cancel import current, idle_loop_bodies, make_loops_cancellable
-from opweave.runtime.outline import Outline, OutlineModel
+from opweave.runtime.cancel import current
+from opweave.runtime.optimizers import LOWERED_CONFIG, SLOWER_ON_CPU, unsafe_optimizers
 from opweave.runtime.pool import session_options
 from opweave.runtime.profile import Profiler
-from opweave.runtime.saturation import signed_weights_saturate
 
 Run: TypeAlias = Callable[[Sequence[str], Mapping[str, Any]], Sequence[Any]]
 """Computes the named outputs from the named inputs."""
@@ -27,17 +29,11 @@ DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsof
 # onnxruntime registers these kernels, and they fail when they run.
 FALSE_KERNELS = {("GRU", "float64"), ("LSTM", "float64")}
 _LOG_ONLY_FATAL = 4
-_LOWERED_CONFIG = {
-    # By default a float product with quantised weights would quantise the floats as well.
-    "session.qdq_matmulnbits_accuracy_level": "1",
-    # It would merge two roundings into one at a scale of its own.
-    "session.disable_double_qdq_remover": "1",
-}
-_DISABLED_WHEN_LOWERED = (
-    # It would quantise the float weights of a layer that lies between quantised tensors.
-    "WeightBiasQuantization",
-    # `passes.integers` does its work, and it aborts the process on a tensor that a body reads.
-    "QDQPropagationTransformer",
+# onnxruntime's exceptions have no public classes, but each message starts with the status.
+_NOT_IMPLEMENTED = "[ONNXRuntimeError] : 9 : NOT_IMPLEMENTED"
+_ENGINE_FAULT = re.compile(
+    r"^\[ONNXRuntimeError\] : \d+ : (NOT_IMPLEMENTED|ENGINE_ERROR|EP_FAIL)"
+    r"|Failed to allocate memory|std::bad_alloc|Available memory of \d+ is smaller than requested"
 )
 
 
@@ -47,6 +43,8 @@ class MissingKernelError(ModelError):
 
 @dataclass(frozen=True)
 class Settings:
+    """How a model is loaded and run, apart from which of its tensors are selected."""
+
     threads: int = 1
     providers: Sequence[str] = (CPU,)
     optimize: bool = True
@@ -59,17 +57,39 @@ class Settings:
     precision: str = "float32"
 
 
-@dataclass
+@dataclass(frozen=True)
 class Source:
-    """What a session is made from."""
+    """What a session is made from: a serialised model or a file, and what we know of its graph."""
 
-    model: Outline
-    file: Path | None = None
-    """The file that holds exactly this model, if there is one. `model` then only needs its outline."""
-    external_files: Mapping[str, Path] = field(default_factory=dict)
-    constants: Mapping[str, Array] = field(default_factory=dict)
-    lowered: bool = False
+    model: bytes | Path
+    inputs: Sequence[TensorSpec] = ()
+    outputs: Sequence[TensorSpec] = ()
+    """The types that the model declares. onnxruntime infers the rest."""
     disabled_optimizers: Sequence[str] = ()
+    weights: Mapping[str, Array] = field(default_factory=dict)
+    """The large constants, which a serialised model only refers to."""
+    external_files: Mapping[str, Path] = field(default_factory=dict)
+    """The files that a file's weights are in."""
+    lowered: bool = False
+
+    @classmethod
+    def of(cls, graph: Graph, opsets: Mapping[str, int], lowered: bool = False) -> "Source":
+        """For a graph whose values are named."""
+        model, weights = model_proto(graph, opsets)
+        disabled = unsafe_optimizers(graph, lowered)
+        return cls(model.SerializeToString(), *_declared(graph), disabled, weights, lowered=lowered)
+
+    @classmethod
+    def of_file(cls, file: Path, graph: Graph, external_files: Mapping[str, Path]) -> "Source":
+        """For an ONNX file that holds exactly this graph."""
+        return cls(file, *_declared(graph), unsafe_optimizers(graph, False), external_files=external_files)
+
+
+def _declared(graph: Graph) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    def specs(values: list[Value]) -> list[TensorSpec]:
+        return [TensorSpec(value.name, value.dtype, None if value.dtype is None else value.shape) for value in values]
+
+    return specs([*graph.inputs, *graph.defaults]), specs(graph.outputs)
 
 
 def resolve_providers(names: Sequence[str] | None) -> list[str]:
@@ -84,32 +104,26 @@ def resolve_providers(names: Sequence[str] | None) -> list[str]:
 
 
 class Session:
+    """An onnxruntime session that takes and gives NumPy arrays of every type, and raises our errors."""
+
     def __init__(self, source: Source, settings: Settings) -> None:
-        graph = source.model.graph
-        ranked = {info.name for info in (*graph.input, *graph.output) if info.type.tensor_type.HasField("shape")}
-        count = len(graph.output)
-        if idle_loop_bodies(source.model):
-            source = _editable(source)
-            make_loops_cancellable(source.model)
-        declared = [info.name for info in graph.output if info.type.tensor_type.elem_type in exchange.NARROW_CODES]
-        source = _with_float32_outputs(source, declared)
-        self._session = _open(source, settings)
-        outputs = self._session.get_outputs()[:count]
-        self.outputs = [_spec(argument, ranked) for argument in outputs]
-        self._narrow_outputs = {
-            out.name: exchange.dtype_of(out) for out in outputs if out.type in exchange.NARROW_TYPES
-        }
+        ranked = {spec.name for spec in (*source.inputs, *source.outputs) if spec.dims is not None}
+        declared = [spec.name for spec in source.outputs if is_narrow(spec.dtype)]
+        self._session = _open(_with_float32_outputs(source, declared), settings)
+        self.outputs = [_spec(argument, ranked) for argument in self._session.get_outputs()[: len(source.outputs)]]
+        self._narrow_outputs = {spec.name: spec.dtype for spec in self.outputs if is_narrow(spec.dtype)}
         # Only onnxruntime knows the type of an output that declares none, such as an inner tensor.
-        if inferred := [name for name in self._narrow_outputs if name not in declared]:
-            del self._session, outputs
-            self._session = _open(_with_float32_outputs(source, inferred), settings)
+        if self._narrow_outputs.keys() - declared:
+            del self._session
+            self._session = _open(_with_float32_outputs(source, list(self._narrow_outputs)), settings)
         inputs, overridable = self._session.get_inputs(), self._session.get_overridable_initializers()
         self.inputs = [_spec(argument, ranked) for argument in inputs]
         self.overridable = [_spec(argument, ranked) for argument in overridable]
-        self._converters = {each.name: found for each in (*inputs, *overridable) if (found := exchange.converter(each))}
+        converters = {each.name: exchange.converter(each) for each in (*inputs, *overridable)}
+        self._converters = {name: convert for name, convert in converters.items() if convert}
         self._converts = bool(self._converters or self._narrow_outputs)
-        # The Python wrapper only repeats checks that are made before and after it, which a tiny run would notice.
-        self._run_plain = getattr(self._session, "_sess", self._session).run
+        # A private name. The public `run` only repeats checks that we have made, at a cost that a tiny run notices.
+        self._run_plain = self._session._sess.run
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
         try:
@@ -118,7 +132,8 @@ class Session:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(explain(error)) from error
+            ours = isinstance(error, MemoryError) or _ENGINE_FAULT.search(str(error))
+            raise (EngineError if ours else InputError)(explain(error)) from error
         return results
 
     def _run_converted(self, outputs: Sequence[str], feeds: Mapping[str, Any], options: Any) -> Sequence[Any]:
@@ -151,17 +166,11 @@ _CPP_LOCATION = re.compile(
 _FAILED_NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' Status Message: (?=(.*))")
 
 
-def _editable(source: Source) -> Source:
-    return (
-        replace(source, model=OutlineModel.FromString(source.file.read_bytes()), file=None) if source.file else source
-    )
-
-
 def _with_float32_outputs(source: Source, names: Sequence[str]) -> Source:
-    for name in names:
-        source = _editable(source)
-        exchange.add_float32_output(source.model.graph, name)
-    return source
+    if not names:
+        return source
+    model = source.model.read_bytes() if isinstance(source.model, Path) else source.model
+    return replace(source, model=model + exchange.float32_outputs(names))
 
 
 def _open(source: Source, settings: Settings) -> Any:
@@ -170,8 +179,7 @@ def _open(source: Source, settings: Settings) -> Any:
     options.log_severity_level = _LOG_ONLY_FATAL
     config = {"session.use_env_allocators": "1", "session.intra_op.allow_spinning": "0"}
     if source.lowered:
-        # The passes make dequantised weights uint8 where int8 would saturate. This does it for ONNX's integer ops.
-        config |= _LOWERED_CONFIG | {"session.x64quantprecision": str(int(signed_weights_saturate()))}
+        config |= LOWERED_CONFIG
     for key, value in config.items():
         options.add_session_config_entry(key, value)
     if not settings.optimize:
@@ -180,25 +188,21 @@ def _open(source: Source, settings: Settings) -> Any:
         options.enable_profiling = True
         options.profile_file_prefix = str(profiler.folder / str(len(profiler.sessions)))
     # The options only point at these buffers, so they must live until the session has copied them.
-    constants = [
-        ort.OrtValue.ortvalue_from_numpy(np.require(a, requirements=["C", "A"])) for a in source.constants.values()
-    ]
-    files = {} if source.file else {name: np.memmap(path, mode="r") for name, path in source.external_files.items()}
+    weights = [ort.OrtValue.ortvalue_from_numpy(np.require(a, requirements="C")) for a in source.weights.values()]
+    external = {} if isinstance(source.model, Path) else source.external_files
+    files = {name: np.memmap(path, mode="r") for name, path in external.items()}
     try:
-        if constants:
-            options.add_external_initializers(list(source.constants), constants)
+        if weights:
+            options.add_external_initializers(list(source.weights), weights)
         if files:
             sizes = [len(content) for content in files.values()]
             options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
-        model = source.file or source.model.SerializeToString()
-        disabled = _DISABLED_WHEN_LOWERED if source.lowered else source.disabled_optimizers
+        disabled = [*source.disabled_optimizers, *(SLOWER_ON_CPU if list(settings.providers) == [CPU] else ())]
         session = ort.InferenceSession(
-            model, options, list(settings.providers), enable_fallback=False, disabled_optimizers=disabled
+            source.model, options, list(settings.providers), enable_fallback=False, disabled_optimizers=disabled
         )
-    except ort.capi.onnxruntime_pybind11_state.NotImplemented as error:
-        raise MissingKernelError(explain(error)) from error
     except Exception as error:
-        raise ModelError(explain(error)) from error
+        raise (MissingKernelError if str(error).startswith(_NOT_IMPLEMENTED) else ModelError)(explain(error)) from error
     if failed := [name for name in settings.providers if name not in session.get_providers()]:
         raise ModelError(f"the execution provider {failed[0]} is installed, but did not start")
     if profiler:

@@ -100,6 +100,9 @@ def request_error_class(grpc_code: str) -> type[RequestError]:
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
+    if isinstance(error, opweave.EngineError):
+        log.error("a run failed: %s", error)
+        return RequestError(str(error))
     if isinstance(error, opweave.Error):
         return BadRequest(str(error))
     log.error("internal error", exc_info=error)

@@ -247,7 +247,7 @@ def test_an_impure_kernel_is_never_dropped(load_text):
 @pytest.mark.parametrize(("op", "cause"), [("scribble", "read-only"), ("wrong_type", "gave float64.*declares float32")])
 def test_a_faulty_kernel_is_caught(load_text, op, cause):
     x = np.float32([1])
-    with pytest.raises(opweave.InputError, match=rf"test\.{op} \(node 'y'\): .*{cause}"):
+    with pytest.raises(opweave.EngineError, match=rf"test\.{op} \(node 'y'\): .*{cause}"):
         load_text(f"g (float[1] x) => (y) {{ y = test.{op}(x) }}").run({"x": x})
     assert x == 1
 

@@ -9,7 +9,7 @@ import opweave
 from opweave.formats import Selection, identify
 from opweave.formats.paddle import lite
 from opweave.loading.lowering import read_and_lower
-from opweave.rewrites.optimize import Target
+from opweave.rewrites.passes import Target
 from tests.support.models import assert_same, floats
 from tests.support.paddle_models import op, recorded, save, split_lite_file, unpack_cases
 

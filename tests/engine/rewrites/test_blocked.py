@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opweave.rewrites.optimize import Target
+from opweave.rewrites.passes import Target
 from tests.engine.rewrites.test_rewrites import rewritten, run_lowered
 from tests.support.models import assert_same, floats, onnxruntime_answers, parse
 

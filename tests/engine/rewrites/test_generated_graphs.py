@@ -17,10 +17,10 @@ from onnx import helper, numpy_helper
 
 from opweave import formats
 from opweave.batching.merging import Merger
-from opweave.loading.any_rows import load_for_any_rows
+from opweave.loading import load_with
 from opweave.loading.lowered import load_lowered
 from opweave.loading.lowering import read_and_lower
-from opweave.rewrites.optimize import Target
+from opweave.rewrites.passes import Target
 from opweave.runtime.session import Settings
 from tests.engine.rewrites.test_rewrites import run_lowered
 from tests.support.models import assert_same, floats
@@ -158,7 +158,7 @@ def test_batched_equals_solo(model, count, lowered):
         if lowered:
             freed = load_lowered(file, formats.ONNX, formats.Selection(), Settings(free_batch=True))
         else:
-            freed = load_for_any_rows(file, formats.Selection(), Settings())
+            freed = load_with(file, formats.Selection(), Settings(free_batch=True))
     check(model, rows, [answers["y"] for answers in Merger(["x"], True).run(freed.run_checked, rows, ["y"])])
 
 

@@ -127,12 +127,11 @@ def test_what_is_left_alone(tmp_path, inputs, nodes):
     assert load_packed(file).report.lengths_input is None
 
 
-def test_a_damaged_name_is_a_model_error(tmp_path):
+def test_an_inner_name_need_not_be_utf8(tmp_path):
     text = "g (float[n, s, 4] x, int64[n, s] mask) => (y) { name = MatMul(x, w)  y = Neg(name) }"
     file = save_text(tmp_path / "model.onnx", text, w=floats(4, 4))
     file.write_bytes(file.read_bytes().replace(b"name", b"na\xffe"))
-    with pytest.raises(opweave.ModelError, match="not UTF-8"):
-        load_packed(file)
+    assert_as_onnxruntime(load_packed(file), file, {"x": floats(2, 3, 4), "mask": np.int64([[1, 1, 0], [1, 0, 0]])})
 
 
 def test_it_needs_no_onnx_package(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from opweave import formats
 from opweave.compiler.compile import compile_graph
 from opweave.loading.lowering import read_and_lower
-from opweave.rewrites.optimize import Target
+from opweave.rewrites.passes import Target
 from opweave.runtime.executor import Executor
 from opweave.runtime.session import Settings
 from tests.support.models import assert_same, floats, onnxruntime_answers, parse

@@ -164,7 +164,7 @@ def test_our_proto_matches_tritonclients_field_by_field(module):
     ("source", "compiled"),
     [
         ("inference.proto health.proto reflection_v1alpha.proto", "server/opweave_server/protocol/inference.desc"),
-        ("onnx_outline.proto", "ops/opweave/runtime/onnx_outline.desc"),
+        ("onnx_subset.proto", "ops/opweave/graph/onnx_subset.desc"),
     ],
 )
 def test_the_descriptor_sets_are_up_to_date(tmp_path, source, compiled):

@@ -194,7 +194,7 @@ def test_the_fixed_model_is_let_go_at_once(dense, monkeypatch):
     gc.disable()
     try:
         kept = examined(dense, ON)
-        assert kept.verdict.merger and [reference() for reference in loaded] == [None]
+        assert kept.verdict.merger and [reference() for reference in loaded] == [None, kept.model]
     finally:
         gc.enable()
 

@@ -15,7 +15,7 @@ from opweave.families import sizes
 from opweave.families.calls import call
 from opweave.families.flow import MOST_ITEMS
 from opweave.graph.ir import Value
-from opweave.graph.protos import dtype_code
+from opweave.graph.tensors import dtype_code
 from opweave.kernels.sequential import lod
 
 

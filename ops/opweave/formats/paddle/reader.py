@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from onnx import TensorProto, helper
+import numpy as np
 
 from opweave.errors import ModelError, UnknownTensorError
 from opweave.formats import Selection, SourceModel
@@ -13,10 +13,10 @@ from opweave.formats.paddle import lite, pir, protobuf
 from opweave.formats.paddle.blocks import Held, Translator
 from opweave.formats.paddle.inputs import input_value, is_token_column, lod_levels
 from opweave.formats.paddle.program import Program, Variable
-from opweave.graph.ir import Graph, Value
+from opweave.graph.ir import Container, Graph, Value
 from opweave.kernels.sequential.lod import companion_name
 
-_OPTIONAL_OFFSETS = helper.make_optional_type_proto(helper.make_tensor_type_proto(TensorProto.INT64, [None]))
+_OPTIONAL_OFFSETS = Container("optional", Value(np.dtype(np.int64), (None,)))
 
 
 def read(file: Path, selection: Selection) -> SourceModel:

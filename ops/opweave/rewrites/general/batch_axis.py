@@ -1,77 +1,89 @@
-"""Frees the first axis of a graph that was lowered for one row.
+"""Frees the first axis of a graph that was exported for one row.
 
 Exporters write the 1 into the constants of the ops that take sizes, so those are mended too. Nothing here shows that
-rows stay apart: whoever asks for this has to compare the answers.
+rows stay apart: that is for the analysis of the result.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from opweave.errors import ModelError, one_line
-from opweave.graph import inference
+from opweave.errors import ModelError
 from opweave.graph.ir import Graph, Node, Value
-from opweave.graph.protos import find_schema
-from opweave.graph.types import Dim, Shape
-from opweave.rewrites.general.rows import BATCH, target_for_any_rows
-from opweave.rewrites.rewriting import constant, fixed, operand
+from opweave.graph.types import Shape, TensorSpec
+from opweave.rewrites.general.shapes import inferred_shapes
+from opweave.rewrites.prune import prune
+from opweave.rewrites.rewriting import Editor, constant, fixed, operand
 
-# Shapes are inferred again for this many rows. The sizes that then change are those that count rows.
-_ROWS = 3
+BATCH = "batch"
+_OPSET_WITH_RESIZE_AXES = 18
 
 
-def free_batch_axis(graph: Graph, opsets: Mapping[str, int]) -> None:
-    for_one_row: dict[Value, Shape | None] = {}
-    for value in graph.inputs:
-        if value.shape and value.shape[0] == 1:
-            for_one_row[value], value.shape = value.shape, (_ROWS, *value.shape[1:])
+def free_batch_axis(graph: Graph, opset: int) -> None:
+    for_one_row = inferred_shapes(graph, opset)
+    freed = [value for value in graph.inputs if value.shape and value.shape[0] == 1]
+    # The values that hold rows, and those whose shapes may depend on the number of rows.
+    with_rows, stale, editor = set(freed), set(freed), Editor()
     for node in graph.nodes:
-        if not any(value in for_one_row for value in node.reads()):
-            continue
-        if node.bodies:
-            raise ModelError(f"{node.label} has a body that was built for one row")
-        if not node.kernel and node.inputs[0] in for_one_row:
-            _mend(node, for_one_row[node.reads()[0]])
-        for value, shape in zip(node.results, _inferred(node, opsets), strict=True):
-            for_one_row[value], value.shape = value.shape, shape
-    for value, before in for_one_row.items():
-        if before is not None:
-            value.shape = tuple(map(_free, before, value.shape or (None,) * len(before)))
+        if not stale.isdisjoint(node.reads()):
+            if node.bodies:
+                raise ModelError(f"{node.label} has a body that was built for one row")
+            stale.update(node.results)
+            if not with_rows.isdisjoint(node.inputs) and node.op not in ("Shape", "Size"):
+                with_rows.update(node.results)
+            if not node.kernel and (x := node.inputs[0]) and x in with_rows:
+                editor.label, y = node.label, node.results[0]
+                _mend(editor, node, for_one_row[x] or x.shape, for_one_row[y] or y.shape, opset)
+            for value in node.results:
+                # What inference cannot work out again keeps its rank. A kernel's results are checked as it runs.
+                shape = value.shape
+                value.shape = shape and ((None, *shape[1:]) if node.kernel else (None,) * len(shape))
+        editor.append(node)
+    graph.nodes = editor.nodes
+    prune(graph)
+    for value in freed:
+        value.shape = _for_any_rows(value.shape)
+    named = {dim for value in graph.inputs for dim in value.shape or ()}
+    for value, shape in inferred_shapes(graph, opset).items():
+        if value in stale and shape is not None:
+            value.shape = tuple(dim if isinstance(dim, int) or dim in named else None for dim in shape)
 
 
-def _free(for_one: Dim, for_several: Dim) -> Dim:
-    return for_one if for_one == for_several else BATCH if (for_one, for_several) == (1, _ROWS) else None
+def for_any_rows(specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    return [replace(spec, dims=_for_any_rows(spec.dims)) for spec in specs]
 
 
-def _inferred(node: Node, opsets: Mapping[str, int]) -> list[Shape | None]:
-    schema = None if node.kernel else find_schema(node, opsets)
-    if schema is None:
-        # A kernel's results are held against these when it runs.
-        shapes = [value.shape for value in node.results]
-        return [shape and (_ROWS if shape[0] == 1 else None, *shape[1:]) for shape in shapes]
-    try:
-        results = inference.infer(schema, node, opsets)
-    except Exception as error:
-        raise ModelError(f"{node.label} only takes one row: {one_line(error)}") from error
-    return [result.shape for result, output in zip(results, node.outputs, strict=True) if output]
+def _for_any_rows(shape: Shape | None) -> Shape | None:
+    return (BATCH, *shape[1:]) if shape and shape[0] == 1 else shape
 
 
-def _mend(node: Node, before: Shape | None) -> None:
-    """`before` is the shape of the node's first input for one row."""
-    made = node.results[0].shape
+def _mend(editor: Editor, node: Node, before: Shape | None, after: Shape | None, opset: int) -> None:
+    """`before` and `after` are the shapes of the node's first input and result, for one row."""
     if node.op == "Reshape" and (given := fixed(node, 1)) is not None:
-        known = [size for size in made or () if isinstance(size, int)]
-        if target := target_for_any_rows(known if len(known) == len(given) and 0 not in known else given.tolist()):
-            node.inputs[1], node.attributes = constant(target, np.int64), {}
-    elif not (before and made and before[0] == 1):
+        known = [size for size in after or () if isinstance(size, int)]
+        sizes = known if len(known) == given.size and 0 not in known else given.ravel().tolist()
+        if sizes and sizes[0] >= 1 and (-1 not in sizes or sizes[0] == 1):
+            # Without `allowzero`, a 0 copies the input's size.
+            node.inputs[1], node.attributes = constant([0 if -1 in sizes else -1, *sizes[1:]], np.int64), {}
+    elif not (before and before[0] == 1 and after is not None):
         return
-    elif node.op == "Squeeze" and not operand(node, 1):
+    elif node.op == "Squeeze" and not operand(node, 1) and "axes" not in node.attributes:
         raise ModelError(f"{node.label} drops the first axis")
-    elif node.op == "Resize" and (sizes := fixed(node, 3)) is not None and "axes" not in node.attributes:
-        node.inputs[3] = constant(sizes[1:])
-        node.attributes = node.attributes | {"axes": list(range(1, len(sizes)))}
-    elif node.op == "Slice" and made[0] == 1 and (ends := fixed(node, 2)) is not None:
+    elif node.op == "Resize" and np.size(sizes := fixed(node, 3)) > 1 and "axes" not in node.attributes:
+        node.inputs[3] = _sizes_after_rows(editor, node, constant(sizes[1:]), opset)
+    elif node.op == "Slice" and after[:1] == (1,) and (ends := fixed(node, 2)) is not None:
         axes, steps = fixed(node, 3, np.arange(len(ends))), fixed(node, 4, 1)
         if axes is not None and steps is not None:
             all_rows = (axes % len(before) == 0) & (steps == 1)
             node.inputs[2] = constant(np.where(all_rows, np.iinfo(ends.dtype).max, ends), ends.dtype)
+
+
+def _sizes_after_rows(editor: Editor, resize: Node, sizes: Value, opset: int) -> Value:
+    """The `sizes` of a Resize that leaves the first axis alone."""
+    rank = sizes.size(0) + 1
+    if opset >= _OPSET_WITH_RESIZE_AXES:
+        resize.attributes = resize.attributes | {"axes": list(range(1, rank))}
+        return sizes
+    shape = editor.add("Shape", resize.inputs[:1], (rank,), np.int64)
+    return editor.add("Concat", [editor.add("Gather", [shape, constant([0], np.int64)], (1,)), sizes], (rank,), axis=0)

@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from opweave.graph.ir import Graph, Node, Value
-from opweave.graph.protos import dtype_code
+from opweave.graph.tensors import dtype_code
 
 _LEAST_ELEMENTS = 4096
 
@@ -35,4 +35,4 @@ def _exactly_halved(value: Value) -> Value | None:
         (half := array.astype(np.float16)) != array
     ).any():
         return None
-    return Value(half.dtype, half.shape, half, name=f"{value.name} as float16")
+    return Value(half.dtype, half.shape, half)

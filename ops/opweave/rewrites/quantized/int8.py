@@ -4,81 +4,86 @@ Each column of weights has its own scale, and so has each row of the other opera
 One scale for a whole tensor, as DynamicQuantizeLinear picks it, would make an answer depend on its batch.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from opweave.analysis.draft import Draft, integer, op_of
+from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.types import Array
-from opweave.runtime.outline import Outline
+from opweave.rewrites.rewriting import Editor, constant, fixed, operand, rewrite
 
+LEAST_OPSET = 11
+_OPSET_WITH_AXES_AS_INPUT = 18
 # With fewer weights, rounding the other operand takes longer than the product.
 _LEAST_WEIGHTS = 4096
-_LEAST_OPSET, _OPSET_WITH_AXES_AS_INPUT = 11, 18
 _STEPS, _MIDDLE = 127, 128
 _MOST_PER_TERM = 255 * 255
 # For a row or a column of zeros.
 _LEAST_SCALE = 1e-30
+_PRODUCT = "com.microsoft.MatMulIntegerToFloat"
+_number = partial(constant, dtype=np.float32)
 
 
-def quantize_products(draft: Draft, unsigned_weights: bool) -> int:
-    """Returns how many products it changed. `unsigned_weights` is for a CPU on which signed ones saturate."""
-    if draft.opset < _LEAST_OPSET:
-        return 0
-    rounded: dict[str, tuple[str, str]] = {}
-    stored: dict[tuple[str, int], list[str]] = {}
-    count = 0
-    for node in list(draft.graph.node):
-        if (weights := _weights(draft, node)) is None:
-            continue
-        key = node.input[1], integer(node, "transB", 0)
-        if key not in stored:
-            stored[key] = _round_columns(draft, weights.T if key[1] else weights, unsigned_weights)
-        if node.input[0] not in rounded:
-            rounded[node.input[0]] = _round_rows(draft, node.input[0])
-        (rows, row_scales), (columns, scales, zero) = rounded[node.input[0]], stored[key]
-        one, middle = draft.constant(1, "float32"), draft.constant(_MIDDLE, "uint8")
-        product = draft.add("com.microsoft.MatMulIntegerToFloat", rows, columns, one, scales, middle, zero)
-        bias = node.input[2] if len(node.input) > 2 else ""
-        node.op_type = "Add" if bias else "Mul"
-        node.input[:] = [draft.add("Mul", product, row_scales), bias] if bias else [product, row_scales]
-        del node.attribute[:]
-        count += 1
-    return count
+def quantize_products(graph: Graph, opset: int) -> None:
+    rewrite(graph, partial(_integer_product, opset, {}))
+
+
+def count_products(graph: Graph) -> int:
+    """How many products of the kind that `quantize_products` makes the graph has."""
+    return sum(node.qualified_op == _PRODUCT for node in graph.walk())
 
 
 def summary(count: int) -> str:
     if count:
         return f"precision int8 applies to {count} of its matrix products"
-    wanted = f"matrix product with {_LEAST_WEIGHTS} or more float32 weights, in opset {_LEAST_OPSET} or later"
+    wanted = f"matrix product with {_LEAST_WEIGHTS} or more float32 weights, in opset {LEAST_OPSET} or later"
     return f"precision int8 changes nothing: the model has no {wanted}"
 
 
-def _weights(draft: Draft, node: Outline) -> Array | None:
-    plain = not integer(node, "transA", 0) and all(a.f == 1 for a in node.attribute if a.name in ("alpha", "beta"))
-    if op_of(node) not in ("MatMul", "Gemm") or len(node.input) < 2 or not plain:
+def _integer_product(
+    opset: int, rounded: dict[tuple[Value | None, bool], tuple[Value, Value]], editor: Editor, node: Node
+) -> Sequence[Value] | None:
+    """`rounded` has the weights so far, with their scales, by source and whether that is transposed."""
+    if (weights := _weights(node)) is None:
         return None
-    weights = draft.array(node.input[1])
+    key, shape = (node.inputs[1], bool(node.attributes.get("transB"))), node.results[0].shape
+    if key not in rounded:
+        scales = np.maximum(np.abs(weights).max(axis=0) / _STEPS, _LEAST_SCALE)
+        rounded[key] = constant(np.rint(weights / scales), np.int8), _number(scales)
+    (rows, row_scales), (columns, column_scales) = _round_rows(editor, node.reads()[0], opset), rounded[key]
+    operands = [rows, columns, _number(1), column_scales, constant(_MIDDLE, np.uint8), constant(0, np.int8)]
+    product = editor.add("Mul", [editor.add(_PRODUCT, operands, shape, np.float32), row_scales], shape)
+    return [editor.add("Add", [product, bias], shape) if (bias := operand(node, 2)) else product]
+
+
+def _weights(node: Node) -> Array | None:
+    """The matrix that the node multiplies by, if it is worth rounding."""
+    options = node.attributes
+    if node.op not in ("MatMul", "Gemm") or options.get("transA"):
+        return None
+    weights: Array | None = fixed(node, 1)
     if weights is None or weights.dtype != np.float32 or weights.ndim != 2 or weights.size < _LEAST_WEIGHTS:
         return None
-    # The sums are int32.
-    depth = weights.shape[integer(node, "transB", 0) != 0]
-    return weights if depth * _MOST_PER_TERM < 1 << 31 and np.isfinite(weights).all() else None
+    weights = weights.T if options.get("transB") else weights
+    fits_int32, unscaled = (
+        len(weights) * _MOST_PER_TERM < 1 << 31,
+        options.get("alpha", 1) == options.get("beta", 1) == 1,
+    )
+    return weights if fits_int32 and unscaled and np.isfinite(weights).all() else None
 
 
-def _round_columns(draft: Draft, weights: Array, unsigned: bool) -> list[str]:
-    scales = np.maximum(np.abs(weights).max(axis=0) / _STEPS, _LEAST_SCALE)
-    dtype, zero = ("uint8", _MIDDLE) if unsigned else ("int8", 0)
-    integers = np.rint(weights / scales) + zero
-    return [draft.constant(integers, dtype), draft.constant(scales, "float32"), draft.constant(zero, dtype)]
-
-
-def _round_rows(draft: Draft, x: str) -> tuple[str, str]:
-    add, number = draft.add, partial(draft.constant, dtype="float32")
-    if draft.opset < _OPSET_WITH_AXES_AS_INPUT:
-        largest = add("ReduceMax", add("Abs", x), axes=[-1])
-    else:
-        largest = add("ReduceMax", add("Abs", x), draft.constant([-1]))
-    scales = add("Max", add("Mul", largest, number(1 / _STEPS)), number(_LEAST_SCALE))
-    steps = add("Mul", x, add("Reciprocal", scales))
-    return add("QuantizeLinear", steps, number(1), draft.constant(_MIDDLE, "uint8")), scales
+def _round_rows(editor: Editor, x: Value, opset: int) -> tuple[Value, Value]:
+    """The integers of each row, and its scale."""
+    if x not in editor.memo:
+        add, column = editor.add, x.shape and (*x.shape[:-1], 1)
+        magnitudes = add("Abs", [x], x.shape)
+        if opset < _OPSET_WITH_AXES_AS_INPUT:
+            largest = add("ReduceMax", [magnitudes], column, axes=[-1])
+        else:
+            largest = add("ReduceMax", [magnitudes, constant([-1], np.int64)], column)
+        scales = add("Max", [add("Mul", [largest, _number(1 / _STEPS)], column), _number(_LEAST_SCALE)], column)
+        steps = add("Mul", [x, add("Reciprocal", [scales], column)], x.shape)
+        editor.memo[x] = add("QuantizeLinear", [steps, _number(1), constant(_MIDDLE, np.uint8)], x.shape, np.uint8)
+        editor.memo[x, "scales"] = scales
+    return editor.memo[x], editor.memo[x, "scales"]

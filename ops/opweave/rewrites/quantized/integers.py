@@ -30,11 +30,6 @@ def keep_integers(graph: Graph) -> None:
     rewrite(graph, _keep)
 
 
-def make_weights_unsigned(graph: Graph) -> None:
-    """Without VNNI, products of uint8 and int8 saturate. Those of two uint8 never do."""
-    rewrite(graph, _unsigned)
-
-
 def _is_weight(value: Value) -> bool:
     return value.stored is not None and value.stored.const is not None
 
@@ -127,9 +122,3 @@ def _quantized(editor: Editor, x: Value, quantize: Node, scale: Array, zero_poin
             saturates_there = bounds == [limits.min, limits.max]
             return earlier if saturates_there else editor.add("Clip", [earlier, *map(constant, bounds)], x.shape)
     return editor.append(_like(quantize, x))[0]
-
-
-def _unsigned(_editor: Editor, node: Node) -> None:
-    weights, zero_point = (fixed(node, 0), fixed(node, 2)) if node.op == "DequantizeLinear" else (None, None)
-    if weights is not None and zero_point is not None and weights.dtype == np.int8:
-        node.inputs[0], node.inputs[2] = (constant(a.view(np.uint8) ^ np.uint8(128)) for a in (weights, zero_point))

@@ -5,7 +5,6 @@ On x86 those work on blocks of channels, and any op that does not costs a copy o
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
@@ -19,9 +18,14 @@ def fold_pads(graph: Graph) -> None:
     rewrite(graph, _fold_pad)
 
 
-def as_convolutions(graph: Graph, activation: Literal["PRelu", "Clip"]) -> None:
-    """PRelu, and a Clip after a sum, have no blocked kernel. A 1x1 depthwise convolution has one, and can say both."""
-    rewrite(graph, lambda editor, node: _as_convolution(editor, node) if node.op == activation else None)
+def prelus_as_convolutions(graph: Graph) -> None:
+    """PRelu has no blocked kernel. A 1x1 depthwise convolution has one, and two of them with a Relu can say it."""
+    rewrite(graph, lambda editor, node: _as_convolution(editor, node) if node.op == "PRelu" else None)
+
+
+def clips_after_convolutions(graph: Graph) -> None:
+    """Clip only has a blocked kernel as part of a convolution, so one that follows a sum gets a copying one."""
+    rewrite(graph, lambda editor, node: _as_convolution(editor, node) if node.op == "Clip" else None)
 
 
 def _fold_pad(editor: Editor, node: Node) -> Sequence[Value] | None:

@@ -1,6 +1,6 @@
 """Loads a model file with the engine, as its config says, and decides whether it batches."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +13,6 @@ from opweave.batching.ragged import BatchOutput, RaggedMerger
 from opweave.errors import UnknownTensorError
 from opweave.formats import Selection, find_model_file
 from opweave.loading import load_with
-from opweave.loading.any_rows import load_for_any_rows
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine import free_batch
 from opweave_server.backends.engine.precision import describe_error, precision_of
@@ -38,7 +37,7 @@ def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bo
     config = without_image_entries(config)
     file = find_model_file(path)
     settings = replace(settings, precision=precision_of(config), packing=_may_batch_rows(config))
-    model, subject = _loaded(config, file, settings, load_with)
+    model, subject = _loaded(config, file, settings)
     asked = bool(config.max_batch_size) or _batching(config) == "on"
     may_free = (asked or frees_unasked) and _may_batch_rows(config) and not model.report.variables
     if not (may_free and free_batch.is_candidate(config, subject, asked)):
@@ -46,7 +45,7 @@ def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bo
     try:
         samples = _sample_inputs(config, model, file.with_name(SAMPLES_FILE), any_rows=True)
         freeing = free_batch.Freeing(subject, samples, pinned=asked)
-        freed, freed_subject = _loaded(config, file, settings, load_for_any_rows)
+        freed, freed_subject = _loaded(config, file, replace(settings, free_batch=True))
         return Examined(freed, freed_subject, freeing.judge(freed_subject, trusted=_batching(config) == "on"))
     except (trial.Unequal, ModelError) as cause:
         reason = f"it only takes one row, and stays so because {cause}"
@@ -55,9 +54,7 @@ def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bo
     return Examined(model, subject, trial.Verdict(None, reason))
 
 
-def _loaded(
-    config: ModelSpec, file: Path, settings: Settings, load: Callable[[Path, Selection, Settings], Model]
-) -> tuple[Model, trial.Subject]:
+def _loaded(config: ModelSpec, file: Path, settings: Settings) -> tuple[Model, trial.Subject]:
     listed = [entry.name for entry in config.outputs]
     outputs = [*listed, *config.state_outputs] if listed else None
     named = {entry.name for entry in config.inputs}
@@ -65,7 +62,7 @@ def _loaded(
         outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, list(named), state=True
     )
     try:
-        model = load(file, selection, settings)
+        model = load_with(file, selection, settings)
     except UnknownTensorError as error:
         raise config.error("output.name", str(error), error.name) from error
     inputs = [*model.inputs, *(replace(spec, optional=True) for spec in model.overridable if spec.name in named)]
@@ -81,7 +78,7 @@ def _loaded(
         model.report.traits.cost_follows_shapes and all(op.domain != "com.microsoft" for op in model.report.ops),
     )
     if model.report.int8_products:
-        measured = describe_error(subject, load(file, selection, replace(settings, precision="float32")))
+        measured = describe_error(subject, load_with(file, selection, replace(settings, precision="float32")))
         model.report = replace(model.report, notes=[*model.report.notes, measured])
     return model, subject
 

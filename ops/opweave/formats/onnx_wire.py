@@ -1,0 +1,74 @@
+"""Parses a binary ONNX file and leaves its weights where they are.
+
+Protobuf copies whatever it parses. So the bytes of each large tensor are first cut out of the message, and their place
+in the file is written there instead.
+"""
+
+from google.protobuf.message import DecodeError
+
+from opweave.graph.protos import INLINE_BYTES, ModelProto, Proto, TensorProto
+
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+# The fields that lead from each message to tensors, by number.
+_PATHS = {
+    "model": {7: "graph"},
+    "graph": {1: "node", 5: "tensor"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph"},
+    "tensor": {},
+}
+# `raw_data`, and `float_data`, whose packed form is the same bytes.
+_DATA_FIELDS = (9, 4)
+# Protobuf's own limit.
+_DEEPEST = 100
+
+
+def parse_without_weights(content: memoryview) -> Proto:
+    return ModelProto.FromString(_without_weights(content, 0, len(content), "model", 0))
+
+
+def _without_weights(content: memoryview, start: int, end: int, message: str, depth: int) -> bytes:
+    if depth > _DEEPEST:
+        raise DecodeError
+    parts: list[bytes | memoryview] = []
+    copied = position = start
+    cuts = 0
+    while position < end:
+        field_start = position
+        tag, tag_end = _varint(content, position)
+        if (wire_type := tag & 7) in _FIXED_BYTES:
+            position = tag_end + _FIXED_BYTES[wire_type]
+            continue
+        length, position = _varint(content, tag_end)
+        if wire_type == _VARINT:
+            continue
+        if wire_type != _LENGTH_DELIMITED or position + length > end:
+            raise DecodeError
+        first, position = position, position + length
+        if length <= INLINE_BYTES:
+            continue
+        if message == "tensor" and tag >> 3 in _DATA_FIELDS:
+            place = TensorProto(data_start=first, data_end=position).SerializeToString()
+            parts += [content[copied:field_start], place]
+            copied, cuts = position, cuts + 1
+        elif inner := _PATHS[message].get(tag >> 3):
+            smaller = _without_weights(content, first, position, inner, depth + 1)
+            parts += [content[copied:tag_end], _encoded(len(smaller)), smaller]
+            copied = position
+    # A list of floats may come in several pieces, which only protobuf joins.
+    return bytes(content[start:end]) if cuts > 1 else b"".join([*parts, content[copied:end]])
+
+
+def _varint(content: memoryview, position: int) -> tuple[int, int]:
+    """A number, and the position after it."""
+    number = 0
+    for index, byte in enumerate(content[position : position + 10]):
+        number |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return number, position + index + 1
+    raise DecodeError
+
+
+def _encoded(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _encoded(number >> 7)

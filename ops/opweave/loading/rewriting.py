@@ -1,0 +1,23 @@
+"""The steps between reading a graph and compiling it, which are the same for every format."""
+
+from collections import Counter
+from dataclasses import replace
+
+from opweave.analysis.traits import analyse
+from opweave.graph.ir import Graph
+from opweave.model import Report
+from opweave.rewrites.encoders import LENGTHS
+from opweave.rewrites.general.batch_axis import free_batch_axis
+from opweave.rewrites.passes import Target, run_passes
+from opweave.rewrites.quantized.int8 import count_products
+
+
+def analyse_and_rewrite(graph: Graph, opset: int, target: Target, lowered: bool) -> Report:
+    """Change the graph in place. The report only has what these steps found, and the caller adds the rest."""
+    if target.free_batch:
+        free_batch_axis(graph, opset)
+    traits, products = analyse(graph), count_products(graph)
+    run_passes(graph, opset, replace(target, packing=target.packing and not traits.mixes_rows), lowered)
+    lengths = LENGTHS if any(value.name == LENGTHS for value in graph.defaults) else None
+    products = max(count_products(graph) - products, 0)
+    return Report("", (), (), Counter(), traits=traits, lengths_input=lengths, int8_products=products)
