@@ -15,8 +15,8 @@ from opweave_server.backends.samples import read_samples
 from opweave_server.config import data, tensors
 from opweave_server.config.audit import audit
 from opweave_server.config.pbtxt import message_of, parse_spec, read_spec
-from opweave_server.config.pictures.parameters import image_inputs
 from opweave_server.config.spec import ModelSpec
+from opweave_server.config.task import find_task
 from tests.support.models import save_text
 from tests.support.server import parameters
 
@@ -42,7 +42,7 @@ def _act_on(config: ModelSpec) -> None:
     subject = examine(config, config.folder / "model.onnx", Settings()).subject
     if config.sequences:
         data.sequence_policy(config, config.sequences, {spec.name: spec for spec in subject.inputs})
-    image_inputs(config, subject.inputs)
+    find_task(config, config.folder / "model.onnx", subject.inputs, subject.outputs)
     for side, specs in ("input", subject.inputs), ("output", subject.outputs):
         tensors.reshapes(config, side, [tensors.tensor_info(config, side, spec, True) for spec in specs], True)
 

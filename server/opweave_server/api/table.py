@@ -3,13 +3,14 @@
 from opweave_server.api import admin, health, ui, v1, v2, v2_stream
 from opweave_server.api.openapi import docs_routes
 from opweave_server.api.reflection import reflection_rpcs
-from opweave_server.api.tasks import hugging_face
+from opweave_server.api.tasks import deepstack, hugging_face
 
 ROUTES = [
     *health.ROUTES,
     *v2.ROUTES,
     *v1.ROUTES,
     *hugging_face.ROUTES,
+    *deepstack.ROUTES,
     *admin.ROUTES,
     *ui.ROUTES,
 ]

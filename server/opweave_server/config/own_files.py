@@ -27,6 +27,8 @@ def homes_of(model_file: AnyPath) -> list[AnyPath]:
 class OwnFiles:
     """Finds each file in the first of several folders that has it. Its methods raise ModelError."""
 
+    model: Path
+    """The model's main file."""
     homes: tuple[Path, ...]
     problem: str = ""
     """Why some files may be missing. Nothing may then be concluded from their absence."""
@@ -34,7 +36,7 @@ class OwnFiles:
     @classmethod
     def of(cls, config: ModelSpec, model_file: Path) -> "OwnFiles":
         homes = [*homes_of(model_file.absolute()), config.folder, config.download.source]
-        return cls(tuple(dict.fromkeys(filter(None, homes))), config.download.problem)
+        return cls(model_file, tuple(dict.fromkeys(filter(None, homes))), config.download.problem)
 
     def find(self, name: str) -> Path | None:
         if self.problem:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from opweave import TensorSpec
 from opweave.formats import find_model_file
 from opweave_server.config.own_files import OwnFiles
+from opweave_server.config.pictures.task import picture_task
 from opweave_server.config.spec import ModelSpec
 from opweave_server.tasks.task import Task
 
@@ -16,7 +17,7 @@ Finder: TypeAlias = Callable[[ModelSpec, OwnFiles, Sequence[TensorSpec], Sequenc
 A parameter that cannot be honoured raises ModelError. Files that leave a step open give an UnknownTask.
 """
 
-_FINDERS: Sequence[Finder] = ()
+_FINDERS: Sequence[Finder] = (picture_task,)
 
 
 def find_task(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave.graph.types import Array, Quantization
 from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.signature import RequestedOutput, Signature
 
@@ -12,11 +12,14 @@ def presented(signature: Signature, wanted: RequestedOutput, array: Array) -> tu
     # A Python model may answer with another type than its config says.
     datatype, quantization = datatype_of(array.dtype) or wanted.tensor.datatype, wanted.tensor.quantization
     if wanted.dequantize and quantization:
-        steps = array.astype(np.int64) - quantization.zero_point
-        datatype, array = "FP32", np.asarray(steps * quantization.scale, np.float32)
+        datatype, array = "FP32", dequantized(array, quantization)
     if wanted.classes:
         return "BYTES", _best_classes(array, wanted, per_row=signature.batched and array.ndim > 0)
     return datatype, array
+
+
+def dequantized(array: Array, quantization: Quantization) -> Array:
+    return np.asarray((array.astype(np.int64) - quantization.zero_point) * quantization.scale, np.float32)
 
 
 def _best_classes(array: Array, wanted: RequestedOutput, per_row: bool) -> Array:

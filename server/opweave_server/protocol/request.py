@@ -43,6 +43,8 @@ class Request:
     """The place of its sequence, if it is in one."""
     response_parameters: Mapping[str, bool | int | str] = {}
     """What a Python model attached to the response that is about to be encoded."""
+    prepared = False
+    """Whether its inputs are already the model's own tensors, although clients send that model frames."""
     emitted = abandoned = False
     on_abandon: Callable[["Request"], None] | None = None
 

@@ -24,6 +24,14 @@ def count(options: Mapping[str, Any], key: str, default: Default, least: int = 1
     return value
 
 
+def share(options: Mapping[str, Any], key: str, default: Default) -> float | Default:
+    if (value := options.get(key)) is None:
+        return default
+    if type(value) not in (int, float) or not 0 <= value <= 1:
+        raise BadRequest(f"'{key}' is {shown(value)}, not a number from 0 to 1")
+    return float(value)
+
+
 def choice(options: Mapping[str, Any], key: str, words: Sequence[str], default: str) -> str:
     """One of a few words, in any letter case."""
     if (value := options.get(key)) is None:

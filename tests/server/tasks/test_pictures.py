@@ -27,14 +27,16 @@ MODELS = {
         "float[n, h, w, 3]",
         {"image_format": "rgb", "image_channels": "bgr", "image_size": "8x6", **NORMALISED},
     ),
-    "nv12": ("uint8[n, 3, 6, 8]", {"image_format": "nv12", "image_crop": "4,2,8,6"}),
+    "nv12": ("uint8[n, 3, 6, 8]", {"image_format": "nv12", "image_range": "full", "image_crop": "4,2,8,6"}),
     "luma": ("float[1, 6, 8]", {"image_format": "yuyv", "batching": "off"}),
     "freed": ("float[1, 6, 8]", {"image_format": "yuyv", "batching": "on"}),
     "from_gray": ("float[3, 6, 8]", {"image_format": "gray"}),
 }
 MISTAKES = {
     "image_format is 'tiff', not picture, gray": {"image_format": "tiff"},
-    "image_mean needs image_format": {"image_mean": "1"},
+    "image_input needs image_format": {"image_input": "x"},
+    "image_range needs an image_format of YUV": {"image_format": "rgb", "image_range": "full"},
+    "image_head is ssd, but the outputs are not": {"image_format": "rgb", "image_head": "ssd"},
     "image_mean is '1,2', not 1 or 3 numbers": {"image_format": "rgb", "image_mean": "1,2"},
     "image_size gives images of [3, 5, 5]": {"image_format": "rgb", "image_size": "5x5"},
     "image_input must name some of 'x'": {"image_format": "rgb", "image_input": "photo"},

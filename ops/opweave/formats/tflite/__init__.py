@@ -8,7 +8,7 @@ from opweave.errors import ModelError, UnknownTensorError
 from opweave.formats import Selection, SourceModel
 from opweave.formats.flatbuffer import DamageError, Table
 from opweave.formats.tflite import metadata, tensors
-from opweave.formats.tflite.subgraphs import Scope, SubgraphReader, item
+from opweave.formats.tflite.subgraphs import Scope, SubgraphReader
 from opweave.graph.ir import Graph, Value
 
 _DEFAULT_SIGNATURE = "serving_default"
@@ -30,12 +30,8 @@ def read(file: Path, selection: Selection) -> SourceModel:
     outputs = declared if selection.outputs is None else _picked(selection.outputs, scope, output_aliases)
     if not outputs or any(value.dtype is None for value in (*inputs, *outputs)):
         raise ModelError("it has no outputs, or has a resource or a variant as an input or output")
-    labels = {}
-    for entry in model.tables(6):
-        if entry.text(0) == "TFLITE_METADATA":
-            described = item(reader.buffers, entry.number(1, "I"), "buffer")
-            found = metadata.output_labels(content, described, scope.index)
-            labels = {value.name: found[position] for position, value in enumerate(declared) if position in found}
+    found = metadata.ModelMetadata(content, scope.index).axis_labels()
+    labels = {value.name: names for value, names in zip(declared, found, strict=False) if names}
     graph = Graph(inputs, list(dict.fromkeys(outputs)), scope.nodes)
     return SourceModel(graph, {}, labels, input_aliases, output_aliases, reader.state, _advice)
 

@@ -40,8 +40,19 @@ def _taps(start: int, length: int, count: int, limit: int, nearest: bool, raised
     return np.array([*np.clip([start + first, start + first + 1], 0, limit - 1), weight], np.int32)
 
 
-def _table(affine: Array, dtype: DType, quantization: Quantization | None) -> Array:
-    values: Array = (np.arange(256, dtype=np.float32) - affine[:, :1]) * affine[:, 1:]
+def checked_crop(crop: Crop | None, width: int, height: int) -> Crop:
+    """The part of a frame to use: the crop, or else all of it."""
+    crop = crop or Crop(0, 0, width, height)
+    if not width or not height:
+        raise ValueError("the frame is empty")
+    if crop.left + crop.width > width or crop.top + crop.height > height:
+        where = f"{crop.width}x{crop.height} at {crop.left},{crop.top}"
+        raise ValueError(f"the crop of {where} lies outside the frame of {width}x{height}")
+    return crop
+
+
+def stored(values: Array, dtype: DType, quantization: Quantization | None) -> Array:
+    """Real numbers [channels, n] as a tensor of this type holds them."""
     if quantization:
         values = np.rint(values / quantization.scale.reshape(-1, 1)) + quantization.zero_point.reshape(-1, 1)
     if dtype.kind in "iu":
@@ -50,7 +61,10 @@ def _table(affine: Array, dtype: DType, quantization: Quantization | None) -> Ar
 
 
 class Preprocessor:
-    """`mean` and `scale` have one entry for each of the result's channels, in the result's order."""
+    """Makes a model's input of one size from frames of any size.
+
+    `mean` and `scale` have one entry for each of the result's channels, in the result's order.
+    """
 
     def __init__(
         self,
@@ -71,8 +85,8 @@ class Preprocessor:
             raise ValueError("its result may only be quantised as a whole or by channel")
         self._crop, self._channels_last = crop, channels_last
         affine = np.array([mean, scale], np.float32).T
-        self._table = _table(affine, dtype, quantization)
-        # The kernel takes them in the order of the source's channels, which may be either.
+        self._table = stored((np.arange(256, dtype=np.float32) - affine[:, :1]) * affine[:, 1:], dtype, quantization)
+        # The kernel takes the tables in the order of the source's channels, so both orders are kept.
         self._levels = [
             (self._table[::step, :, None].copy().view(np.uint8), affine[::step].copy() if dtype == np.float32 else None)
             for step in (1, -1)
@@ -84,19 +98,10 @@ class Preprocessor:
         count = len(self._table)
         return (self._height, self._width, count) if self._channels_last else (count, self._height, self._width)
 
-    def crop_of(self, width: int, height: int) -> Crop:
-        crop = self._crop or Crop(0, 0, width, height)
-        if not width or not height:
-            raise ValueError("the frame is empty")
-        if crop.left + crop.width > width or crop.top + crop.height > height:
-            where = f"{crop.width}x{crop.height} at {crop.left},{crop.top}"
-            raise ValueError(f"the crop of {where} lies outside the frame of {width}x{height}")
-        return crop
-
     def __call__(self, channels: Channels, source: PixelFormat, reverse: bool = False, in_c: bool = HAS_C) -> Array:
         """The channels come out in the order of the source's, or R, G, B from YUV, unless `reverse` is set."""
         images, height, width = channels[0].shape
-        crop = self.crop_of(width, height)
+        crop = checked_crop(self._crop, width, height)
         copies = (crop.width, crop.height) == (self._width, self._height)
         nearest, is_yuv = source.nearest or copies, source.matrix is not None
         rows = _taps(crop.top, crop.height, self._height, height, nearest, raised=is_yuv)
@@ -140,5 +145,5 @@ def resample_in_numpy(
         levels = mixed(top, bottom, rows[2][:, None]) + (1 << 19) >> 20
     else:
         levels = pixels(rows[0], columns[0])
-    for plane, entries, found in zip(out, table, levels, strict=True):
-        plane[...] = entries.view(plane.dtype)[found, 0]
+    for plane, entries, channel in zip(out, table, levels, strict=True):
+        plane[...] = entries.view(plane.dtype)[channel, 0]

@@ -1,7 +1,7 @@
 """How cameras lay a frame out. Each format is split into its channels as views, so nothing is copied."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,12 @@ class PixelFormat:
     chroma_shifts: tuple[int, int] = (0, 0)
     nearest: bool = False
     blue_first: bool = False
+
+    def in_range(self, full: bool) -> "PixelFormat":
+        """The same layout, with YUV levels that span 0 to 255, or else the video range of 16 to 235."""
+        if self.matrix is None or full == (self.matrix is _FULL_RANGE_YUV):
+            return self
+        return replace(self, matrix=_FULL_RANGE_YUV if full else _PACKED_YUV)
 
     def channels(self, planes: Sequence[Array]) -> Channels:
         if any(plane.dtype != np.uint8 for plane in planes):

@@ -13,7 +13,7 @@ from opweave_server.backends.version import LoadRequest, Version, assemble
 from opweave_server.config import tensors, text_config
 from opweave_server.config.audit import has_gpu
 from opweave_server.config.data import sequence_policy
-from opweave_server.config.pictures.parameters import image_inputs, without_image_entries
+from opweave_server.config.pictures.parameters import without_image_entries
 from opweave_server.config.published import Served
 from opweave_server.config.spec import ModelSpec
 from opweave_server.config.task import find_task
@@ -23,7 +23,7 @@ from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.middleware.preparing import Preparing
 from opweave_server.scheduling.middleware.sequences import SequencePolicy
 from opweave_server.scheduling.pipeline import Stage
-from opweave_server.tasks.pictures.inputs import prepare_images
+from opweave_server.tasks.pictures.task import PictureTask
 from opweave_server.tasks.text import Text, TextSignature
 
 _IDLE_SECONDS_WITHOUT_CONFIG = 60
@@ -51,10 +51,10 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
     inputs, outputs = seen_by_clients(config, examined)
     if request.resources.like_triton and model.report.format == "onnx":
         request = replace(request, config=tensors.completed_like_triton(config, inputs, outputs, bool(max_batch_size)))
-    images = image_inputs(config, inputs)
-    replaced = {image.spec.name: image.info for image in images}
+    task, taken = find_task(config, path, inputs, outputs), request.tensor_infos("input", inputs, bool(max_batch_size))
+    pictures = task if isinstance(task, PictureTask) and task.replaces_tensors else None
     signature = request.signature(
-        [replaced.get(tensor.name, tensor) for tensor in request.tensor_infos("input", inputs, bool(max_batch_size))],
+        pictures.as_sent(taken) if pictures else taken,
         request.tensor_infos("output", outputs, bool(max_batch_size)),
         batched,
     )
@@ -68,8 +68,8 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
         sequences = replace(sequences, states=[*sequences.states, *model.report.variables])
     workers, text = request.resources.workers, None
     stage: Stage = Batcher(subject.run, verdict.merger, policy, timed, workers)
-    if images:
-        stage = Preparing(stage, partial(prepare_images, images), policy, workers)
+    if pictures:
+        stage = Preparing(stage, pictures.prepare, policy, workers)
     if tokenize := text_config.tokenizing(config, inputs, _tokenizer_places(config, path)):
         pooling = text_config.pooling(config, signature.outputs)
         signature = TextSignature(**{f.name: getattr(signature, f.name) for f in fields(signature)}, pooling=pooling)
@@ -82,7 +82,7 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
         filename=file.name if (file := find_model_file(path)).parent == path else "",
         on_gpu=has_gpu(request.resources.engine.providers),
     )
-    version = assemble(request, signature, stage, served, sequences, text, find_task(config, path, inputs, outputs))
+    version = assemble(request, signature, stage, served, sequences, text, task)
     version.report = model.report
     return version
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 from opweave import ModelError
 from opweave.errors import one_line
 from opweave.formats import HUB_MODEL_FILES, folders, identify, is_model_file
-from opweave_server.config.own_files import OwnFiles, homes_of, read_json
+from opweave_server.config.own_files import homes_of, read_json
 from opweave_server.config.spec import Download
 from opweave_server.observe.logs import log
 from opweave_server.repository.sources.disk import ModelLocation
@@ -187,7 +187,7 @@ def _source_of(snapshot: _Snapshot, own: Mapping[str, Path]) -> Path | None:
     if first is None:
         return None
     source = first[0]
-    theirs = OwnFiles((source.folder,)).json("config.json")
+    theirs = read_json(first[1], {})
     if any(config[key] != theirs[key] for key in _SAME_IN_A_CONVERSION if key in config and key in theirs):
         return None
     _fetch_descriptions(source, [PurePosixPath()], own)

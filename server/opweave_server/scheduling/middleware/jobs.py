@@ -59,6 +59,8 @@ class _Progress:
 class _Part(Request):
     """One part of a job, as the stages further in see it."""
 
+    prepared = True
+
     def __init__(self, progress: _Progress, index: int, unanswered: set[int]) -> None:
         """`unanswered` is shared by the parts of a round."""
         self.inputs, self.wanted = dict(progress.job.parts[index]), progress.wanted

@@ -112,6 +112,9 @@ class Preparing(PreparingQueue[dict[str, Array]]):
         super().__init__(inner, policy, workers)
         self._prepare = prepare
 
+    def start(self, request: Request) -> None:
+        return Layer.start(self, request) if request.prepared else super().start(request)
+
     def prepare(self, request: Request) -> dict[str, Array]:
         return self._prepare(request.inputs)
 
