@@ -6,16 +6,22 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 
 import numpy as np
 import pytest
 
-from tests.support.server import ROOT, unavailable
+from tests.support.server import ROOT, Server, adder, unavailable, write_files
+
+EXTRAS = list(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
 
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
     """A git repository of the working tree's files."""
+    asking = [sys.executable, "-m", "pip", "index", "versions", "--retries=0", "setuptools"]
+    if subprocess.run(asking, capture_output=True).returncode:
+        unavailable("pip cannot reach a package index")
     folder = tmp_path_factory.mktemp("clone")
     shutil.copytree(
         ROOT, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".venv", ".tools", ".git", "tests", ".*_cache")
@@ -27,8 +33,30 @@ def clone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("compiler", [True, False], ids=["compiler", "no compiler"])
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("extras", [[], EXTRAS], ids=["alone", "every extra"])
+def test_a_fresh_install_serves(clone, tmp_path, extras):
+    """As a user installs it: into an empty venv, with the newest versions that pip resolves and no lock."""
+    python = tmp_path / "venv/bin/python"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    package = f"{clone}[{','.join(extras)}]" if extras else f"git+{clone.as_uri()}"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile", package], check=True
+    )
+    if extras:
+        imports = "import gcsfs, s3fs, tokenizers, opweave_server.observe.spans"
+        subprocess.run([python, "-I", "-c", imports], check=True)
+    with Server(
+        write_files(tmp_path / "models", {"m.onnx": adder(1)}), program=[python.with_name("opweave")]
+    ) as server:
+        for transport in "http", "grpc":
+            assert server.infer(transport, "m", {"x": np.array([[2]], np.float32)})["y"] == 3
+        assert server.get("/docs").status == server.get("/ui").status == 200
+        assert server.metric("opweave_requests_total", outcome="success") == 2
+    shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.mark.parametrize(("source", "compiler"), [("wheel", True), ("wheel", False), ("git", False)])
 def test_install(clone, tmp_path, source, compiler):
     if compiler and not shutil.which("cc"):
         unavailable("there is no C compiler")

@@ -51,10 +51,10 @@ def unavailable(reason):
 
 
 class Server:
-    def __init__(self, *arguments, command="serve", env=(), ports=FREE_PORTS):
+    def __init__(self, *arguments, command="serve", env=(), ports=FREE_PORTS, program=OPWEAVE):
         self._log = Path(tempfile.mkstemp(suffix=".log")[1])
         with self._log.open("w") as log:
-            line = [*OPWEAVE, command, *map(str, arguments), *ports]
+            line = [*program, command, *map(str, arguments), *ports]
             self.process = subprocess.Popen(line, stdout=log, stderr=log, env=os.environ | dict(env))
         try:
             wait_for(lambda: "/metrics\n" in self.output or self.process.poll() is not None, 240)

@@ -30,16 +30,16 @@ class _Counts(NamedTuple):
 
 
 class _Activity(NamedTuple):
-    """Of one model version, between two points."""
+    """What one model version did between two points."""
 
     counts: _Counts
     queued: int
     durations: Array
-    """As in `ModelStats.recent`: of all of its successes, or of the latest if there were very many."""
+    """The durations of its successes, laid out as `ModelStats.recent`. If there were very many, only the latest."""
 
 
 class History:
-    """Only the event loop calls it."""
+    """Samples every model's counters once a second, as the points of the charts. Only the event loop calls it."""
 
     def __init__(self, models: Callable[[], Iterable[ModelStats]], unrouted: Callable[[], int]) -> None:
         self._models, self._unrouted = models, unrouted
@@ -47,11 +47,11 @@ class History:
         self._counts: dict[ModelStats, _Counts] = {}
         self._lost = self._made = 0
         self._run = ""
-        """Names this stretch of points. It is empty while none are made."""
+        """A random id of the current recording, which goes into cursors. It is empty while nobody is looking."""
         self._last_point = self._last_look = 0.0
 
     def since(self, cursor: str) -> dict[str, Any]:
-        """The points after the cursor of an earlier answer, or all if it is another server's or another stretch's."""
+        """The points after the cursor of an earlier answer, or all of them if it is from another recording."""
         self._last_look = time.monotonic()
         if not self._run:
             self._run = os.urandom(4).hex()
@@ -99,7 +99,7 @@ def _summary(parts: Sequence[_Activity]) -> dict[str, Any]:
     if timed := [part for part in parts if part.counts.successes]:
         durations = np.hstack([part.durations for part in timed]) * 1000
         sizes = [part.durations.shape[1] for part in timed]
-        # A duration of a busy model stands for several requests.
+        # Only a busy model's latest durations are kept, so each of them counts for several requests.
         weights = np.repeat([part.counts.successes / size for part, size in zip(timed, sizes, strict=True)], sizes)
         order = durations[-1].argsort()
         ranks = weights[order].cumsum().searchsorted([counts.successes * quantile for quantile in _QUANTILES])

@@ -14,6 +14,8 @@ _SWITCHES = {logging.INFO: "log_info", logging.WARNING: "log_warning", logging.D
 
 
 class LogSettings:
+    """Sets up the log, and applies the changes that clients ask for."""
+
     def __init__(self, file: str = "", as_json: bool = False) -> None:
         """With `as_json`, whatever else is written to standard error goes through the log too."""
         self._as_json = as_json

@@ -13,6 +13,8 @@ BATCH_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class Metrics(Collector):
+    """The `opweave_*` metrics, and those of the process."""
+
     def __init__(self, models: Callable[[], Iterable[ModelStats]], unrouted: Counter[str]) -> None:
         self._models, self._unrouted = models, unrouted
         self._registry = CollectorRegistry()
@@ -42,15 +44,16 @@ class Metrics(Collector):
             add_histogram(whole, labels, LATENCY_BUCKETS, stats.bucket_counts[-1], stats.seconds[-1])
             for stage, counts, seconds in zip(STAGES, stats.bucket_counts, stats.seconds, strict=False):
                 add_histogram(stages, labels | {"stage": stage}, LATENCY_BUCKETS, counts, seconds)
-        # These carry no model label, so that a client cannot mint label values.
+        # These carry no model label, so that a client cannot add time series by asking for unknown models.
         unrouted = Metric("opweave_unrouted_requests", "Inference requests that reached no model.", "counter")
         for outcome in OUTCOMES[1:]:
             unrouted.add_sample("opweave_unrouted_requests_total", {"outcome": outcome}, self._unrouted[outcome])
         yield from (requests, depth, batches, whole, stages, loads, unrouted)
 
 
-def model_labels(stats: ModelStats) -> dict[str, str]:
-    return {**stats.tags, "model": stats.name, "version": stats.version}
+def model_labels(stats: ModelStats, tag_prefix: str = "") -> dict[str, str]:
+    tags = {tag_prefix + key: value for key, value in stats.tags.items()}
+    return {**tags, "model": stats.name, "version": stats.version}
 
 
 def add_histogram(

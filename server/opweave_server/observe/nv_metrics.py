@@ -23,11 +23,15 @@ _COUNTER = "Counter."
 
 @dataclass(frozen=True)
 class OptIn:
+    """The metrics that Triton only gives if --metrics-config asks for them."""
+
     summaries: bool = False
     histograms: bool = False
 
 
 class NvMetrics(Collector):
+    """The `nv_*` metrics, worked out from the same counters as our own."""
+
     def __init__(self, models: Callable[[], Iterable[ModelStats]], opt_in: OptIn) -> None:
         self._models, self._opt_in = models, opt_in
         self._cpu_ticks = (0, 0)
@@ -48,7 +52,7 @@ class NvMetrics(Collector):
             return families[name]
 
         for stats in self._models():
-            labels = model_labels(stats)
+            labels = model_labels(stats, tag_prefix="_")
             for name, value in _counters(stats).items():
                 family(name, "counter").add_sample(name, labels, value)
             for outcome, reason in _REASONS.items():

@@ -16,11 +16,13 @@ from opweave import Error
 from opweave_server.observe.logs import log, printable
 
 Interval = tuple[float, float]
-"""By `perf_counter`."""
+"""A start and an end, as `perf_counter` gives them."""
 _LAST_SPANS_SECONDS = 3
 
 
 class Spans:
+    """Makes the spans of finished requests, and sends them in batches from a thread."""
+
     def __init__(self, endpoint: str) -> None:
         if not (parts := re.fullmatch(r"(https?://[^/\s]+)(/\S+)?/?", endpoint, re.IGNORECASE)):
             raise Error(f"--otlp-endpoint is {endpoint!r}, not a URL such as http://localhost:4318")

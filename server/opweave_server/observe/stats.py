@@ -19,7 +19,7 @@ _MOST_UNSUMMED = 1024 * _MOMENTS
 
 
 class ModelStats:
-    """Only the event loop touches it."""
+    """The counters and latencies of one model version. Only the event loop uses them, so there is no lock."""
 
     def __init__(self, name: str, version: str) -> None:
         self.name, self.version = name, version
@@ -32,9 +32,9 @@ class ModelStats:
         """How many batches there were of each number of rows."""
         self.bucket_counts = np.zeros((_MOMENTS, len(LATENCY_BUCKETS) + 1), np.int64)
         self.seconds = np.zeros(_MOMENTS)
-        """Like `bucket_counts`: one entry for each stage, and then one for the whole request."""
+        """Total seconds. Like `bucket_counts`, it has a row for each stage and then one for the whole request."""
         self.recent = np.zeros((_MOMENTS, 0))
-        """The same for each of the latest requests."""
+        """The durations of the latest requests, with the same rows and a column for each request."""
         self.first_replies = [0] * (len(FIRST_REPLY_BUCKETS_MS) + 1)
         self.first_reply_ms = 0.0
         self.cache_lookups = {"hit": 0, "miss": 0}

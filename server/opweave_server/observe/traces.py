@@ -33,16 +33,18 @@ class Finished(NamedTuple):
 
 
 class Tracer:
+    """Holds the trace settings, and reports each finished request to the log, the collector or the trace file."""
+
     def __init__(self, file: str = "", log_requests: bool = False, otlp_endpoint: str | None = None) -> None:
         """Each of Triton's traces is a line of JSON, in `file` or else in the log."""
         self._log_requests = log_requests
         self._spans = _spans_to(otlp_endpoint) if otlp_endpoint else None
         self.wants_all = bool(log_requests or otlp_endpoint)
-        """Whether `record` is to hear of every request, whatever the trace settings say."""
+        """Whether `record` must be called for every request, whatever the trace settings say."""
         self._defaults = {"trace_level": ["OFF"], "trace_rate": "1000", "trace_count": "-1", "log_frequency": "0"}
         self._defaults |= {"trace_file": file, "trace_mode": "triton"}
         self._changed: dict[str, dict[str, Any]] = {"": {}}
-        """By model; under the empty name, for all."""
+        """The settings that clients have changed, by model. The empty name holds those for all models."""
         self._seen = Counter[str]()
 
     def settings(self, model: str = "") -> dict[str, Any]:

@@ -44,5 +44,5 @@ def write_binary(array: Array) -> bytes:
 
 
 def as_bytes(item: bytes | str) -> bytes:
-    """onnxruntime gives text as str."""
+    """An element of a BYTES tensor as bytes. onnxruntime gives such elements as str."""
     return item if isinstance(item, bytes) else item.encode()

@@ -26,5 +26,5 @@ def dtype_of(datatype: str) -> DType:
 
 @cache
 def datatype_of(dtype: DType | None) -> str | None:
-    """None for what the protocol cannot carry."""
+    """The protocol's name of a NumPy type, or None if the protocol cannot carry it."""
     return None if dtype is None else _DATATYPES.get(dtype.name)

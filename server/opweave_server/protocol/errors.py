@@ -15,7 +15,7 @@ class RequestError(Exception):
     grpc_code: ClassVar[str] = "INTERNAL"
     outcome: ClassVar[str] = "error"
     http_headers = b""
-    """Whole lines for the reply."""
+    """Further header lines of the HTTP reply, each with its CRLF."""
     retry_seconds: ClassVar[int | None] = None
     pause_seconds = 0.0
     """How long its client may be held back, because the model has more than that to do."""
@@ -98,6 +98,7 @@ def request_error_class(grpc_code: str) -> type[RequestError]:
 
 
 def as_request_error(error: Exception) -> RequestError:
+    """Wrong inputs and wrong model files are the client's fault. Anything else is ours, so it is logged as a 500."""
     if isinstance(error, RequestError):
         return error
     if isinstance(error, opweave.EngineError):
@@ -110,7 +111,7 @@ def as_request_error(error: Exception) -> RequestError:
 
 
 def encodable(message: str) -> str:
-    """A client's own text, or a file's name, may hold lone surrogates, which UTF-8 cannot."""
+    """Escapes lone surrogates, which a client's text or a file's name may hold and UTF-8 cannot."""
     return message.encode(errors="backslashreplace").decode()
 
 

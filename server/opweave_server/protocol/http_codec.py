@@ -97,17 +97,17 @@ def _decode_raw(request: Request, signature: Signature, body: bytes | memoryview
     """The body is the model's one input, and its shape follows from its size."""
     if len(signature.inputs) != 1:
         raise BadRequest(f"a raw request needs a model with one input, and '{signature.name}' has several")
-    port = signature.inputs[0]
-    shape = [1, *port.dims[1:]] if signature.batched else port.dims
+    tensor = signature.inputs[0]
+    shape = [1, *tensor.dims[1:]] if signature.batched else tensor.dims
     if shape.count(-1) > 1:
-        raise BadRequest(f"input '{port.name}' has several free axes, so a raw request cannot give its shape")
-    if port.datatype == "BYTES":
+        raise BadRequest(f"input '{tensor.name}' has several free axes, so a raw request cannot give its shape")
+    if tensor.datatype == "BYTES":
         count, body = 1, len(body).to_bytes(4, "little") + body
     else:
-        count = len(body) // dtype_of(port.datatype).itemsize
+        count = len(body) // dtype_of(tensor.datatype).itemsize
     free = count // (abs(math.prod(shape)) or 1)
-    incoming = signature.incoming(port.name, port.datatype, [free if size == -1 else size for size in shape])
-    request.inputs, request.wanted = {port.name: read_binary(incoming, body)}, signature.all_outputs(binary=True)
+    incoming = signature.incoming(tensor.name, tensor.datatype, [free if size == -1 else size for size in shape])
+    request.inputs, request.wanted = {tensor.name: read_binary(incoming, body)}, signature.all_outputs(binary=True)
 
 
 def encode(request: Request, signature: Signature, answers: Mapping[str, Array]) -> list[bytes]:

@@ -123,7 +123,7 @@ def _read_in_one_piece(incoming: Incoming, data: Any) -> Array:
 
 
 def _read_carefully(incoming: Incoming, data: Any) -> Array:
-    """Whatever the quick ways left: nested lists, quoted NaN, text, and mistakes, which it names."""
+    """The slow path, for nested lists, quoted NaN and text. It also finds and names a wrong value."""
     values = data if type(data) is list else [data]
     for _ in range(MOST_AXES):
         if not values or any(type(value) is not list for value in values):

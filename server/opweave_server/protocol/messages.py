@@ -8,7 +8,7 @@ from google.protobuf.message_factory import GetMessageClass
 from opweave.descriptors import private_pool
 
 Message: TypeAlias = Any
-"""Its class is made at run time, so its fields cannot be checked statically."""
+"""A protobuf message. Its class is made at run time, so its fields cannot be checked statically."""
 
 POOL = private_pool("opweave_server.protocol", "inference.desc")
 

@@ -13,7 +13,7 @@ MOST_HEADER_BYTES = 1 << 16
 
 
 class Request:
-    """A transport subclasses this with its own encoding, and with its way to reach the client.
+    """One inference request. Each API subclasses it with its own encoding and its way to reach the client.
 
     The pipeline calls `decode`, then `encode` and `send`, or `refuse` at any point, all on the event loop.
     """
@@ -40,7 +40,7 @@ class Request:
     group: Hashable = None
     """Requests of one group may share a batch."""
     slot: int | None = None
-    """The place of its sequence, if it is in one."""
+    """The slot that holds its sequence's state, if it belongs to a sequence."""
     response_parameters: Mapping[str, bool | int | str] = {}
     """What a Python model attached to the response that is about to be encoded."""
     prepared = False

@@ -1,8 +1,11 @@
 """System shared memory: regions that a client on the same machine registers, and tensors that lie in them."""
 
+import ctypes
+import ctypes.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from io import FileIO
 from typing import Any
 
@@ -33,21 +36,20 @@ class Span:
 
 
 class Regions:
+    """The shared memory regions that clients have registered, by name."""
+
     def __init__(self, allowed: bool) -> None:
         self.allowed = allowed
         self._regions: dict[str, tuple[str, Span]] = {}
 
     def register(self, name: str, key: Any, offset: Any, size: Any) -> None:
-        # The only binding of shm_open that does not also unlink the object when this process ends.
-        from _posixshmem import shm_open
-
         self._check_allowed()
         if name in self._regions:
             raise AlreadyExists(f"the shared memory region {shown(name)} is already registered")
         if not (name and isinstance(key, str) and _is_count(offset) and _is_count(size)):
             raise BadRequest("a shared memory region needs a name, a key, and whole numbers for offset and byte_size")
         try:
-            file = FileIO(shm_open("/" + key.removeprefix("/"), os.O_RDWR), "r+")
+            file = _open_object("/" + key.removeprefix("/"))
         except (OSError, ValueError) as error:
             raise BadRequest(f"cannot open the shared memory object {shown(key)}: {error}") from None
         if offset + size > (whole := os.fstat(file.fileno()).st_size):
@@ -84,6 +86,21 @@ class Regions:
     def _check_allowed(self) -> None:
         if not self.allowed:
             raise BadRequest("shared memory is off; start with --allow-shared-memory, or --allow-client-shm=true")
+
+
+def _open_object(key: str) -> FileIO:
+    """`multiprocessing.shared_memory` would map the object, and also unlink it when this process ends."""
+    if "\0" in key:
+        raise ValueError("it holds a NUL")
+    if (descriptor := _librt().shm_open(key.encode(), os.O_RDWR, 0)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return FileIO(descriptor, "r+")
+
+
+@cache
+def _librt() -> ctypes.CDLL:
+    """On systems with no librt the name is None, which stands for the C library."""
+    return ctypes.CDLL(ctypes.util.find_library("rt"), use_errno=True)
 
 
 def _is_count(value: Any) -> bool:

@@ -20,7 +20,7 @@ _MOST_REMEMBERED_HEADERS = 4096
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """One input or output."""
+    """One input or output of a model, as its metadata describes it."""
 
     name: str
     datatype: str
@@ -46,7 +46,7 @@ class TensorInfo:
 
 
 class Incoming(NamedTuple):
-    """An input whose name, datatype and shape have passed. Its data is still to be read."""
+    """An input of a request whose name, datatype and shape are valid, and whose data is still to be read."""
 
     tensor: TensorInfo
     datatype: str
@@ -76,6 +76,8 @@ class RequestedOutput(NamedTuple):
 
 @dataclass(eq=False)
 class Signature:
+    """The inputs and outputs of one model version. Codecs use it to check a request while they decode it."""
+
     name: str
     version: str
     inputs: Sequence[TensorInfo]
@@ -84,22 +86,31 @@ class Signature:
     batched: bool = False
     """Whether the first axis counts samples."""
     most_rows: int = 0
-    """A limit on that axis, or 0."""
+    """The config's max_batch_size, or 0 for no limit."""
     decoupled: bool = False
     file_signature: str = ""
 
     def __post_init__(self) -> None:
         outputs = self.outputs
         self._inputs, self._outputs = _by_name(self.inputs), _by_name(outputs)
-        self._all_outputs = [[RequestedOutput(port, port.name, binary) for port in outputs] for binary in (False, True)]
+        self._all_outputs = [
+            [RequestedOutput(tensor, tensor.name, binary) for tensor in outputs] for binary in (False, True)
+        ]
         self._passed: dict[tuple[Any, ...], Incoming] = {}
 
     def incoming(self, name: Any, datatype: Any, shape: Any) -> Incoming:
-        """Check an input's header, as a client sent it. Most requests repeat one, so verdicts are remembered."""
+        """Check an input's header, as a client sent it. Most requests repeat one, so the result is cached."""
         try:
-            return self._passed[name, datatype, *shape]
+            incoming = self._passed[name, datatype, *shape]
+            # As keys, True and 1.0 are equal to 1, and they are not valid sizes.
+            for size in shape:
+                if type(size) is not int:
+                    break
+            else:
+                return incoming
         except (KeyError, TypeError):
-            incoming = self._check(name, datatype, shape)
+            pass
+        incoming = self._check(name, datatype, shape)
         if len(self._passed) >= _MOST_REMEMBERED_HEADERS:
             self._passed.clear()
         if shape:
@@ -107,18 +118,18 @@ class Signature:
         return incoming
 
     def _check(self, name: Any, datatype: Any, shape: Any) -> Incoming:
-        port = self.input(name)
-        if datatype != port.datatype and not (datatype == "FP32" and port.quantization):
-            raise BadRequest(f"input '{name}' has datatype {shown(datatype)}, and the model takes {port.datatype}")
+        tensor = self.input(name)
+        if datatype != tensor.datatype and not (datatype == "FP32" and tensor.quantization):
+            raise BadRequest(f"input '{name}' has datatype {shown(datatype)}, and the model takes {tensor.datatype}")
         if not isinstance(shape, list) or len(shape) > MOST_AXES or any(type(n) is not int or n < 0 for n in shape):
             raise BadRequest(f"input '{name}' has shape {shown(shape)}, not a list of up to {MOST_AXES} sizes")
-        if port.shape is not None and not shapes_agree(port.shape, tuple(shape)):
-            raise BadRequest(f"input '{name}' has shape {shown(shape)}, and the model takes {port.dims}")
+        if tensor.shape is not None and not shapes_agree(tensor.shape, tuple(shape)):
+            raise BadRequest(f"input '{name}' has shape {shown(shape)}, and the model takes {tensor.dims}")
         if math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
             raise BadRequest(f"input '{name}' has shape {shown(shape)}, which is too large")
         if self.most_rows and shape and shape[0] > self.most_rows:
             raise BadRequest(f"input '{name}' has a batch size of {shape[0]}, and max_batch_size is {self.most_rows}")
-        return Incoming(port, datatype, dtype_of(datatype), tuple(shape), math.prod(shape))
+        return Incoming(tensor, datatype, dtype_of(datatype), tuple(shape), math.prod(shape))
 
     def input(self, name: Any) -> TensorInfo:
         if not isinstance(name, str) or name not in self._inputs:
@@ -126,14 +137,14 @@ class Signature:
         return self._inputs[name]
 
     def add_input(self, inputs: dict[str, Array], incoming: Incoming, array: Array) -> None:
-        port = incoming.tensor
-        if port.name in inputs:
+        tensor = incoming.tensor
+        if tensor.name in inputs:
             raise incoming.error("is given twice")
-        if port.quantization and incoming.datatype != port.datatype:
+        if tensor.quantization and incoming.datatype != tensor.datatype:
             if np.isnan(array).any():
                 raise incoming.error("holds NaN, which cannot be quantised")
-            array = _quantized(array, port.quantization)
-        inputs[port.name] = array
+            array = _quantized(array, tensor.quantization)
+        inputs[tensor.name] = array
 
     def check_together(self, inputs: Mapping[str, Array]) -> None:
         if len(inputs) < len(self.inputs):
@@ -143,7 +154,7 @@ class Signature:
             raise BadRequest(f"the inputs differ in their batch size: {sizes}")
 
     def check_complete(self, inputs: Collection[str]) -> None:
-        if missing := [port for port in self.inputs if not port.optional and port.name not in inputs]:
+        if missing := [tensor for tensor in self.inputs if not tensor.optional and tensor.name not in inputs]:
             raise BadRequest(f"missing input {_names(missing)} of model '{self.name}'")
 
     def all_outputs(self, binary: bool = False) -> list[RequestedOutput]:
@@ -152,27 +163,29 @@ class Signature:
     def wanted(self, name: Any, parameters: Mapping[str, Any], binary: bool = False) -> RequestedOutput:
         if not isinstance(name, str) or name not in self._outputs:
             raise BadRequest(f"unknown output {shown(name)}; model '{self.name}' has {_names(self.outputs)}")
-        port, classes = self._outputs[name], parameters.get("classification", 0)
+        tensor, classes = self._outputs[name], parameters.get("classification", 0)
         if type(classes) is not int or classes < 0:
             raise BadRequest(f"output '{name}' has classification {shown(classes)}, not a number of classes")
-        if classes and port.datatype in ("BYTES", "BOOL"):
-            raise BadRequest(f"output '{name}' is {port.datatype}, and classification needs numbers")
+        if classes and tensor.datatype in ("BYTES", "BOOL"):
+            raise BadRequest(f"output '{name}' is {tensor.datatype}, and classification needs numbers")
         flags = {"binary_data": binary, "dequantize": False}
         flags = {key: parameters.get(key, default) for key, default in flags.items()}
         for key, flag in flags.items():
             if not isinstance(flag, bool):
                 raise BadRequest(f"output '{name}' has {key} {shown(flag)}, not true or false")
         return RequestedOutput(
-            port, name, flags["binary_data"], classes, flags["dequantize"], self.regions.span(name, parameters)
+            tensor, name, flags["binary_data"], classes, flags["dequantize"], self.regions.span(name, parameters)
         )
 
 
-def _by_name(ports: Sequence[TensorInfo]) -> dict[str, TensorInfo]:
-    return {alias: port for port in ports for alias in port.aliases} | {port.name: port for port in ports}
+def _by_name(tensors: Sequence[TensorInfo]) -> dict[str, TensorInfo]:
+    return {alias: tensor for tensor in tensors for alias in tensor.aliases} | {
+        tensor.name: tensor for tensor in tensors
+    }
 
 
-def _names(ports: Sequence[TensorInfo]) -> str:
-    return quoted([port.name for port in ports])
+def _names(tensors: Sequence[TensorInfo]) -> str:
+    return quoted([tensor.name for tensor in tensors])
 
 
 def _quantized(real: Array, quantization: Quantization) -> Array:

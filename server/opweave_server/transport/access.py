@@ -38,7 +38,7 @@ class Keys:
         return self.role_of_key(key if scheme.lower() == b"bearer" else b"")
 
     def role_of_key(self, key: bytes) -> Role:
-        """It takes as long whichever key matches, and however much of one."""
+        """Runs in constant time, so that timing gives away nothing about the keys."""
         given = _digest(key.strip())
         return Role(max([role * hmac.compare_digest(given, digest) for digest, role in self._digests]))
 
@@ -50,6 +50,8 @@ def _digest(key: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class Access:
+    """The keys that callers need, and the origins whose web pages may call."""
+
     keys: Keys | None = None
     """Without keys, every caller is an admin."""
     origins: Sequence[str] = ()
@@ -57,6 +59,8 @@ class Access:
 
 @dataclass(frozen=True)
 class Tls:
+    """The PEM files of a port. With `client_authority`, clients must show a certificate too."""
+
     certificate: Path
     key: Path
     client_authority: Path | None = None

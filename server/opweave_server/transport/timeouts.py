@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Timeouts:
+    """The values of --idle-seconds and --max-connection-age."""
+
     idle: float
     """Seconds without a byte either way, while we owe the client nothing."""
     age: float | None

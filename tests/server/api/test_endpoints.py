@@ -122,6 +122,26 @@ def test_grpc_health_and_reflection(server):
             assert name in [f"{file.package}.{service.name}" for service in file.service]
 
 
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_both_versions_of_reflection(server, version):
+    """Their messages are the same on the wire."""
+    request = reflection_pb2.ServerReflectionRequest(file_containing_symbol="inference.GRPCInferenceService.ModelInfer")
+    with grpc.insecure_channel(server.addresses["grpc"]) as channel:
+        call = channel.stream_stream(f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo")
+        (reply,) = map(reflection_pb2.ServerReflectionResponse.FromString, call(iter([request.SerializeToString()])))
+    assert (
+        FileDescriptorProto.FromString(reply.file_descriptor_response.file_descriptor_proto[0]).package == "inference"
+    )
+
+
+@pytest.mark.parametrize(
+    "path", ["/", "/v2/health/ready", "/v2/models/pair", "/v1/models/pair", "/v2/models/no", "/ui"]
+)
+def test_head_is_answered_like_get(server, path):
+    get, head = server.get(path), server.request("HEAD", path)
+    assert (head.status, head.headers.items(), head.body) == (get.status, get.headers.items(), b"")
+
+
 def described(message):
     """Everything about a message, and those nested in it, that shows on the wire or in its text form."""
 

@@ -1,5 +1,6 @@
 """Inference through unmodified tritonclient, and as plain JSON."""
 
+import gzip
 import json
 
 import grpc
@@ -153,6 +154,13 @@ def test_compression_and_large_tensors(server, transport, algorithm, count):
     keys = ["request_compression_algorithm", "response_compression_algorithm"]
     for key in keys if transport == "http" else ["compression_algorithm"]:
         assert_identical(server.infer(transport, "FP32", {"x": x}, **{key: algorithm})["y"], x)
+
+
+def test_a_gzip_body_may_have_several_members(server):
+    body = json.dumps({"inputs": [tensor([1, 2])]}).encode()
+    members = b"".join(map(gzip.compress, [body[:9], b"", body[9:], b""]))
+    reply = server.post("/v2/models/FP32/infer", members, {"Content-Encoding": "gzip"})
+    assert reply.json["outputs"][0]["data"] == [1, 2]
 
 
 @pytest.mark.parametrize(

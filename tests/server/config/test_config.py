@@ -180,6 +180,10 @@ def test_version_policies(server, name, versions):
 
 def test_metric_tags(server):
     assert [s for s in server.samples() if s.name == "opweave_queue_depth" and s.labels.get("team") == "ä"]
+    (tagged,) = [
+        s for s in server.samples() if s.name == "nv_inference_count_total" and s.labels["model"] == "specific"
+    ]
+    assert tagged.labels == {"_team": "ä", "model": "specific", "version": "1"}
 
 
 def test_max_batch_size(server):

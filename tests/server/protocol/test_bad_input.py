@@ -129,6 +129,12 @@ def test_wrong_headers_and_sizes(server, headers, body, status, cause):
     refused(server, "FP32", iter(body) if isinstance(body, list) else body, cause, status, headers)
 
 
+@pytest.mark.parametrize("shape", [[True, 3], [1, 3.0], [1.0, 3], {"1": 3}, "13"], ids=str)
+def test_a_shape_is_refused_even_after_an_equal_one_has_passed(server, shape):
+    assert server.post("/v2/models/pair/infer", GOOD).status == 200
+    refused(server, "pair", {"inputs": [A, B | {"shape": shape}]}, "'b' has shape.*not a list")
+
+
 def test_unknown_and_broken_models(server):
     refused(server, "nothing", GOOD, "^Request for unknown model: 'nothing' is not found", 404)
     refused(server, "broken", GOOD, "^Request for unknown model: 'broken' is not ready: .*truncated", 404)
