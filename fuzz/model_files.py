@@ -1,6 +1,7 @@
 """Model files of every format, made from the tests' own cases. Each is loaded and then run."""
 
 import json
+import shutil
 import tarfile
 from collections.abc import Iterator
 from functools import partial
@@ -137,6 +138,14 @@ def acuity_exports(folder: Path) -> Iterator[Sample]:
     yield from _samples(file, {"input0": np.ones((1, 2, 5, 5), np.uint8)}, file.with_suffix(".h"))
 
 
+def checkpoints(folder: Path) -> Iterator[Sample]:
+    shutil.unpack_archive(ROOT / "tests/engine/formats/transformers.zip", folder)
+    for case in sorted(folder.iterdir()):
+        with np.load(case / "io.npz") as stored:
+            feeds = {name[3:]: stored[name] for name in stored if name.startswith("in:")}
+        yield from _samples(model_files(case)[0], feeds, case / "config.json")
+
+
 TARGETS = {
     "onnx": onnx_files,
     "onnxtxt": onnx_texts,
@@ -147,6 +156,8 @@ TARGETS = {
     "pir": partial(_recorded, "paddle", ".json"),
     "graphdef": partial(_recorded, "graphdef", ".pb"),
     "pbtxt": graph_texts,
+    "trees": partial(_recorded, "trees", ".json,.ubj,.txt"),
+    "safetensors": checkpoints,
     "samediff": samediff_files,
     "acuity": acuity_exports,
 }

@@ -8,6 +8,7 @@ from opweave.formats import flatbuffer
 from opweave.formats.acuity.expressions import MOST_UNSET_ENTRIES
 from opweave.formats.acuity.tokens import MOST_EXPANDED_TOKENS
 from opweave.formats.tflite.metadata import MOST_LABEL_BYTES
+from opweave.formats.trees.assembly import MOST_OUTPUTS
 from opweave.graph import limits
 from opweave.kernels.detection import regions, single_shot
 from opweave.kernels.images import frames
@@ -37,6 +38,7 @@ ENFORCED = {
     "Pixels of a picture": decoding.MOST_PICTURE_PIXELS,
     "Bytes of a request's images": inputs.MOST_RESULT_BYTES,
     "Elements of a fill": MOST_ELEMENTS,
+    "Classes or targets": MOST_OUTPUTS,
     "Items in a tensor list": MOST_ITEMS,
     "Detections": single_shot.MOST_DETECTIONS,
     "Samples of an ROI align": regions.MOST_SAMPLES,

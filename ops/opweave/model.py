@@ -13,6 +13,9 @@ from opweave.errors import InputError, ModelError
 from opweave.graph.types import Array, TensorSpec, format_dtype, format_shape
 from opweave.runtime.session import Run
 
+_MOST_LISTED = 200
+"""How many names an error lists, and how many characters of each."""
+
 
 class Placement(NamedTuple):
     domain: str
@@ -124,6 +127,8 @@ def _aliases(specs: Sequence[TensorSpec]) -> dict[str, str]:
 def _as_array(value: Any, spec: TensorSpec) -> Array:
     """Arrays keep their type. Python numbers and lists take the model's, if they are of its kind."""
     assert spec.dtype is not None
+    if spec.labels and isinstance(value, list) and value and isinstance(value[0], Mapping):
+        value = rows_by_name(spec.name, spec.labels, value)
     array = np.asarray(value)
     if spec.dtype.kind == "O" and array.dtype.kind in "OSTU":
         array = np.asarray(value, object)
@@ -134,6 +139,24 @@ def _as_array(value: Any, spec: TensorSpec) -> Array:
     elif array.size == 0 or array.dtype.kind in {"f": "fiu", "i": "iu", "u": "iu"}.get(spec.dtype.kind, ""):
         array = np.asarray(value, spec.dtype)
     return array
+
+
+def rows_by_name(name: str, features: Sequence[str], rows: Sequence[Any]) -> list[list[Any]]:
+    """Rows that are keyed by an input's feature names, as lists in the model's order. None becomes NaN."""
+    known = set(features)
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise InputError(f"row {index} of input '{name}' is not an object of features, as the first row is")
+        if row.keys() != known:
+            faults = {"lacks": [f for f in features if f not in row], "has unknown": [f for f in row if f not in known]}
+            cause = " and ".join(f"{verb} {_some(names)}" for verb, names in faults.items() if names)
+            raise InputError(f"row {index} of input '{name}' {cause}; the model's features are {_some(features)}")
+    return [[np.nan if row[feature] is None else row[feature] for feature in features] for row in rows]
+
+
+def _some(names: Sequence[Any]) -> str:
+    listed = quoted([str(name)[:_MOST_LISTED] for name in names[:_MOST_LISTED]])
+    return listed + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
 
 
 def _in_native_order(value: Any) -> Any:

@@ -37,6 +37,7 @@ class Group:
     make: Callable[..., Any]
 
 
+@dataclass(frozen=True)
 class _EveryName:
     def __contains__(self, name: object) -> bool:
         return True

@@ -68,8 +68,10 @@ class _Lowerer:
     def _lower(self, node: Node) -> None:
         inputs = [value and self._operand(value) for value in node.inputs]
         attributes = node.attributes | {name: partial(self._body, body) for name, body in node.bodies.items()}
-        definition = None if node.domain in DOMAINS else find_op(node.domain, node.op)
-        if definition:
+        definition = None if node.kernel or node.domain in DOMAINS else find_op(node.domain, node.op)
+        if node.kernel:
+            results: Sequence[Value | None] = self._builder.call(node.kernel, inputs, attributes, node.results)
+        elif definition:
             results = self._source_op(definition, inputs, attributes, Site(self._builder, node.outputs))
         else:
             results = self._standard.build(node, inputs, attributes)

@@ -43,7 +43,7 @@ class SourceModel:
     graph: Graph
     opsets: Mapping[str, int] = field(default_factory=dict)
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Class names, by output."""
+    """The names along a tensor's last axis: an output's classes, or an input's features."""
     input_aliases: Mapping[str, str] = field(default_factory=dict)
     output_aliases: Mapping[str, str] = field(default_factory=dict)
     """Further names, each with the name of its tensor."""
@@ -74,6 +74,8 @@ class Format:
     """
     default_names: str = ""
     """A regular expression for file names that the framework gives to every model, so that the folder names it."""
+    shared_suffixes: tuple[str, ...] = ()
+    """Suffixes that other files have too. A file with one of them is a model only if it begins like one."""
 
     def fits_name(self, name: str) -> bool:
         return Path(name).suffix.lower() in self.suffixes or bool(self.names and re.fullmatch(self.names, name))
@@ -114,6 +116,11 @@ ONNX = Format(
 )
 _GRAPH_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(node|library|versions)\s*:?\s*[{<]"
 _PIR = rb'(\xef\xbb\xbf)?\s*\{\s*"base_code"'
+# What `save_config` writes is no model, and differs from one by its first key.
+_XGBOOST = (
+    rb'(\xef\xbb\xbf)?\s*\{\s*("version"[^\]]*\],\s*)?"learner"\s*:\s*\{\s*"(?!generic_param)'
+    rb"|\{[iUIlL]\x00{0,7}\x07learner"
+)
 FORMATS = (
     ONNX,
     Format(
@@ -133,6 +140,7 @@ FORMATS = (
         r"(?i)__model__|model|(inference|model)\.json",
         companions="opweave.formats.paddle:companions",
         default_names=r"(?i)__model__|model|(inference|model)\.(pdmodel|json)",
+        shared_suffixes=(".json",),
     ),
     Format(
         "paddle-lite",
@@ -167,6 +175,20 @@ FORMATS = (
         companions="opweave.formats.safetensors:companions",
         default_names=r"model\.safetensors(\.index\.json)?",
     ),
+    Format(
+        "xgboost",
+        (".ubj",),
+        _XGBOOST,
+        "opweave.formats.trees.xgboost:read",
+        shared_suffixes=(".json", ".bst", ".model", ".xgb"),
+    ),
+    Format(
+        "lightgbm",
+        (),
+        rb"(\xef\xbb\xbf)?tree\r?\nversion=",
+        "opweave.formats.trees.lightgbm:read",
+        shared_suffixes=(".txt", ".bst", ".model", ".lgb"),
+    ),
     # A SameDiff file has no mark of its own.
     Format("samediff", (".fb", ".sdz", ".sdnb"), rb"(?!)", "opweave.formats.samediff:read"),
 )
@@ -199,8 +221,10 @@ def is_model_file(path: Path | str) -> bool:
     if path.suffix.lower() == ".pbtxt" and path.is_file():
         return bool(re.match(_GRAPH_TEXT, _head(path)))
     # Paddle 3 may save one program in both of its formats.
-    if path.suffix.lower() == ".json" and path.is_file():
-        return bool(re.match(_PIR, _head(path))) and not path.with_suffix(".pdmodel").exists()
+    if path.suffix.lower() == ".json" and path.with_suffix(".pdmodel").exists():
+        return False
+    if (sharing := [known for known in FORMATS if path.suffix.lower() in known.shared_suffixes]) and path.is_file():
+        return any(re.match(known.start, _head(path)) for known in sharing)
     return any(known.fits_name(path.name) for known in FORMATS)
 
 

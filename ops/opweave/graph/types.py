@@ -56,7 +56,7 @@ class TensorSpec:
     optional: bool = False
     quantization: Quantization | None = None
     labels: tuple[str, ...] = ()
-    """The names of the classes along the last axis, where the file has them."""
+    """The names along the last axis, where the file has them: an output's classes, or an input's features."""
     aliases: tuple[str, ...] = ()
     """Other names that `Model.run` takes for it: those of a TFLite signature."""
 

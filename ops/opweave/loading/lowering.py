@@ -90,7 +90,7 @@ def _report(file_format: Format, source: SourceModel, graph: Graph) -> Report:
     ops = Counter(
         Placement(node.domain, node.op, kernels.get(node.label) or _runs(node)) for node in source.graph.walk()
     )
-    inputs = [_spec(value, value) for value in source.graph.inputs]
+    inputs = [_spec(value, value).labelled(source.labels.get(value.name, ())) for value in source.graph.inputs]
     outputs = map(_spec, source.graph.outputs, graph.outputs)
     labelled = [spec.labelled(source.labels.get(spec.name, ())) for spec in outputs]
     edges = _aliased(inputs, source.input_aliases), _aliased(labelled, source.output_aliases)

@@ -14,6 +14,7 @@ import simdjson
 
 from opweave.graph.types import Array
 from opweave.kernels import HAS_C
+from opweave_server.protocol import features
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.signature import MOST_AXES, Incoming
 
@@ -124,11 +125,12 @@ def _read_in_one_piece(incoming: Incoming, data: Any) -> Array:
 
 def _read_carefully(incoming: Incoming, data: Any) -> Array:
     """The slow path, for nested lists, quoted NaN and text. It also finds and names a wrong value."""
-    values = data if type(data) is list else [data]
+    values = features.listed(incoming.tensor, data) if type(data) is list else [data]
     for _ in range(MOST_AXES):
         if not values or any(type(value) is not list for value in values):
             break
         values = list(chain.from_iterable(values))
+    values = features.with_missing(incoming.tensor, values)
     if incoming.datatype not in ("BOOL", "BYTES") and len(values) == incoming.size and bool not in map(type, values):
         with suppress(struct.error, OverflowError):
             return _packed(incoming, values)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opweave.graph.types import Array
-from opweave_server.protocol import json_tensors
+from opweave_server.protocol import features, json_tensors
 from opweave_server.protocol.base64_text import decode_base64
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest, shown
@@ -31,7 +31,8 @@ def decode(request: Request, signature: Signature, body: bytes) -> bool:
     ):
         raise BadRequest(f"model '{signature.name}' is not served under the signature {shown(name)}")
     in_rows = "instances" in document
-    tensors = _columns(document["instances"]) if in_rows else document["inputs"]
+    given = features.from_v1(signature.inputs, document["instances" if in_rows else "inputs"], in_rows)
+    tensors = _columns(given) if in_rows else given
     if not _is_named(tensors):
         required = [port for port in signature.inputs if not port.optional]
         if len(required) != 1:
@@ -40,7 +41,7 @@ def decode(request: Request, signature: Signature, body: bytes) -> bool:
     request.inputs, request.wanted = {}, signature.all_outputs()
     for name, data in tensors.items():
         port = signature.input(name)
-        shape, values = _flattened(name, data)
+        shape, values = _flattened(name, features.listed(port, data))
         incoming = signature.incoming(name, port.datatype, shape)
         if port.datatype == "BYTES":
             array = np.array([_string(name, value) for value in values], object).reshape(shape)

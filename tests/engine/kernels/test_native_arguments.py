@@ -15,12 +15,20 @@ def f(*shape):
 
 
 IDS, OFFSETS = np.int64([1, 0, 1]), np.int64([0, 1, 3])
+# One split on feature 1, and its two leaves.
+FOREST = [
+    np.int32([[0, 0, 1], [0, 2**31 - 1, 0], [0, 2**31 - 1, 0]]),
+    np.int32([[0, 0]]),
+    np.int32([[1, 0]]),
+    np.uint32([1, 2]),
+]
 # For each function: sound arguments, the positions that it writes to, and (position, axis) of sizes that are free.
 CALLS = {
     "gru": ([f(3, 6), OFFSETS, f(2, 4), f(2, 2), f(2, 2), f(3, 2), 1, 2, 0, 0, 0], [5], []),
     "viterbi": ([f(3, 2), OFFSETS, f(4, 2), IDS], [3], []),
     "non_max_suppression": ([f(3, 4), f(3), 0.5, 0.0, IDS], [4], [(4, 0)]),
     "combine_rows": ([f(3, 2), IDS, f(3, 2), 1], [0], [(0, 0)]),
+    "sum_leaves": ([f(3, 2), *FOREST, np.ones((3, 1)), np.zeros((3, 1))], [6], [(2, 0), (4, 0)]),
     "count_ids": ([IDS, np.int64([0, 0, 0])], [1], [(0, 0), (1, 0)]),
     "group_rows": ([IDS, np.ones((3, 4), "B"), OFFSETS, np.ones((3, 4), "B")], [2, 3], [(2, 0)]),
     "number_keys": ([IDS, IDS, IDS, np.zeros(12, np.uint32)], [1, 2, 3], []),
@@ -32,7 +40,7 @@ def sound(name):
 
 
 def wrong_forms(array, written, free_axes):
-    yield from (array.astype(np.float16), array[None], np.repeat(array, 2, -1)[..., ::2], None)
+    yield from (np.zeros_like(array, np.float16), array[None], np.repeat(array, 2, -1)[..., ::2], None)
     yield from (np.delete(array, -1, axis) for axis in range(array.ndim) if axis not in free_axes)
     if array.itemsize > 1:
         yield np.zeros(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
@@ -86,3 +94,17 @@ def test_work_stops_at_an_id_out_of_range(name, at, wrong):
 def test_an_unknown_combiner(combiner):
     with pytest.raises(ValueError, match="combiner"):
         _native.combine_rows(*sound("combine_rows")[:3], combiner)
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize(
+    ("table", "row"),
+    [(1, [1, 0, 1]), (1, [0, 0, 2]), (1, [0, 0, -1]), (1, [~1, 0, 1]), (1, [~0, 1, 1]), (1, [~0, -1, 1])]
+    + [(table, row) for table in (2, 3) for row in ([3, 0], [-1, 0])]
+    + [(2, [0, 1]), (2, [0, -1])],
+)
+def test_an_index_outside_a_forest_is_refused(table, row, rows):
+    arguments = [f(rows, 2), *sound("sum_leaves")[1:-1], np.zeros((rows, 1))]
+    arguments[table][0] = row
+    with pytest.raises(ValueError, match="out of range"):
+        _native.sum_leaves(*arguments)

@@ -13,6 +13,7 @@ int borrow(PyObject *object, Py_buffer *view, const char *name, int rank, const 
 
 extern PyMethodDef recurrent_methods[];
 extern PyMethodDef detection_methods[];
+extern PyMethodDef forest_methods[];
 extern PyMethodDef frames_methods[];
 extern PyMethodDef numbers_methods[];
 extern PyMethodDef rows_methods[];
@@ -20,6 +21,7 @@ extern PyMethodDef rows_methods[];
 static PyMethodDef *const tables[] = {
     recurrent_methods,
     detection_methods,
+    forest_methods,
     frames_methods,
     numbers_methods,
     rows_methods,
