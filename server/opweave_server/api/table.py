@@ -3,13 +3,16 @@
 from opweave_server.api import admin, health, ui, v1, v2, v2_stream
 from opweave_server.api.openapi import docs_routes
 from opweave_server.api.reflection import reflection_rpcs
-from opweave_server.api.tasks import deepstack, hugging_face
+from opweave_server.api.tasks import cohere, deepstack, hugging_face, openai, tei
 
 ROUTES = [
     *health.ROUTES,
     *v2.ROUTES,
     *v1.ROUTES,
+    *openai.ROUTES,
+    *cohere.ROUTES,
     *hugging_face.ROUTES,
+    *tei.ROUTES,
     *deepstack.ROUTES,
     *admin.ROUTES,
     *ui.ROUTES,

@@ -6,6 +6,8 @@ from typing import Any
 from opweave.graph.types import Array
 from opweave_server.api.calls import JSON_HEADERS, Call, HttpInference, Reply, json_reply
 from opweave_server.api.routes import Role, RouteGroup
+from opweave_server.api.tasks.openai import model_object
+from opweave_server.api.tasks.running import served_name
 from opweave_server.protocol import v1_codec
 from opweave_server.protocol.errors import NotFound, shown
 from opweave_server.protocol.signature import Signature
@@ -37,7 +39,9 @@ async def predict_by_label(call: Call) -> Reply:
 
 @ROUTES.get("/v1/models")
 async def names(call: Call) -> Reply:
-    return json_reply({"models": list(call.service.repository.entries)})
+    """One object that suits both KServe's callers and OpenAI's."""
+    models = list(call.service.repository.entries)
+    return json_reply({"models": models, "object": "list", "data": list(map(model_object, models))})
 
 
 @ROUTES.get(*(f"{path}/metadata" for path in (*_BY_VERSION, _BY_LABEL)))
@@ -52,15 +56,15 @@ async def metadata(call: Call) -> Reply:
 
 @ROUTES.get(*_BY_VERSION, _BY_LABEL)
 async def status(call: Call) -> Reply:
-    """One object that suits both TF Serving's callers and KServe's."""
-    name, version = call.params["name"], await _version(call)
+    """One object that suits the callers of TF Serving, KServe and OpenAI."""
+    name, version = served_name(call, call.params["name"]), await _version(call)
     entry, reason = call.service.repository.entries.get(name), await call.service.readiness(name, version)
     rows = [row for row in entry.index_rows() if version in ("", row.get("version"))] if entry else []
     if not rows:
         raise NotFound(reason)
     statuses = [_version_status(row) for row in reversed(rows) if "version" in row]
     body = {"name": name, "ready": reason is None, "model_version_status": statuses}
-    return json_reply(body, 200 if reason is None else 503)
+    return json_reply(body | model_object(name), 200 if reason is None else 503)
 
 
 async def _version(call: Call) -> str:

@@ -128,13 +128,9 @@ def assemble(
     stage: Stage,
     served: Served,
     sequences: SequencePolicy | None = None,
-    translating: Callable[[Stage], Stage] | None = None,
     task: Task | None = None,
 ) -> Version:
-    """Put the layers that the config asks for around the stage that computes.
-
-    `translating` adds one that changes which tensors a request has, and so must be outside the cache.
-    """
+    """Put the layers that the config asks for around the stage that computes."""
     config = request.config
     inward = tensors.reshapes(config, "input", signature.inputs, bool(served.max_batch_size))
     outward = tensors.reshapes(config, "output", signature.outputs, bool(served.max_batch_size))
@@ -149,8 +145,6 @@ def assemble(
             stage = Caching(stage, request.resources.cache)
         else:
             log.warning("%s is ignored: the server has no cache", config.locate("response_cache"))
-    if translating:
-        stage = translating(stage)
     if task:
         # Outside the cache, which thus holds each text or picture of a request on its own.
         signature = TaskSignature.of(signature, task)

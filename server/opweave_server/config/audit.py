@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from opweave_server.config.pbtxt import message_of, set_fields
 from opweave_server.config.pictures.parameters import IMAGE_PARAMETERS
 from opweave_server.config.spec import ModelSpec
-from opweave_server.config.text_config import TEXT_PARAMETERS
+from opweave_server.config.text.task import TEXT_PARAMETERS
 from opweave_server.protocol.messages import enum_name
 
 _ONLY_FOR_GPUS = "it only concerns GPUs"

@@ -9,6 +9,7 @@ from opweave.formats import find_model_file
 from opweave_server.config.own_files import OwnFiles
 from opweave_server.config.pictures.task import picture_task
 from opweave_server.config.spec import ModelSpec
+from opweave_server.config.text.task import text_task
 from opweave_server.tasks.task import Task
 
 Finder: TypeAlias = Callable[[ModelSpec, OwnFiles, Sequence[TensorSpec], Sequence[TensorSpec]], Task | None]
@@ -17,7 +18,7 @@ Finder: TypeAlias = Callable[[ModelSpec, OwnFiles, Sequence[TensorSpec], Sequenc
 A parameter that cannot be honoured raises ModelError. Files that leave a step open give an UnknownTask.
 """
 
-_FINDERS: Sequence[Finder] = (picture_task,)
+_FINDERS: Sequence[Finder] = (text_task, picture_task)
 
 
 def find_task(

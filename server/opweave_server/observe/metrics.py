@@ -31,8 +31,11 @@ class Metrics(Collector):
         whole = Metric("opweave_request_duration_seconds", "Time from a whole request to its reply.", "histogram")
         stages = Metric("opweave_stage_duration_seconds", "Time that a request spends in each stage.", "histogram")
         loads = Metric("opweave_load_duration_seconds", "Time that a model's latest load and warm-up took.", "gauge")
+        tokens = Metric("opweave_tokens", "Tokens of the texts that a model has answered, without padding.", "counter")
         for stats in self._models():
             labels = model_labels(stats)
+            if stats.tokens:
+                tokens.add_sample("opweave_tokens_total", labels, stats.tokens)
             loads.add_sample(loads.name, labels, stats.load_seconds)
             for outcome in OUTCOMES:
                 count = stats.successes if outcome == "success" else stats.failures[outcome]
@@ -48,7 +51,7 @@ class Metrics(Collector):
         unrouted = Metric("opweave_unrouted_requests", "Inference requests that reached no model.", "counter")
         for outcome in OUTCOMES[1:]:
             unrouted.add_sample("opweave_unrouted_requests_total", {"outcome": outcome}, self._unrouted[outcome])
-        yield from (requests, depth, batches, whole, stages, loads, unrouted)
+        yield from (requests, depth, batches, whole, stages, loads, tokens, unrouted)
 
 
 def model_labels(stats: ModelStats, tag_prefix: str = "") -> dict[str, str]:

@@ -26,7 +26,7 @@ class ModelStats:
         self.tags: Mapping[str, str] = {}
         self.queue_depth: Callable[[], int] = int
         self.load_seconds = 0.0
-        self.rows = 0
+        self.rows = self.tokens = 0
         self.failures = Counter[str]()
         self.batches = Counter[int]()
         """How many batches there were of each number of rows."""

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from opweave.graph.types import Array
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Signature, TensorInfo
+from opweave_server.protocol.signature import RequestedOutput, Signature, TensorInfo
 from opweave_server.scheduling.internal_request import InternalRequest, Listener
 from opweave_server.scheduling.middleware.jobs import Job, Jobs, MakeJob
 from opweave_server.scheduling.pipeline import Stage
@@ -28,6 +28,8 @@ class Task:
     """
     unlisted_outputs: Sequence[TensorInfo] = ()
     """What such a request may ask for besides the model's outputs."""
+    default_outputs: Sequence[TensorInfo] = ()
+    """What such a request gets if it names no outputs, where that is not all the model's."""
     labels: Mapping[str, Sequence[str]] = {}
     """By output, for the classification extension. The labels of a config or of the model file come first."""
 
@@ -53,9 +55,14 @@ class UnknownTask(Task):
 
     name = "unknown"
 
-    def __init__(self, reason: str) -> None:
-        """`reason` names the parameter to set, or the file to mend."""
-        self.reason = reason
+    def __init__(self, reason: str, unlisted_inputs: Sequence[TensorInfo] = ()) -> None:
+        """`reason` names the parameter to set, or the file to mend. A v1 or v2 request with these inputs gets it."""
+        self.reason, self.unlisted_inputs = reason, unlisted_inputs
+
+    def translate(self, request: Request) -> MakeJob | None:
+        if any(info.name in request.inputs for info in self.unlisted_inputs):
+            raise BadRequest(f"the model only takes tensors: {self.reason}")
+        return None
 
     def describe(self) -> str:
         return f"tensors only: {self.reason}"
@@ -102,7 +109,13 @@ class TaskSignature(Signature):
         return Jobs(inner, self._job_of, self.task.is_light, policy, workers)
 
     def _job_of(self, request: Request) -> MakeJob | None:
-        return partial(request.plan, self.task) if isinstance(request, TaskRequest) else self.task.translate(request)
+        if isinstance(request, TaskRequest):
+            return partial(request.plan, self.task)
+        if self.task.default_outputs and not self._unlisted.isdisjoint(request.inputs):
+            binary = request.wanted[0].binary
+            if request.wanted is self.all_outputs(binary):
+                request.wanted = [RequestedOutput(info, info.name, binary) for info in self.task.default_outputs]
+        return self.task.translate(request)
 
 
 class TaskRequest(InternalRequest):

@@ -44,6 +44,7 @@ def site(tmp_path_factory):
     }
     root = write_odd_models(write_files(tmp_path_factory.mktemp("models"), files))
     save_text(root / "words/1/model.onnx", ENCODER, table=TABLE)
+    (root / "words/config.pbtxt").write_text(parameters(text_pooling="mean"))
     with Server(root, ROOT / "models", *PLUGIN) as running:
         yield running
 

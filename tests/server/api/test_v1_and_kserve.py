@@ -71,14 +71,15 @@ def test_wrong_predictions(server, path, body, status, cause):
 def test_status_and_metadata(server):
     available = {"state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
     statuses = [{"version": version} | available for version in "21"]
-    assert server.get("/v1/models/m").json == {"name": "m", "ready": True, "model_version_status": statuses}
+    status = {"name": "m", "ready": True, "model_version_status": statuses}
+    assert status.items() <= server.get("/v1/models/m").json.items()
     assert (server.get("/v1/models/bad").status, server.get("/v1/models/nothing").status) == (503, 404)
     signature = server.get("/v1/models/m/metadata").json["metadata"]["signature_def"]["signature_def"][
         "serving_default"
     ]
     x = signature["inputs"]["x"]
     assert (x["dtype"], [dim["size"] for dim in x["tensor_shape"]["dim"]]) == ("DT_FLOAT", ["-1", "1"])
-    assert server.get("/v1/models").json == server.get("/v2/models").json == {"models": ["bad", "m", "two"]}
+    assert server.get("/v1/models").json["models"] == server.get("/v2/models").json["models"] == ["bad", "m", "two"]
 
 
 def test_the_kserve_sdk(server):

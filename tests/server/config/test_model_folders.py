@@ -11,7 +11,7 @@ import opweave
 from opweave import TensorSpec
 from opweave_server.backends.samples import read_samples
 from opweave_server.config.pbtxt import read_spec
-from opweave_server.config.text_config import tokenizing
+from opweave_server.config.task import find_task
 from tests.support.models import with_header
 from tests.support.server import Server, data, index, parameters, tensor, write_files
 
@@ -77,7 +77,7 @@ def test_a_tokenizer_may_not_be_a_link_to_elsewhere(tmp_path):
     (tmp_path / "m/tokenizer.json").symlink_to(tmp_path / "elsewhere.json")
     ids = TensorSpec("input_ids", np.dtype(np.int64), (None, None))
     with pytest.raises(opweave.ModelError, match="is a link that leads outside"):
-        tokenizing(read_spec(tmp_path / "m"), [ids], [tmp_path / "m/tokenizer.json"])
+        find_task(read_spec(tmp_path / "m"), tmp_path / "m/model.onnx", [ids], [])
 
 
 class Touches:

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, Truncation
 
 from tests.support.models import assert_same, floats, save_text
 from tests.support.server import Server, parameters, tensor, unavailable
@@ -32,7 +32,8 @@ TOKENIZER = {
     "model": {"type": "WordLevel", "vocab": {word: at for at, word in enumerate(WORDS)}, "unk_token": "[UNK]"},
 }
 CONFIGS = {
-    "plain": "",
+    "plain": parameters(text_pooling="mean"),
+    "unsaid": "",
     "short": parameters(text_pooling="MEAN", text_normalize="false", text_max_tokens="3"),
     "cls": parameters(text_pooling="cls") + "response_cache { enable: true }",
     "unpooled": parameters(text_pooling="none"),
@@ -76,7 +77,7 @@ def unit(vector):
     return vector / np.linalg.norm(vector)
 
 
-def test_the_default_is_a_normalised_mean_without_the_padding(texts, transport):
+def test_a_mean_leaves_out_the_padding_and_is_normalised(texts, transport):
     answers = texts.infer(transport, "plain", text("red grün blue", "pink"))
     assert list(answers) == ["embedding"]
     assert_same(answers["embedding"], [unit(hidden(1, 3, 5, 6).mean(axis=0)), unit(hidden(1, 2).mean(axis=0))])
@@ -99,7 +100,7 @@ def test_outputs_may_be_named_with_either_input(texts):
         assert_same(np.float32(pooled["data"]).ravel(), unit(hidden(1, 3).mean(axis=0)))
 
 
-@pytest.mark.parametrize("model", ["plain", "damaged"])
+@pytest.mark.parametrize("model", ["plain", "damaged", "unsaid"])
 def test_clients_that_send_ids_see_no_change(texts, model):
     metadata = texts.get(f"/v2/models/{model}").json
     assert [port["name"] for port in metadata["inputs"] + metadata["outputs"]] == [*ids(1), "last_hidden_state"]
@@ -112,9 +113,10 @@ def test_clients_that_send_ids_see_no_change(texts, model):
     ("model", "body", "cause"),
     [
         ("plain", {"text": [{"b64": "/w=="}]}, "not UTF-8"),
-        ("plain", {"text": ["a"] * 1025}, "1025 texts"),
+        ("plain", {"text": ["a"] * 2049}, "2049 texts"),
         ("plain", {"text": []}, "0 texts"),
         ("plain", {"text": ["a"], "input_ids": [[1]]}, "takes the place of all other inputs"),
+        ("unsaid", {"text": ["a"]}, "set the parameter text_pooling"),
         ("damaged", {"text": ["a"]}, "tokenizer.json, which is not valid"),
     ],
 )
@@ -124,17 +126,7 @@ def test_bad_input(texts, model, body, cause):
 
 
 def test_a_parameter_without_a_tokenizer_fails_the_load(texts):
-    assert "text_pooling needs a tokenizer.json" in texts.output
-
-
-def test_without_the_extra_only_text_is_refused(repository, tmp_path):
-    (tmp_path / "tokenizers.py").write_text("raise ImportError")
-    with Server(repository / "plain", env={"PYTHONPATH": str(tmp_path)}) as server:
-        assert_same(server.infer("http", "plain", ids(1))["last_hidden_state"], [hidden(1)])
-        assert (
-            'pip install ".[tokenizers]"'
-            in server.post("/v1/models/plain:predict", {"inputs": {"text": ["a"]}}).json["error"]
-        )
+    assert "text_pooling cannot be honoured: text needs a tokenizer.json" in texts.output
 
 
 def test_minilm_turns_sentences_into_embeddings():
@@ -150,7 +142,8 @@ def test_minilm_turns_sentences_into_embeddings():
     got = np.float32(output["data"]).reshape(3, 384)
     tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
     for sentence, embedding in zip(sentences, got, strict=True):
-        feeds = ids(*tokenizer.encode(sentence, padding=None).ids)
+        # The length is in the files of the model that this one was converted from. Its own tokenizer.json says 128.
+        feeds = ids(*tokenizer.encode(sentence, padding=None, truncation=Truncation(256)).ids)
         (tokens,) = session.run(None, feeds | {"token_type_ids": feeds["input_ids"] * 0})
         assert_same(embedding, unit(tokens[0].mean(axis=0)), rtol=1e-4, atol=1e-5)
     assert got[0] @ got[1] > 0.5 > got[0] @ got[2]

@@ -7,7 +7,7 @@ from typing import Any
 
 from opweave_server.api.calls import Call, Reply
 from opweave_server.api.routes import Role, RouteGroup
-from opweave_server.api.tasks.running import run_task, served_name
+from opweave_server.api.tasks.running import chosen_model, run_task
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.json_tensors import parse
 from opweave_server.scheduling.middleware.jobs import Job
@@ -17,7 +17,7 @@ ROUTES = RouteGroup("Hugging Face tasks", Role.INFER, infers=True)
 _STARTS_LIKE_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 
 
-@ROUTES.post("/models/{name:path}", example={"inputs": "A cat sleeps.", "parameters": {}})
+@ROUTES.post("/models/{name:path}", "/", example={"inputs": "A cat sleeps.", "parameters": {}})
 async def own_task(call: Call) -> Reply:
     """Run the model's own task on `inputs`, or on a file that is the whole body. The query may hold parameters too."""
 
@@ -25,7 +25,7 @@ async def own_task(call: Call) -> Reply:
         inputs, parameters = _inputs_and_parameters(call)
         return task.call(inputs, {key: _typed(value) for key, value in call.query.items()} | dict(parameters))
 
-    return await run_task(call, served_name(call, call.params["name"]), plan)
+    return await run_task(call, chosen_model(call, call.params.get("name"), lambda task: True), plan)
 
 
 def _inputs_and_parameters(call: Call) -> tuple[Any, Mapping[str, Any]]:

@@ -7,7 +7,7 @@ from opweave_server.protocol.errors import encodable
 from opweave_server.protocol.signature import TensorInfo
 from opweave_server.repository.entry import Entry
 from opweave_server.repository.states import State
-from opweave_server.tasks.text import TEXT, TextSignature
+from opweave_server.tasks.text.task import TEXT, TextTask
 
 
 def model_row(entry: Entry) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def _version(version: Version) -> dict[str, Any]:
         "in_sequences": config.HasField("sequence_batching"),
         "inputs": list(map(_tensor, signature.inputs)),
         "outputs": list(map(_tensor, signature.outputs)),
-        "text": _tensor(signature.input(TEXT)) if isinstance(signature, TextSignature) else None,
+        "text": _tensor(signature.input(TEXT)) if isinstance(version.task, TextTask) else None,
         "image_format": config.parameters["image_format"].string_value if "image_format" in config.parameters else "",
         "ops": [{"name": encodable(str(op)), "runs": op.runs, "count": count} for op, count in ops],
         "steps": [step.model_name for step in config.ensemble_scheduling.step],

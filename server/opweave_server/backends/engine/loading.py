@@ -1,7 +1,6 @@
 """Puts a batcher, and the layers that its config asks for, in front of a model that the engine runs."""
 
-from dataclasses import fields, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from opweave import TensorSpec
@@ -10,7 +9,7 @@ from opweave.batching.ragged import RaggedMerger
 from opweave.formats import find_model_file
 from opweave_server.backends.engine.batching_check import Examined, examine
 from opweave_server.backends.version import LoadRequest, Version, assemble
-from opweave_server.config import tensors, text_config
+from opweave_server.config import tensors
 from opweave_server.config.audit import has_gpu
 from opweave_server.config.data import sequence_policy
 from opweave_server.config.pictures.parameters import without_image_entries
@@ -24,7 +23,6 @@ from opweave_server.scheduling.middleware.preparing import Preparing
 from opweave_server.scheduling.middleware.sequences import SequencePolicy
 from opweave_server.scheduling.pipeline import Stage
 from opweave_server.tasks.pictures.task import PictureTask
-from opweave_server.tasks.text import Text, TextSignature
 
 _IDLE_SECONDS_WITHOUT_CONFIG = 60
 
@@ -66,14 +64,10 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
     if model.report.variables:
         sequences = sequences or SequencePolicy(_IDLE_SECONDS_WITHOUT_CONFIG, required=False)
         sequences = replace(sequences, states=[*sequences.states, *model.report.variables])
-    workers, text = request.resources.workers, None
+    workers = request.resources.workers
     stage: Stage = Batcher(subject.run, verdict.merger, policy, timed, workers)
     if pictures:
         stage = Preparing(stage, pictures.prepare, policy, workers)
-    if tokenize := text_config.tokenizing(config, inputs, _tokenizer_places(config, path)):
-        pooling = text_config.pooling(config, signature.outputs)
-        signature = TextSignature(**{f.name: getattr(signature, f.name) for f in fields(signature)}, pooling=pooling)
-        text = partial(Text, tokenize=tokenize, pooling=pooling, policy=policy, workers=workers)
     served = Served(
         model.report.format,
         max_batch_size,
@@ -82,14 +76,9 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
         filename=file.name if (file := find_model_file(path)).parent == path else "",
         on_gpu=has_gpu(request.resources.engine.providers),
     )
-    version = assemble(request, signature, stage, served, sequences, text, task)
+    version = assemble(request, signature, stage, served, sequences, task)
     version.report = model.report
     return version
-
-
-def _tokenizer_places(config: ModelSpec, path: Path) -> list[Path]:
-    places = list(map(Path, text_config.tokenizer_names(find_model_file(path).as_posix())))
-    return [*places, config.folder / text_config.TOKENIZER_FILE] if config.folder else places
 
 
 def seen_by_clients(config: ModelSpec, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:

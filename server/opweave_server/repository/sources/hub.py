@@ -25,6 +25,7 @@ _FIRST_FILES = ("config.json", "modules.json", "tokenizer.json", "tokenizer_conf
 _VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
 # A conversion has these in common with its source. A model that was only trained from it often does not.
 _SAME_IN_A_CONVERSION = ("architectures", "model_type", "hidden_size", "num_hidden_layers", "vocab_size", "id2label")
+_WEIGHTED = ("Dense", "LayerNorm")
 _PARALLEL_DOWNLOADS = 8
 
 
@@ -152,10 +153,8 @@ def _fetch_descriptions(
     if modules:
         names += ["sentence_bert_config.json", "config_sentence_transformers.json"]
         names += [posixpath.join(path, "config.json") for path in modules if path]
+    names += [posixpath.join(path, "model.safetensors") for path, kind in modules.items() if kind.endswith(_WEIGHTED)]
     snapshot.fetch_each(homes, names)
-    for path in (path for path, kind in modules.items() if kind.endswith("Dense")):
-        if not snapshot.fetch_each(homes, [posixpath.join(path, "model.safetensors")]):
-            snapshot.fetch_each(homes, [posixpath.join(path, "pytorch_model.bin")])
     return files
 
 

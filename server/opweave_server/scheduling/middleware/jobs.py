@@ -33,6 +33,8 @@ class Job(Generic[Result]):
     rounds: Sequence[Sequence[int]] = ()
     """The parts' indexes, about a batch at a time. Only one round for each worker is queued at once, so that other
     requests get their turn in between. By default all parts are one round."""
+    tokens: int = 0
+    """How many tokens of text the parts hold, without padding."""
 
     def then(self, step: Callable[[Result], Other]) -> "Job[Other]":
         """The same job with one more step at its end."""
@@ -181,6 +183,7 @@ class Jobs(PreparingQueue[Job[Any]]):
         if isinstance(outcome, Exception):
             super().fail(request, outcome)
         else:
+            self.pipeline.stats.tokens += progress.job.tokens
             super().succeed(request, outcome, progress.started, progress.computed)
 
 

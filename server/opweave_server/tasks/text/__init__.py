@@ -1,0 +1,1 @@
+"""The text tasks: embeddings, classes and ranks, entities, and answers to questions."""
