@@ -1,6 +1,6 @@
 """Protobuf messages from the descriptor sets that `make proto` compiles."""
 
-from importlib import resources
+import pkgutil
 
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.descriptor_pool import DescriptorPool
@@ -9,6 +9,6 @@ from google.protobuf.descriptor_pool import DescriptorPool
 def private_pool(package: str, resource: str) -> DescriptorPool:
     """A pool of its own: in the default one, our `inference` package would clash with tritonclient's."""
     pool = DescriptorPool()
-    for file in FileDescriptorSet.FromString(resources.files(package).joinpath(resource).read_bytes()).file:
+    for file in FileDescriptorSet.FromString(pkgutil.get_data(package, resource) or b"").file:
         pool.Add(file)
     return pool

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from opweave.compiler.compile import compile_graph, name_values
+from opweave.compiler.compile import compile_graph
 from opweave.compiler.legalize import legalize
 from opweave.errors import InputError, ModelError
 from opweave.graph.ir import Node, Value
+from opweave.graph.names import name_values
 from opweave.graph.protos import lone_node_graph
 from opweave.graph.types import Array
 from opweave.rewrites.passes import rewrite_for_folding

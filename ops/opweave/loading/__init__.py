@@ -15,7 +15,7 @@ from opweave.errors import ModelError, one_line
 from opweave.loading.plain import load_plain
 from opweave.model import Model
 from opweave.rewrites.quantized.int8 import summary
-from opweave.runtime.cpus import available_cpus
+from opweave.runtime.cpus import available_cpus, trim_heap
 from opweave.runtime.session import CPU, Settings, resolve_providers
 
 
@@ -46,6 +46,8 @@ def load_with(path: Path, selection: formats.Selection, settings: Settings) -> M
         model = _load(formats.find_model_file(path), selection, settings)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror or one_line(error)}") from error
+    # onnxruntime frees each matrix once it has repacked it, which leaves holes of a third of the model's size.
+    trim_heap()
     if int8:
         model.report = replace(model.report, notes=[*model.report.notes, summary(model.report.int8_products)])
     return model

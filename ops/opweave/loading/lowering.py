@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opweave.builder.builder import Builder
 from opweave.builder.registry import Runs, find_op
-from opweave.compiler.compile import compile_graph, name_values
+from opweave.compiler.compile import compile_graph
 from opweave.compiler.fold import RuntimeEvaluator
 from opweave.compiler.legalize import legalize
 from opweave.compiler.lower import lower
@@ -15,6 +15,7 @@ from opweave.compiler.standard import StandardOps, lowered_opsets, runtime_knows
 from opweave.errors import ModelError
 from opweave.formats import Format, Selection, SourceModel
 from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.names import name_values
 from opweave.graph.types import TensorSpec, refined_shape
 from opweave.loading.compiled import Compiled
 from opweave.loading.ranks import load_for_any_ranks

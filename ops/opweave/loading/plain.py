@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from opweave.analysis.dtypes import infer_dtypes
-from opweave.compiler.compile import name_values
 from opweave.errors import ModelError, reading
 from opweave.formats import Selection, onnx_file
 from opweave.graph.ir import Graph
+from opweave.graph.names import name_values
 from opweave.loading.rewriting import analyse_and_rewrite
 from opweave.model import Model, Placement, Report
 from opweave.rewrites.passes import Target
@@ -53,6 +53,7 @@ def _prepare(
         graph.defaults[value], value.const = value.const, None
     as_read, declared = _outline(graph), [value.shape for value in graph.outputs]
     prune(graph)
+    _forget_inner_shapes(graph, with_outputs=not target.free_batch)
     report = analyse_and_rewrite(graph, model.opsets.get("", 0), target, lowered=False)
     if not target.free_batch:
         for value, shape in zip(graph.outputs, declared, strict=True):
@@ -63,6 +64,14 @@ def _prepare(
     else:
         source = Source.of_file(file, graph, model.external_files)
     return source, replace(report, format="onnx", ops=ops, sessions=1), dict(model.labels)
+
+
+def _forget_inner_shapes(graph: Graph, with_outputs: bool) -> None:
+    """People free an input's size by editing the file, and leave its other declared shapes as they were."""
+    kept = () if with_outputs else set(graph.outputs)
+    for node in graph.nodes:
+        for value in node.results:
+            value.shape = value.shape if value in kept else None
 
 
 def _outline(graph: Graph) -> list[object]:

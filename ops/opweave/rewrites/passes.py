@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from opweave.graph.ir import Graph
-from opweave.rewrites import encoders
-from opweave.rewrites.general import affine, float16_weights, layout, workarounds
+from opweave.rewrites import encoders, first_token
+from opweave.rewrites.general import affine, exported, float16_weights, layout, workarounds
 from opweave.rewrites.general.shapes import record_shapes
 from opweave.rewrites.prune import prune
 from opweave.rewrites.quantized import first_layer, int8, integers, saturation
@@ -14,6 +14,8 @@ from opweave.rewrites.x86 import blocked, channels, convolutions
 from opweave.runtime.cpus import float_block
 from opweave.runtime.saturation import signed_weights_saturate
 from opweave.runtime.session import CPU, Settings
+
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,12 @@ class Pass:
 
 
 def _for_convolutions(function: Callable[..., None], *takes: str, x86: bool = True) -> Pass:
-    return Pass(function, takes, "channel_block" if x86 else "", ("Conv", "ConvTranspose"), least_opset=11)
+    return Pass(function, takes, "channel_block" if x86 else "", _CONVOLUTIONS, least_opset=11)
 
 
 PASSES = (
-    Pass(record_shapes, ["opset"], ops=("Conv", "ConvTranspose"), lowered=False),
+    Pass(record_shapes, ["opset"], ops=_CONVOLUTIONS, lowered=False),
+    Pass(first_token.keep_first_token, ["opset"], ops=("MatMul",), least_opset=11),
     Pass(encoders.pack, ["opset"], "packing", ("MatMul",), least_opset=encoders.LEAST_OPSET),
     Pass(prune),
     # Lowering wraps single ops in transposes and in quantisation. An exporter has placed those as onnxruntime likes.
@@ -78,6 +81,8 @@ PASSES = (
     Pass(layout.sink_transposes, plain=False),
     Pass(workarounds.exact_log_sigmoids, ops=("Log",), plain=False),
     Pass(integers.keep_integers, plain=False),
+    Pass(exported.fold_moved_constants, ops=_CONVOLUTIONS, lowered=False, least_opset=11),
+    _for_convolutions(exported.fuse_hard_sigmoids, x86=False),
     _for_convolutions(convolutions.fold_pads, x86=False),
     _for_convolutions(affine.fold_affine, x86=False),
     Pass(workarounds.vectors_as_columns, ops=("MatMul",), plain=False),

@@ -1,5 +1,6 @@
-"""How many cores and how much memory this process may really use."""
+"""The cores and the memory that this process may really use."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +20,12 @@ def available_memory(root: Path = Path("/")) -> int:
     """The least of the machine's memory and the cgroup limits, in bytes."""
     limits = [int(limit) for (limit,) in _limits(root, "memory", ["memory.limit_in_bytes"], ["memory.max"])]
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limits])
+
+
+def trim_heap() -> None:
+    """Hand freed memory back to the system. glibc keeps it, in the heap of whichever thread freed it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _limits(root: Path, controller: str, v1_files: list[str], v2_files: list[str]) -> Iterator[list[str]]:

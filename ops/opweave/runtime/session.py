@@ -122,12 +122,10 @@ class Session:
         converters = {each.name: exchange.converter(each) for each in (*inputs, *overridable)}
         self._converters = {name: convert for name, convert in converters.items() if convert}
         self._converts = bool(self._converters or self._narrow_outputs)
-        # A private name. The public `run` only repeats checks that we have made, at a cost that a tiny run notices.
-        self._run_plain = self._session._sess.run
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
         try:
-            run = self._run_converted if self._converts else self._run_plain
+            run = self._run_converted if self._converts else self._session.run
             results: Sequence[Any] = run(outputs, feeds, current.options)
         except InputError:
             raise

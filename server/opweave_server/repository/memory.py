@@ -1,12 +1,11 @@
 """How much memory the process holds, and handing freed memory back to the system."""
 
-import ctypes
 import gc
 import os
 from contextlib import suppress
 from pathlib import Path
 
-_libc = ctypes.CDLL(None)
+from opweave.runtime.cpus import trim_heap
 
 
 def resident_bytes(process: int | str = "self") -> int:
@@ -17,7 +16,5 @@ def resident_bytes(process: int | str = "self") -> int:
 
 
 def release_freed() -> None:
-    """glibc keeps what a dropped model freed, in the heap of whichever thread loaded it."""
     gc.collect()
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
+    trim_heap()

@@ -8,8 +8,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import opweave
-from opweave.compiler.compile import name_values
 from opweave.formats import ONNX, Selection
+from opweave.graph.names import name_values
 from opweave.graph.protos import model_proto
 from tests.support.models import assert_same, floats, onnxruntime_answers, parse
 
@@ -115,3 +115,17 @@ def test_a_function_that_calls_itself_is_refused(tmp_path):
     model.functions.append(onnx.parser.parse_function(HEADER + "f (a) => (b) { b = test.f(a) }"))
     with pytest.raises(opweave.ModelError, match=r"test\.f calls itself"):
         read(model, tmp_path)
+
+
+def test_weights_of_more_than_two_gigabytes(tmp_path):
+    """The file of weights is sparse, and only its last row is ever read."""
+    rows, last = 2200, floats(1 << 18)
+    with (tmp_path / "weights").open("wb") as file:
+        file.seek((rows - 1) * last.nbytes)
+        file.write(last.tobytes())
+    model = parse("g (int64 i) => (y) { row = Gather(w, i)  y = Neg(row) }")
+    table = model.graph.initializer.add(name="w", data_type=1, dims=[rows, last.size], data_location=1)
+    table.external_data.add(key="location", value="weights")
+    again, weights = written(read(model, tmp_path))
+    assert again.ByteSize() < 1000 and weights["w"].nbytes > 2**31
+    assert_same(opweave.load(tmp_path / "m.onnx").run({"i": rows - 1})["y"], -last)

@@ -199,3 +199,13 @@ def test_a_transposed_matrix_times_a_vector(tmp_path, between):
     x, w = floats(3, 2), floats(3, seed=1)
     model = opweave.load(save_text(tmp_path / "m.onnx", text, w=w, one=np.float32(1)))
     assert_same(model.run({"x": x})["y"], x.T @ w)
+
+
+def test_a_plain_model_imports_nothing_that_lowering_needs(tmp_path):
+    text = "g (float[n, 3, 8, 8] x) => (y) { a = Conv(x, w)  b = Mul(a, k)  y = Relu(b) }"
+    file = save_text(tmp_path / "m.onnx", text, w=floats(12, 3, 3, 3), k=floats(1))
+    script = "import sys, opweave; opweave.load(sys.argv[1]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script, file], text=True).split()
+    assert not {"onnx", "ml_dtypes", *(f"opweave.{name}" for name in ("compiler", "dialects", "kernels"))} & set(
+        modules
+    )

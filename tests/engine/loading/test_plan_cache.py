@@ -151,3 +151,13 @@ def test_a_folder_that_cannot_be_written_is_only_noted(tmp_path):
 def test_a_plugins_op_is_never_cached(tmp_path, cache):
     model = load(save_text(tmp_path / "m.onnxtxt", "g (float[1, 300] x) => (y) { y = test.scaled(x) }"), cache)
     assert "test.scaled comes from a plugin" in model.report.notes[0] and not cache.exists()
+
+
+def test_an_int8_plan_is_cached_apart_from_the_float_one(tmp_path, cache, compiles):
+    w = floats(300, 16)
+    file = save_text(tmp_path / "m.onnx", "g (float[1, 300] x) => (y) { p = MatMul(x, w)  y = mir.abs(p) }", w=w)
+    for precision, products in [("int8", 1), ("float32", 0)] * 2:
+        model = load(file, cache, precision=precision)
+        assert model.report.int8_products == products
+        assert_same(model.run({"x": X})["y"], np.abs(X @ w), 0, 1 if products else 1e-4)
+    assert len(compiles) == 2

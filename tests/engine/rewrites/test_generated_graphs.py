@@ -7,6 +7,7 @@ onnxruntime on the graph as written, with all of its own rewrites off.
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -148,6 +149,14 @@ def test_optimised_equals_unoptimised(model, block):
     with saved(model) as file:
         lowered = read_and_lower(file, formats.ONNX, formats.Selection(), Target(channel_block=block))
     check(model, [row], [run_lowered(lowered, row)])
+
+
+@SEEDED
+@given(graphs(), st.sampled_from([0, 8, 16]))
+def test_a_rewritten_plain_file_equals_the_file(model, block):
+    row = {"x": floats(1, *INPUT)}
+    with saved(model) as file, mock.patch("opweave.rewrites.passes.float_block", return_value=block):
+        check(model, [row], [load_with(file, formats.Selection(), Settings()).run(row)["y"]])
 
 
 @SEEDED

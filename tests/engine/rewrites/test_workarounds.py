@@ -121,9 +121,7 @@ def test_onnxruntime_still_fuses_a_sum_into_a_slow_normalisation(tmp_path, sessi
     assert "SkipLayerNormalization" not in session_ops(tmp_path / "m.onnx") + session_ops(lowered)
 
 
-def test_the_private_names_that_we_use():
-    """`Session` calls the binding's own `run`, and lowering reads onnxruntime's list of ops."""
-    session = ort.InferenceSession(parse(LOG_SIGMOID).SerializeToString())
-    assert_same(session._sess.run(["y"], {"x": np.float32([0])}, None)[0], np.log(np.float32([0.5])))
+def test_onnxruntime_lists_its_ops():
+    """Lowering reads this list, which onnxruntime's documented API does not have."""
     schemas = ort.capi.onnxruntime_pybind11_state.get_all_operator_schema()
     assert ("com.microsoft", "Gelu", 1) in {(schema.domain, schema.name, schema.since_version) for schema in schemas}

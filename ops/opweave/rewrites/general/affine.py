@@ -1,19 +1,22 @@
 """Folds products and sums with constants into the convolutions beside them.
 
-Batch norms, biases and learnt scales arrive as Mul and Add. Each is a pass over the whole image, and takes it out of
-onnxruntime's blocked layout and back.
+Each batch norm, bias or learnt scale is a pass over the whole image, and takes it out of onnxruntime's blocked layout
+and back.
 """
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.types import Array
 from opweave.rewrites.rewriting import Editor, constant, count_readers, fixed, rewrite
+
+_AFFINE_OPS = ("Mul", "Add", "Div", "Sub", "BatchNormalization")
 
 
 def fold_affine(graph: Graph) -> None:
@@ -26,17 +29,37 @@ def shifts_as_convolutions(graph: Graph) -> None:
     rewrite(graph, _shift_as_convolution)
 
 
-def _by_channel(node: Node | None) -> tuple[Value, Array] | None:
-    """The float32 image that a Mul or an Add reads, and its finite constant for each channel."""
-    if node is None or node.op not in ("Mul", "Add"):
+class _Affine(NamedTuple):
+    """x * scale + shift, for a float32 image and finite numbers for each of its channels."""
+
+    x: Value
+    scale: Array
+    shift: Array
+
+
+def _affine(node: Node | None) -> _Affine | None:
+    """What the node computes, if it can be said so."""
+    if node is None or node.op not in _AFFINE_OPS or len(node.results) != 1:
         return None
-    x, other = sorted(node.reads(), key=lambda value: value.const is not None)
-    if other.const is None or x.dtype != np.float32 or x.shape is None or x.rank != 4 or other.const.ndim > 4:
+    x, *others = node.reads()
+    if node.op in ("Mul", "Add") and x.const is not None:
+        x, others = others[0], [x]
+    arrays = [value.const.astype(np.float64) for value in others if value.const is not None]
+    channels = x.shape[1] if x.dtype == np.float32 and x.shape and x.rank == 4 else None
+    if not isinstance(channels, int) or len(arrays) < len(others) or node.attributes.get("training_mode"):
         return None
-    channels, shape = x.shape[1], (1,) * (4 - other.const.ndim) + other.const.shape
-    if not isinstance(channels, int) or shape not in ((1, 1, 1, 1), (1, channels, 1, 1)):
-        return None
-    return (x, np.broadcast_to(other.const.ravel(), channels)) if np.isfinite(other.const).all() else None
+    with np.errstate(all="ignore"):
+        if node.op == "BatchNormalization" and all(array.shape == (channels,) for array in arrays):
+            gain, bias, mean, variance = arrays
+            scale = gain / np.sqrt(variance + node.attributes.get("epsilon", 1e-5))
+            pair: Any = scale, bias - mean * scale
+        elif len(arrays) == 1 and (1,) * (4 - arrays[0].ndim) + arrays[0].shape in ((1, 1, 1, 1), (1, channels, 1, 1)):
+            numbers = arrays[0].ravel()
+            pair = {"Mul": (numbers, 0), "Div": (1 / numbers, 0), "Add": (1, numbers), "Sub": (1, -numbers)}[node.op]
+        else:
+            return None
+        scale, shift = (np.full(channels, part, np.float32) for part in pair)
+    return _Affine(x, scale, shift) if np.isfinite([scale, shift]).all() else None
 
 
 def _parameters(node: Node) -> tuple[Array, Array] | None:
@@ -51,18 +74,17 @@ def _with(editor: Editor, node: Node, x: Value, weights: Array, bias: Array) -> 
 
 
 def _into_maker(readers: Counter[Value], editor: Editor, node: Node) -> Sequence[Value] | None:
-    if not (found := _by_channel(node)):
+    if not (found := _affine(node)):
         return None
-    x, numbers = found
+    x, scale, shift = found
     maker = editor.maker(x, "Conv", "ConvTranspose")
     if not maker or readers[x] != 1 or not (parameters := _parameters(maker)):
         return None
     if maker.op == "ConvTranspose" and maker.attributes.get("group", 1) != 1:
         return None
     weights, bias = parameters
-    if node.op == "Mul":
-        weights = weights * numbers.reshape((-1, 1, 1, 1) if maker.op == "Conv" else (-1, 1, 1))
-    results = _with(editor, maker, maker.reads()[0], weights, bias * numbers if node.op == "Mul" else bias + numbers)
+    weights = weights * scale.reshape((-1, 1, 1, 1) if maker.op == "Conv" else (-1, 1, 1))
+    results = _with(editor, maker, maker.reads()[0], weights, bias * scale + shift)
     readers[results[0]] = readers[node.results[0]]
     return results
 
@@ -73,19 +95,17 @@ def _into_reader(readers: Counter[Value], editor: Editor, node: Node) -> Sequenc
     (weights, bias), x, groups = parameters, node.reads()[0], node.attributes.get("group", 1)
     if any(node.attributes.get("pads", ())) or node.attributes.get("auto_pad", "NOTSET") != "NOTSET":
         return None
-    while found := _by_channel(maker := editor.maker(x, "Mul", "Add")):
-        x, numbers = found
-        scaled = weights * numbers.reshape(groups, -1, 1, 1).repeat(len(weights) // groups, axis=0)
-        assert maker
-        weights, bias = (scaled, bias) if maker.op == "Mul" else (weights, bias + scaled.sum(axis=(1, 2, 3), dtype="d"))
+    while found := _affine(editor.maker(x, *_AFFINE_OPS)):
+        x = found.x
+        scale, shift = (part.reshape(groups, -1, 1, 1).repeat(len(weights) // groups, axis=0) for part in found[1:])
+        weights, bias = weights * scale, bias + (weights * shift).sum(axis=(1, 2, 3), dtype=np.float64)
     return None if x is node.inputs[0] else _with(editor, node, x, weights, bias)
 
 
 def _shift_as_convolution(editor: Editor, node: Node) -> Sequence[Value] | None:
-    shift = _by_channel(node) if node.op == "Add" else None
-    scale = shift and _by_channel(editor.maker(shift[0], "Mul"))
-    if not shift or not scale or len(scale[1]) % 4:
+    last = _affine(node) if node.op == "Add" else None
+    first = last and _affine(editor.maker(last.x, "Mul"))
+    if not last or not first or len(first.scale) % 4:
         return None
-    x, factors = scale
-    parameters = [constant(array.copy()) for array in (factors.reshape(-1, 1, 1, 1), shift[1])]
-    return [editor.add("Conv", [x, *parameters], x.shape, group=len(factors))]
+    parameters = constant(first.scale.reshape(-1, 1, 1, 1)), constant(last.shift)
+    return [editor.add("Conv", [first.x, *parameters], first.x.shape, group=len(first.scale))]
