@@ -73,6 +73,8 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -Iproto --include_imports
 proto: dev
 	$(PROTOC) --descriptor_set_out=ops/opweave/graph/onnx_subset.desc onnx_subset.proto
 	$(PROTOC) --descriptor_set_out=ops/opweave/formats/graphdef/graphdef.desc graphdef.proto
+	$(PROTOC) --descriptor_set_out=ops/opweave/formats/savedmodel/saved_model.desc saved_model.proto
+	$(PROTOC) --descriptor_set_out=ops/opweave/kernels/strings/example.desc example.proto
 	$(PROTOC) --descriptor_set_out=server/opweave_server/protocol/inference.desc \
 		inference.proto health.proto reflection_v1alpha.proto
 	$(PROTOC) --descriptor_set_out=ops/opweave/formats/paddle/paddle_program.desc paddle_program.proto

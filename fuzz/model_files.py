@@ -13,7 +13,8 @@ import onnx
 import opweave
 from fuzz.samples import Sample, clean_refusals
 from opweave.formats import model_files
-from tests.support import graphdef, nd4j, ovx
+from opweave.formats.savedmodel.signatures import read_signatures
+from tests.support import graphdef, nd4j, ovx, saved_models
 from tests.support.models import floats, parse, save_one_op, save_text
 
 ROOT = Path(__file__).parents[1]
@@ -28,12 +29,14 @@ _MIXED = """g (float[n, 2] x) => (y) <int64 turns = {2}, float[2] k = {1, 2}> {
 }"""
 
 
-def _load_and_run(model: Path, file: Path, feeds: dict, content: bytes) -> None:
+def _load_and_run(model: Path, file: Path, feeds: dict, content: bytes, signature: str | None = None) -> None:
     whole = file.read_bytes()
     file.write_bytes(content)
     try:
         with clean_refusals():
-            opweave.load(model, threads=1).run(feeds)
+            if signature:
+                read_signatures(model)
+            opweave.load(model, signature=signature, threads=1).run(feeds)
     finally:
         file.write_bytes(whole)
 
@@ -119,6 +122,17 @@ def graph_texts(folder: Path) -> Iterator[Sample]:
     yield from _samples(folder / "model.pbtxt", {"x": np.float32([1, 4])})
 
 
+def saved_model_folders(folder: Path) -> Iterator[Sample]:
+    """Each file of the folder in turn: the graph, the checkpoint's index and data, and the assets."""
+    calls = {"half_plus_two": "classify", "columns": "serving_default", "tables": "file", "module": "serving_default"}
+    saved_models.unpack(folder, *calls)
+    for name, signature in calls.items():
+        model, (feeds, _) = folder / name / "1/saved_model.pb", saved_models.CALLS[name, signature]
+        for file in sorted(filter(Path.is_file, model.parent.rglob("*"))):
+            consume = partial(_load_and_run, model, file, feeds, signature=signature)
+            yield Sample(f"{name}/{file.name}", file.read_bytes(), consume)
+
+
 def samediff_files(folder: Path) -> Iterator[Sample]:
     x, node = floats(2, 3), nd4j.node
     dense = node("p", "mmul", "x", "w", iargs=[0, 1]), node("s", (10, 2), "p", scalar=np.float32(2))
@@ -158,6 +172,7 @@ TARGETS = {
     "pbtxt": graph_texts,
     "trees": partial(_recorded, "trees", ".json,.ubj,.txt"),
     "safetensors": checkpoints,
+    "savedmodel": saved_model_folders,
     "samediff": samediff_files,
     "acuity": acuity_exports,
 }

@@ -11,6 +11,7 @@ from fuzz.targets import TARGETS
 ROUNDS = {"v2": 3000, "v1": 1000, "grpc": 1000, "npz": 200, "config": 100, "samediff": 100, "acuity": 40}
 ROUNDS |= {"trees": 300, "safetensors": 40}
 ROUNDS |= dict.fromkeys(["onnx", "onnxtxt", "tflite", "paddle", "paddle-lite", "pir", "graphdef", "pbtxt"], 60)
+ROUNDS["savedmodel"] = 60
 
 
 @pytest.mark.parametrize("name", ROUNDS)

@@ -9,7 +9,7 @@ import numpy as np
 
 from opweave.analysis.traits import Traits
 from opweave.builder.registry import Runs
-from opweave.errors import InputError, ModelError
+from opweave.errors import InputError, ModelError, quoted
 from opweave.graph.types import Array, TensorSpec, format_dtype, format_shape
 from opweave.runtime.session import Run
 
@@ -163,7 +163,3 @@ def _in_native_order(value: Any) -> Any:
     """onnxruntime reads an array's bytes whatever their order."""
     swapped = isinstance(value, np.ndarray) and not value.dtype.isnative
     return value.astype(value.dtype.newbyteorder()) if swapped else value
-
-
-def quoted(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names) or "none"

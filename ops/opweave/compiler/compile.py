@@ -41,7 +41,7 @@ def _kernel(node: Node, reads: list[Value], opsets: Mapping[str, int]) -> Kernel
     inputs = [value for value in reads if value.const is None or value in direct]
     edges = {name: Graph([*map(_bare, body.inputs)], [*map(_bare, body.outputs)]) for name, body in node.bodies.items()}
     operands, results = ([value and _bare(value) for value in values] for values in (node.inputs, node.outputs))
-    kernel = replace(node.kernel, returns=())
+    kernel = replace(node.kernel, returns=(), ignored=())
     attributes = {name: _owned(value) for name, value in node.attributes.items()}
     bare = replace(node, inputs=operands, outputs=results, attributes=attributes | edges, kernel=kernel)
     return KernelStep(bare, bodies, _names(inputs), _names(node.results))

@@ -115,6 +115,7 @@ ONNX = Format(
     companions="opweave.formats.onnx_file:companions",
 )
 _GRAPH_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(node|library|versions)\s*:?\s*[{<]"
+_SAVED_MODEL_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(saved_model_schema_version|meta_graphs)\b"
 _PIR = rb'(\xef\xbb\xbf)?\s*\{\s*"base_code"'
 # What `save_config` writes is no model, and differs from one by its first key.
 _XGBOOST = (
@@ -122,6 +123,17 @@ _XGBOOST = (
     rb"|\{[iUIlL]\x00{0,7}\x07learner"
 )
 FORMATS = (
+    # Before ONNX, whose files start alike.
+    Format(
+        "savedmodel",
+        (),
+        # Its schema version, 1, and then a graph that starts with its description.
+        rb"\x08\x01\x12[\x80-\xff]{1,4}[\x01-\x7f]\x0a",
+        "opweave.formats.savedmodel.reader:read",
+        r"saved_model\.c?pb",
+        companions="opweave.formats.savedmodel.files:companions",
+        default_names=r"saved_model\.c?pb",
+    ),
     ONNX,
     Format(
         "onnxtxt",
@@ -160,12 +172,21 @@ FORMATS = (
         companions="opweave.formats.acuity:companions",
     ),
     Format(
+        "savedmodel",
+        (),
+        _SAVED_MODEL_TEXT,
+        "opweave.formats.savedmodel.reader:read",
+        r"saved_model\.pbtxt",
+        companions="opweave.formats.savedmodel.files:companions",
+        default_names=r"saved_model\.pbtxt",
+    ),
+    Format(
         "graphdef",
         (".pb", ".graphdef"),
         rb"\x0a[\x80-\xff]{0,4}[\x01-\x7f]\x0a[\x01-\x7f][\w./-]{1,127}\x12",
-        "opweave.formats.graphdef:read",
+        "opweave.formats.graphdef.reader:read",
     ),
-    Format("graphdef", (".pbtxt",), _GRAPH_TEXT, "opweave.formats.graphdef:read_text"),
+    Format("graphdef", (".pbtxt",), _GRAPH_TEXT, "opweave.formats.graphdef.reader:read_text"),
     Format(
         "safetensors",
         (".safetensors",),
@@ -219,6 +240,8 @@ def is_model_file(path: Path | str) -> bool:
     if ".safetensors" in path.name.lower() and path.is_file():
         return False
     if path.suffix.lower() == ".pbtxt" and path.is_file():
+        if path.name == "saved_model.pbtxt":
+            return not path.with_suffix(".pb").exists()
         return bool(re.match(_GRAPH_TEXT, _head(path)))
     # Paddle 3 may save one program in both of its formats.
     if path.suffix.lower() == ".json" and path.with_suffix(".pdmodel").exists():
@@ -247,7 +270,9 @@ def model_files(folder: Path) -> list[Path]:
     """The main file of each model in a folder."""
     if file := hub_model_file(folder):
         return [file]
-    return sorted(path for path in folder.iterdir() if is_model_file(path) and not path.is_dir())
+    # Triton keeps a SavedModel in a folder of its own.
+    candidates = [*folder.iterdir(), *folder.glob("model.savedmodel/saved_model.*")]
+    return sorted(path for path in candidates if is_model_file(path) and not path.is_dir())
 
 
 def find_model_file(path: Path) -> Path:

@@ -5,12 +5,6 @@ from pathlib import Path
 
 from opweave.errors import ModelError
 
-SAVED_MODEL = """is a TensorFlow SavedModel. Freeze it, and serve model.graphdef:
-    import tensorflow as tf
-    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
-    model = tf.saved_model.load("FOLDER")
-    frozen = convert_variables_to_constants_v2(model.signatures["serving_default"])
-    tf.io.write_graph(frozen.graph, ".", "model.graphdef", as_text=False)"""
 UNFROZEN = """Freeze it with its checkpoint, and serve model.graphdef:
     import tensorflow.compat.v1 as tf
     with tf.Session(graph=tf.Graph()) as session:
@@ -21,13 +15,9 @@ SAMEDIFF_ARCHIVE = (
     "is a SameDiff .sdz or .sdnb archive. Load it in Java, save it with"
     ' `sameDiff.asFlatFile(new File("model.fb"))`, and serve that file'
 )
-# In binary, a SavedModel is its schema version, 1, and then a graph that starts with its description.
-_SAVED_MODEL_START = rb"\x08\x01\x12[\x80-\xff]{1,4}[\x01-\x7f]\x0a|\s*saved_model_schema_version"
 _ARCHIVE_START = rb"(?s)SDNB|PK\x03\x04.{26}model\.(sdnb|shard\d)"
 
 
 def refuse_unservable(file: Path, head: bytes) -> None:
-    if re.match(_SAVED_MODEL_START, head):
-        raise ModelError(f"{file} {SAVED_MODEL}")
     if re.match(_ARCHIVE_START, head) or (file.suffix.lower() == ".sdz" and head.startswith(b"PK")):
         raise ModelError(f"{file} {SAMEDIFF_ARCHIVE}")

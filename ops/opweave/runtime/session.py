@@ -71,13 +71,18 @@ class Source:
     external_files: Mapping[str, Path] = field(default_factory=dict)
     """The files that a file's weights are in."""
     lowered: bool = False
+    escapes_bytes: bool = False
+    """Whether its strings may be any bytes. Otherwise they must be UTF-8."""
 
     @classmethod
     def of(cls, graph: Graph, opsets: Mapping[str, int], lowered: bool = False) -> "Source":
         """For a graph whose values are named."""
         model, weights = model_proto(graph, opsets)
         disabled = unsafe_optimizers(graph, lowered)
-        return cls(model.SerializeToString(), *_declared(graph), disabled, weights, lowered=lowered)
+        escapes = lowered and exchange.only_moves_strings(graph)
+        return cls(
+            model.SerializeToString(), *_declared(graph), disabled, weights, lowered=lowered, escapes_bytes=escapes
+        )
 
     @classmethod
     def of_file(cls, file: Path, graph: Graph, external_files: Mapping[str, Path]) -> "Source":
@@ -119,8 +124,10 @@ class Session:
         inputs, overridable = self._session.get_inputs(), self._session.get_overridable_initializers()
         self.inputs = [_spec(argument, ranked) for argument in inputs]
         self.overridable = [_spec(argument, ranked) for argument in overridable]
-        converters = {each.name: exchange.converter(each) for each in (*inputs, *overridable)}
+        converters = {each.name: exchange.converter(each, source.escapes_bytes) for each in (*inputs, *overridable)}
         self._converters = {name: convert for name, convert in converters.items() if convert}
+        strings = {each.name for each in self._session.get_outputs() if "tensor(string)" in each.type}
+        self._escaped_outputs = strings if source.escapes_bytes else set()
         self._converts = bool(self._converters or self._narrow_outputs)
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Any]) -> Sequence[Any]:
@@ -142,6 +149,10 @@ class Session:
         narrow = self._narrow_outputs
         names = [exchange.as_float32(name) if name in narrow else name for name in outputs]
         results = self._session.run(names, converted, options)
+        if escaped := self._escaped_outputs:
+            results = [
+                exchange.unescaped(r) if name in escaped else r for name, r in zip(outputs, results, strict=True)
+            ]
         return [r.astype(narrow[name]) if name in narrow else r for name, r in zip(outputs, results, strict=True)]
 
 

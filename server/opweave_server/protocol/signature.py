@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opweave.errors import quoted
 from opweave.graph.types import Array, DType, Quantization, shapes_agree
-from opweave.model import quoted
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.shared_memory import Regions, Span

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from opweave import ModelError
 from opweave.formats import model_files
-from opweave.formats.refusals import SAVED_MODEL
 from opweave_server.backends import warmup
 from opweave_server.backends.engine.loading import load_graph_model
 from opweave_server.backends.ensemble.loading import load_ensemble
@@ -24,8 +23,6 @@ _EXPORT_FIRST = {
     "model.plan": "is a TensorRT engine, which only runs on the GPU that it was built for. Serve the ONNX file that it"
     " was built from, or export one with `torch.onnx.export(model, example_inputs, 'model.onnx')`",
     "model.pt": "is a PyTorch model. Export it with `torch.onnx.export(model, example_inputs, 'model.onnx')`",
-    "model.savedmodel": SAVED_MODEL,
-    "saved_model.pb": SAVED_MODEL,
 }
 # Apart from the default pool, so that slow loads do not hold up what requests need from that one.
 _threads = ThreadPoolExecutor(4, "opweave-load")

@@ -83,13 +83,6 @@ def test_broken_graphs(text, cause, tmp_path):
         load_text(tmp_path, X + text)
 
 
-def test_a_saved_model_is_refused_with_the_way_to_freeze_it(tmp_path):
-    (tmp_path / "saved_model.pb").write_bytes(b"\x08\x01\x12\x80\x01\x0a")
-    (tmp_path / "fingerprint.pb").write_bytes(b"\x08\x05")
-    with pytest.raises(opweave.ModelError, match=r"(?s)SavedModel.*convert_variables_to_constants_v2"):
-        opweave.load(tmp_path)
-
-
 def test_damaged_files_load_or_are_refused(cases, tmp_path):
     content, file = (cases / "if_in_while_f32_1_v1_control_flow/model.pb").read_bytes(), tmp_path / "model.pb"
     file.write_bytes(content[:300])

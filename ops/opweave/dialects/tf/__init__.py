@@ -1,5 +1,33 @@
-"""The ops of frozen TensorFlow graphs."""
+"""TensorFlow's ops, as SavedModels and frozen graphs have them."""
 
-from opweave.dialects.tf import control, elementwise, images, indexing, layers, linalg, shapes
+from opweave.dialects.tf import (
+    audio,
+    control,
+    elementwise,
+    examples,
+    images,
+    indexing,
+    layers,
+    linalg,
+    quantization,
+    resources,
+    shapes,
+    sparse,
+    strings,
+)
 
-__all__ = ["control", "elementwise", "images", "indexing", "layers", "linalg", "shapes"]
+__all__ = [
+    "audio",
+    "control",
+    "elementwise",
+    "examples",
+    "images",
+    "indexing",
+    "layers",
+    "linalg",
+    "quantization",
+    "resources",
+    "shapes",
+    "sparse",
+    "strings",
+]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.builder.control import Body
+from opweave.builder.control import Body, branch, loop
 from opweave.builder.op import cast, op
 from opweave.builder.registry import like
 from opweave.dialects.tf.registration import dialect, table, tf
@@ -18,13 +18,33 @@ def _length(items: Value) -> Value:
     return cast(op.SequenceLength(items), np.int32)
 
 
+def _joined(items: Value) -> list[Value]:
+    """The items along their first axis, and the length of each."""
+
+    def turn(step: Value, going: Value) -> list[Value]:
+        return [going, sizes.reshape(sizes.size_of(op.SequenceAt(items, step), 0), [])]
+
+    return [op.ConcatFromSequence(items, axis=0), *loop(items.builder, op.SequenceLength(items), None, [], turn)]
+
+
 table(
     {
         "If StatelessIf": flow.choose,
         "While StatelessWhile": flow.repeat,
-        "Identity StopGradient PreventGradient Snapshot PlaceholderWithDefault": lambda x: x,
+        "Identity RefIdentity StopGradient PreventGradient Snapshot PlaceholderWithDefault": lambda x: x,
         "IdentityN": lambda *values: values,
         "NoOp": list,
+        # A branch that was traced for training also hands out its inner values, which only gradients read.
+        "OptionalFromValue OptionalNone": lambda *values: np.array(bool(values)),
+        "Print": lambda x, *shown: x,
+        "TensorArrayConcatV3": lambda handle, items: _joined(items),
+        "TensorArraySplitV3": lambda handle, x, lengths, items: flow.split(x, lengths),
+        "TensorListConcatV2": lambda items, item_shape, lengths: _joined(items),
+        "TensorListSplit": lambda x, item_shape, lengths: flow.split(x, lengths),
+        "TensorListGather": lambda items, indices, item_shape: flow.gather(items, indices),
+        "TensorListScatterIntoExistingList": lambda items, rows, indices: flow.scatter(items, indices, rows, grow=True),
+        "TensorListPushBack": lambda items, item: flow.write(items, _length(items), item, grow=True),
+        "TensorListPopBack": lambda items, item_shape: [op.SequenceErase(items), flow.read(items, _length(items) - 1)],
         "TensorListFromTensor": lambda x, item_shape: flow.from_tensor(x),
         "TensorListLength": _length,
         "TensorArraySizeV3": lambda handle, items: _length(items),
@@ -35,9 +55,26 @@ table(
 )
 
 
-@tf("StatefulPartitionedCall")
+@tf("StatefulPartitionedCall", "BatchFunction")
 def PartitionedCall(*arguments: Value, f: Body) -> list[Value]:
     return list(f(*arguments))
+
+
+@dialect.lowering(name="StatelessCase")
+@dialect.lowering
+def Case(index: Value, *arguments: Value, **attributes: Any) -> list[Value]:
+    """The branches are the attributes `branches_0`, `branches_1`... An index that is out of range takes the last."""
+    count = sum(name.startswith("branches_") for name in attributes)
+    index = sizes.reshape(index, [])
+    index = op.Where(op.Less(index, 0), count, index)
+
+    def among(first: int, end: int) -> list[Value]:
+        if end - first < 2:
+            return list(attributes[f"branches_{first}"](*arguments))
+        middle = (first + end) // 2
+        return branch(op.Less(index, middle), lambda: among(first, middle), lambda: among(middle, end))
+
+    return among(0, count)
 
 
 @dialect.kernel(returns=[], pure=False)
@@ -82,6 +119,17 @@ def _told(x: Value, shape: Shape | None, stacked: bool) -> Value:
 @tf()
 def TensorListReserve(item_shape: Value, count: Value, *, element_dtype: DType) -> Value:
     return flow.reserve(sizes.single(count), item_shape, element_dtype)
+
+
+@tf()
+def EmptyTensorList(item_shape: Value, most: Value, *, element_dtype: DType) -> Value:
+    return flow.reserve(0, item_shape, element_dtype)
+
+
+@tf()
+def TensorListScatterV2(rows: Value, indices: Value, item_shape: Value, count: Value) -> Value:
+    items = flow.reserve(sizes.larger(sizes.single(count), 0), op.Shape(rows, start=1), rows.dtype)
+    return flow.scatter(items, indices, rows, grow=True)
 
 
 @tf()

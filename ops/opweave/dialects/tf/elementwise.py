@@ -8,9 +8,27 @@ import numpy as np
 
 from opweave.builder.op import cast, op
 from opweave.dialects.tf.registration import INT64, table, tf
-from opweave.families import arithmetic, indexing, numbers, sizes
+from opweave.dialects.tf.strings import each_element
+from opweave.families import arithmetic, indexing, linalg, numbers, sizes
+from opweave.families.calls import call
 from opweave.graph.ir import Value
-from opweave.graph.types import DType
+from opweave.graph.types import Array, DType
+from opweave.kernels.strings import editing
+
+
+def _equal(a: Value, b: Value) -> Value:
+    return each_element(editing.equal, [a, b], bool) if a.dtype == object else op.Equal(a, b)
+
+
+def _truncated_quotient(a: Value, b: Value) -> Value:
+    quotient = arithmetic.divide(a, b)
+    return quotient if arithmetic.is_integer(a) else op.Sign(quotient) * op.Floor(op.Abs(quotient))
+
+
+def _shifted_left(x: Value, bits: Value) -> Value:
+    amount = op.Clip(cast(bits, np.int64), 0, 8 * np.dtype(x.dtype).itemsize - 1)
+    return cast(op.BitShift(cast(x, np.uint64), cast(amount, np.uint64), direction="LEFT"), x.dtype)
+
 
 _AS_IN_ONNX = (
     "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor IsInf Log LogSoftmax Neg Reciprocal Relu"
@@ -26,13 +44,19 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Selu": arithmetic.selu,
     "Softplus": arithmetic.softplus,
     "Square": lambda x: x * x,
+    "Inv": op.Reciprocal,
+    "Invert": op.BitwiseNot,
+    "IsFinite": lambda x: op.Not(op.Or(op.IsInf(x), op.IsNaN(x))),
+    "L2Loss": lambda x: op.ReduceSumSquare(x, keepdims=0) / 2,
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    **{name: getattr(op, name) for name in ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Greater", "Less")},
+    **{name: getattr(op, name) for name in ("BitwiseAnd", "BitwiseOr", "BitwiseXor", "Greater", "Less")},
     **{name: getattr(op, name) for name in ("Mul", "Sub")},
-    "Add AddV2": op.Add,
+    "Add AddV2": lambda a, b: each_element(editing.join, [a, b], separator="") if a.dtype == object else a + b,
+    "Equal": _equal,
     "Atan2": arithmetic.atan2,
     "Div RealDiv": arithmetic.divide,
+    "TruncateDiv": _truncated_quotient,
     "DivNoNan": lambda a, b: op.Where(op.Equal(b, 0), 0, a / b),
     "FloorDiv": arithmetic.floor_divide,
     "FloorMod": arithmetic.floor_modulo,
@@ -42,7 +66,15 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "LogicalOr": op.Or,
     "Maximum": op.Max,
     "Minimum": op.Min,
-    "NotEqual": lambda a, b: op.Not(op.Equal(a, b)),
+    "Mod TruncateMod": lambda a, b: (
+        a - arithmetic.divide(a, b) * b if arithmetic.is_integer(a) else op.Mod(a, b, fmod=1)
+    ),
+    "MulNoNan": lambda a, b: op.Where(op.Equal(b, 0), 0, a * b),
+    "NotEqual": lambda a, b: op.Not(_equal(a, b)),
+    "Xdivy": lambda a, b: op.Where(op.Equal(a, 0), 0, a / b),
+    "Xlogy": lambda a, b: op.Where(op.Equal(a, 0), 0, a * op.Log(b)),
+    "Xlog1py": lambda a, b: op.Where(op.Equal(a, 0), 0, a * linalg.special("log1p", b)),
+    "LeftShift": _shifted_left,
     "Pow": arithmetic.power,
     "RightShift": arithmetic.shift_right,
     "SquaredDifference": arithmetic.squared_difference,
@@ -53,6 +85,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Value, bool], Value]] = {
     "Max Any": functools.partial(arithmetic.extreme, op.ReduceMax),
     "Min All": functools.partial(arithmetic.extreme, op.ReduceMin),
     "Mean": arithmetic.mean_or_nan,
+    "EuclideanNorm": functools.partial(arithmetic.reduce, op.ReduceL2),
 }
 
 
@@ -109,16 +142,40 @@ def Cumsum(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = Fa
     return op.CumSum(x, sizes.reshape(axis, []), exclusive=exclusive, reverse=reverse)
 
 
-@tf("FakeQuantWithMinMaxVarsPerChannel")
-def FakeQuantWithMinMaxVars(
-    x: Value, low: Value, high: Value, *, num_bits: int = 8, narrow_range: bool = False
-) -> Value:
-    return arithmetic.fake_quantize_between(x, low, high, num_bits, narrow_range, by_inverse=True)
+def _accumulated(x: Array, axis: Array, *, combine: np.ufunc, exclusive: bool, reverse: bool) -> Array:
+    rows = np.moveaxis(x, axis.item(), 0)[:: -1 if reverse else 1]
+    rows = np.concatenate([np.full_like(rows[:1], combine.identity), rows[:-1]]) if exclusive else rows
+    return np.moveaxis(combine.accumulate(rows, dtype=x.dtype)[:: -1 if reverse else 1], 0, axis.item())
 
 
-@tf()
-def FakeQuantWithMinMaxArgs(
-    x: Value, *, min: float = -6, max: float = 6, num_bits: int = 8, narrow_range: bool = False
-) -> Value:
-    low, high = (x.builder.constant(np.float32(bound)) for bound in (min, max))
-    return arithmetic.fake_quantize_between(x, low, high, num_bits, narrow_range, by_inverse=True)
+def _accumulating(combine: np.ufunc) -> Callable[..., list[Value]]:
+    def lowering(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> list[Value]:
+        within_rows = axis.const is not None and x.shape is not None and x.axis(axis.const.item()) > 0
+        rows = "first" if within_rows else "mixes"
+        return call(_accumulated, [x, axis], x, rows=rows, combine=combine, exclusive=exclusive, reverse=reverse)
+
+    return lowering
+
+
+table({"Cumprod": _accumulating(np.multiply), "CumulativeLogsumexp": _accumulating(np.logaddexp)}, "numpy")
+
+
+def _complex(real: Array, imaginary: Array) -> Array:
+    z = np.empty(np.broadcast_shapes(real.shape, imaginary.shape), np.result_type(real, np.complex64))
+    z.real, z.imag = real, imaginary
+    return z
+
+
+@tf(runs="numpy")
+def Complex(real: Value, imaginary: Value) -> Value:
+    return each_element(_complex, [real, imaginary], np.result_type(real.dtype, np.complex64))
+
+
+@tf(runs="numpy")
+def Conj(x: Value) -> Value:
+    return Complex(numbers.real(x), -numbers.imaginary(x))
+
+
+@tf(runs="numpy")
+def Angle(x: Value) -> Value:
+    return arithmetic.atan2(numbers.imaginary(x), numbers.real(x))

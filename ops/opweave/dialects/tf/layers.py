@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import numpy as np
+
 from opweave.builder.binding import Group
 from opweave.builder.op import cast, op
 from opweave.dialects.tf.registration import tf
-from opweave.families import arithmetic, normalization, sizes
+from opweave.families import arithmetic, indexing, normalization, sizes
 from opweave.families.convolution import convolve, convolve_transposed, transposed_to
 from opweave.families.pooling import average_pool, max_pool
 from opweave.families.sizes import Size
@@ -124,3 +126,27 @@ def FusedBatchNorm(
 @tf()
 def LRN(x: Value, *, depth_radius: int = 5, bias: float = 1, alpha: float = 1, beta: float = 0.5) -> Value:
     return normalization.local_response_normalize(x, depth_radius, bias, alpha, beta)
+
+
+@tf()
+def MaxPoolV2(
+    x: Value, size: Value, strides: Value, *, padding: Literal["SAME", "VALID"], data_format: Layout = "NHWC"
+) -> Value:
+    ksize, steps = ([sizes.fixed(entry, "window") for entry in sizes.entries(listed)] for listed in (size, strides))
+    return MaxPool(x, ksize=ksize, sliding=_Sliding(strides=steps, padding=padding, data_format=data_format))
+
+
+@tf()
+def SoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> list[Value]:
+    """The loss of each row, and its gradient."""
+    return [-op.ReduceSum(labels * op.LogSoftmax(logits), [1], keepdims=0), op.Softmax(logits) - labels]
+
+
+@tf()
+def SparseSoftmaxCrossEntropyWithLogits(logits: Value, labels: Value) -> list[Value]:
+    on, off = (logits.builder.constant(np.array(level, logits.dtype)) for level in (1, 0))
+    picked = op.GatherElements(op.LogSoftmax(logits), op.Unsqueeze(labels, [1]), axis=1)
+    return [
+        -op.Squeeze(picked, [1]),
+        op.Softmax(logits) - indexing.one_hot(labels, sizes.extent(logits, 1), on, off, -1),
+    ]

@@ -31,6 +31,8 @@ table(
         "Zeta": lambda x, q: linalg.special("zeta", x, q),
         "Digamma": _unary("digamma"),
         "Lgamma": _unary("gammaln"),
+        "Erfinv": _unary("erfinv"),
+        "Ndtri": _unary("ndtri"),
         "Erfc": _unary("erfc"),
         "Expm1": _unary("expm1"),
         "Log1p": _unary("log1p"),

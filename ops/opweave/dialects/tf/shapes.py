@@ -40,6 +40,7 @@ table(
         "Tile": generators.tile,
         "Reshape": shapes.reshape_to,
         "ExpandDims": lambda x, axis: op.Unsqueeze(x, sizes.longs(axis)),
+        "InvertPermutation": lambda x: op.ScatterElements(x, x, cast(sizes.count_to(x, sizes.extent(x, 0)), x.dtype)),
         "Transpose": shapes.transpose,
         "Pack": lambda *values, axis=0: shapes.stack(values, axis),
         "Unpack": lambda x, *, num, axis=0: shapes.unstack(x, num, axis),
@@ -83,3 +84,11 @@ def StridedSlice(
 @tf()
 def ReverseSequence(x: Value, lengths: Value, *, seq_dim: int, batch_dim: int = 0) -> Value:
     return shapes.reverse_sequences(x, lengths, seq_dim, batch_dim)
+
+
+def _drawing(draw: Callable[..., Value]) -> Callable[..., Value]:
+    """The numbers have TensorFlow's distribution, and are not those that its seeds would give."""
+    return lambda shape, *, dtype: cast(draw(generators.fill(shape, shape.builder.constant(np.float32(0)))), dtype)
+
+
+table({"RandomUniform": _drawing(op.RandomUniformLike), "RandomStandardNormal": _drawing(op.RandomNormalLike)})

@@ -1,68 +1,78 @@
-"""A GraphDef's nodes, or a function's, as vertices."""
+"""A GraphDef's nodes as vertices, and its functions as graphs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opweave.builder.registry import find_op
-from opweave.compiler.dataflow import Role, Vertex
+from opweave.compiler.dataflow import Dataflow, Role, Vertex
 from opweave.errors import ModelError, one_line
 from opweave.formats.graphdef import schema
+from opweave.formats.graphdef.outputs import OPTIONAL_OUTPUTS, output_count, output_index
+from opweave.formats.graphdef.schema import tensor_name
+from opweave.formats.graphdef.switch_case import as_two_way_switches
 from opweave.graph.ir import Graph, Node, Value, node_label
-from opweave.graph.limits import Claims
+from opweave.graph.limits import Claims, check_nesting
+from opweave.graph.types import Array
 
 _ROLES: dict[str, Role] = {
     "Placeholder": "input",
     "PlaceholderV2": "input",
     "Identity": "identity",
     "Switch": "switch",
+    "RefSwitch": "switch",
     "Merge": "merge",
     "Enter": "enter",
+    "RefEnter": "enter",
     "Exit": "exit",
     "NextIteration": "next",
     "LoopCond": "condition",
-}
-# A function's nodes name each other's outputs, where a graph's number them.
-_OUTPUT_NAMES = {
-    **dict.fromkeys(("Assert", "NoOp"), ""),
-    **dict.fromkeys(("TopK", "TopKV2"), "values indices"),
-    "ListDiff": "out idx",
-    "LogMatrixDeterminant": "sign log_abs_determinant",
-    "Lu": "lu p",
-    "NonMaxSuppressionV4": "selected_indices valid_outputs",
-    "NonMaxSuppressionV5": "selected_indices selected_scores valid_outputs",
-    "Qr": "q r",
-    "Switch": "output_false output_true",
-    "TensorArrayV3": "handle flow",
-    "Unique": "y idx",
-    "UniqueWithCounts": "y idx count",
-}
-# These have further outputs, which exist here only if something reads them.
-_OPTIONAL_NAMES = {
-    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), "y batch_mean batch_variance"),
-    "Merge": "output value_index",
-}
-_COUNTS = {"Split": "num_split", "SplitV": "num_split", "Unpack": "num", "DynamicPartition": "num_partitions"}
-_TYPE_LISTS = {
-    **dict.fromkeys(("IdentityN", "While", "StatelessWhile"), "T"),
-    **dict.fromkeys(("If", "StatelessIf", "PartitionedCall", "StatefulPartitionedCall"), "Tout"),
-    "ShapeN": "N",
 }
 # Until this version of the format, a placeholder with an empty shape could have any shape.
 _LAST_WITHOUT_SCALARS = 21
 
 
+class Library:
+    """What the nodes of one file share: its functions, each read when it is first called, and its limits."""
+
+    def __init__(self, message: Any, stored: Callable[[Any], Array | None] = lambda _: None) -> None:
+        """`stored` gives the content of a node that is a variable or a table, which then counts as a constant."""
+        self.stored, self.producer, self.claims = stored, message.versions.producer, Claims()
+        self._protos = {function.signature.name: function for function in message.library.function}
+        self._graphs: dict[str, Graph] = {}
+        self._depth = 0
+
+    def proto(self, name: str) -> Any:
+        if name not in self._protos:
+            raise ModelError(f"its function '{name}' is missing")
+        return self._protos[name]
+
+    def function(self, name: str) -> Graph:
+        if name not in self._graphs:
+            self._depth += 1
+            check_nesting(self._depth)
+            self._graphs[name] = self._read(self.proto(name))
+            self._depth -= 1
+        else:
+            self.claims.ops(sum(1 for _ in self._graphs[name].walk()))
+        return self._graphs[name]
+
+    def _read(self, proto: Any) -> Graph:
+        arguments = {argument.name: Value(name=argument.name) for argument in proto.signature.input_arg}
+        nodes = Nodes(proto.node_def, arguments, self)
+        results = [nodes.find(proto.ret[result.name]) for result in proto.signature.output_arg]
+        if None in results or any(vertex.role == "input" for vertex in nodes.vertices):
+            raise ModelError(f"its function '{proto.signature.name}' lacks a result or has a placeholder")
+        return Dataflow(nodes.vertices, "tf").graph([value for value in results if value], list(arguments.values()))
+
+
 class Nodes:
-    def __init__(
-        self,
-        protos: Iterable[Any],
-        arguments: Mapping[str, Value],
-        function: Callable[[str], Graph],
-        producer: int,
-        claims: Claims,
-    ) -> None:
-        self._arguments, self._function, self._producer = arguments, function, producer
-        self._claims = claims
+    """The nodes of a graph or of one function, with their inputs connected."""
+
+    def __init__(self, protos: Sequence[Any], arguments: Mapping[str, Value], library: Library) -> None:
+        """`arguments` are the tensors that come from outside, by `tensor_name`. They hide a node's own."""
+        self._arguments, self._library = arguments, library
         self._by_name: dict[str, Vertex] = {}
+        protos = as_two_way_switches(protos, library.claims)
         for proto in protos:
             if proto.name in self._by_name:
                 raise ModelError(f"it has two nodes named '{proto.name}'")
@@ -83,53 +93,37 @@ class Nodes:
     def find(self, name: str) -> Value | None:
         """`node`, `node:1`, or in a function `node:output_name:1`."""
         maker, *path = name.split(":")
-        if maker not in self._by_name or (path and not path[-1].isdecimal()):
-            return self._arguments.get(maker)
-        node, index = self._by_name[maker].node, int(path[-1][:9]) if path else 0
-        names = (_OUTPUT_NAMES.get(node.op) or _OPTIONAL_NAMES.get(node.op, "")).split()
-        index += names.index(path[0]) if len(path) == 2 and path[0] in names else 0
-        if len(path) == 2 and names and path[0] not in names:
+        if (argument := self._arguments.get(tensor_name(name))) or maker not in self._by_name:
+            return argument
+        node = self._by_name[maker].node
+        if (index := output_index(node.op, node.attributes, path)) is None:
             return None
         # How many outputs an unknown op has only shows in what is read.
         if self._by_name[maker].role in ("op", "merge") and (path or node.outputs):
             known = find_op("tf", node.op) is not None or node.op == "Merge"
-            if not known or node.op in _OPTIONAL_NAMES:
-                self._claims.ops(max(index + 1 - len(node.outputs), 0))
-                node.outputs += [Value(name=_tensor_name(maker, at)) for at in range(len(node.outputs), index + 1)]
+            if not known or node.op in OPTIONAL_OUTPUTS:
+                self._library.claims.ops(max(index + 1 - len(node.outputs), 0))
+                node.outputs += [Value(name=tensor_name(f"{maker}:{at}")) for at in range(len(node.outputs), index + 1)]
         return node.outputs[index] if index < len(node.outputs) else None
 
     def _vertex(self, proto: Any) -> Vertex:
-        attributes: dict[str, Any] = {
-            name: self._function(given.func.name) if given.HasField("func") else schema.value_of(given)
-            for name, given in proto.attr.items()
-            if not name.startswith("_")
-        }
-        attributes = {name: value for name, value in attributes.items() if value is not None}
-        count = attributes.get(_COUNTS.get(proto.op) or _TYPE_LISTS.get(proto.op, ""), 1)
-        count = (
-            len(count)
-            if isinstance(count, list)
-            else len(_OUTPUT_NAMES[proto.op].split())
-            if proto.op in _OUTPUT_NAMES
-            else count
-        )
-        if count < 0:
-            raise ValueError(f"it has {count} outputs")
-        self._claims.ops(max(count - 1, 0))
-        outputs = [Value(name=_tensor_name(proto.name, index)) for index in range(count)]
+        library, attributes = self._library, schema.attributes_of(proto)
+        attributes |= {name: library.function(function) for name, function in schema.functions_of(proto).items()}
+        count = output_count(proto.op, attributes)
+        library.claims.ops(max(count - 1, 0))
+        outputs = [Value(name=tensor_name(f"{proto.name}:{index}")) for index in range(count)]
         node = Node("tf", proto.op, [], [*outputs], attributes, node_label("tf", proto.op, proto.name))
         vertex = Vertex(node, proto.name, _ROLES.get(proto.op, "op"), attributes.get("frame_name", ""))
-        if vertex.role == "input":
+        array = library.stored(proto)
+        if proto.op == "Const" and schema.dtype_of(proto.attr["value"].tensor.dtype) is not None:
+            array = schema.array_of(proto.attr["value"].tensor, proto.name, library.claims)
+        if array is not None:
+            vertex.role, outputs[0].dtype, outputs[0].shape = "constant", array.dtype, array.shape
+            outputs[0].const = array
+        elif vertex.role == "input":
             shape = attributes.get("shape")
             outputs[0].dtype = attributes.get("dtype")
-            outputs[0].shape = None if not shape and self._producer <= _LAST_WITHOUT_SCALARS else shape
+            outputs[0].shape = None if not shape and library.producer <= _LAST_WITHOUT_SCALARS else shape
             if proto.attr["dtype"].type == schema.RESOURCE:
                 vertex.role, node.op = "op", "VarHandleOp"
-        elif proto.op == "Const" and schema.dtype_of(proto.attr["value"].tensor.dtype) is not None:
-            array = outputs[0].const = schema.array_of(proto.attr["value"].tensor, proto.name, self._claims)
-            vertex.role, outputs[0].dtype, outputs[0].shape = "constant", array.dtype, array.shape
         return vertex
-
-
-def _tensor_name(node: str, index: int) -> str:
-    return f"{node}:{index}" if index else node

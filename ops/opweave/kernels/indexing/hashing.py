@@ -18,11 +18,16 @@ def projected_bits(seeds: Array, items: Array, weights: Array | None) -> Array:
 
 
 def fingerprints(keys: Array) -> Array:
-    """The uint64 fingerprint of each row of bytes. A row has at least four."""
+    """The uint64 fingerprint of each row of bytes."""
     size = keys.shape[1]
     mul = (_K2 + 2 * size) % 2**64
     if size > 64:
         return _long(keys)
+    if not size:
+        return np.full(len(keys), _K2, np.uint64)
+    if size < 4:
+        first, middle, final = keys[:, [0, size // 2, size - 1]].astype(np.uint64).T
+        return _folded((first + (middle << 8)) * _K2 ^ (size + (final << 2)) * _K0) * _K2
     if size < 8:
         return _mixed(size + (_word(keys, 0, 4) << 3), _word(keys, size - 4, 4), mul)
     last = _word(keys, size - 8)

@@ -4,7 +4,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from opweave.model import quoted
+from opweave.errors import quoted
 from opweave_server.api.calls import Call, Reply, json_reply
 from opweave_server.api.routes import Role, RouteGroup
 from opweave_server.api.tasks.running import models_with_task

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from opweave.model import quoted
+from opweave.errors import quoted
 from opweave_server.config.pictures.description import Postprocessing, UnknownStep
 from opweave_server.protocol.signature import TensorInfo
 from opweave_server.tasks.pictures.detection import Detr, EndToEndYolo, PaddleDetector, SigmoidDetr, Ssd, Yolo

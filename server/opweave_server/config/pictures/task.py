@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opweave import TensorSpec
-from opweave.model import quoted
+from opweave.errors import quoted
 from opweave_server.config.own_files import OwnFiles
 from opweave_server.config.pictures.description import Description, Postprocessing, UnknownStep
 from opweave_server.config.pictures.files import describe

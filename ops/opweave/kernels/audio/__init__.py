@@ -1,0 +1,1 @@
+"""Kernels on sound: WAV files, spectra, and the layers of speech models."""
