@@ -2,9 +2,7 @@
 ARG BASE=docker.io/library/python:3.13-slim
 
 FROM ${BASE} AS build
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev locales tini
-# onnxruntime's StringNormalizer asks for this locale by default.
-RUN localedef --no-archive -i en_US -f UTF-8 en_US.UTF-8
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev tini
 RUN python3 -m venv /opt/installer && python3 -m venv --without-pip /opt/opweave
 ENV PIP="/opt/installer/bin/pip --python /opt/opweave/bin/python install --no-cache-dir --no-compile --no-deps"
 COPY deploy/image/requirements.lock /source/
@@ -25,7 +23,6 @@ COPY deploy/image/tritonserver deploy/image/opweave-health /opt/opweave/bin/
 
 FROM ${BASE}
 COPY --from=build /usr/bin/tini-static /usr/local/bin/tini
-COPY --from=build /usr/lib/locale/en_US.utf8 /usr/lib/locale/en_US.utf8
 COPY --from=build /opt/opweave /opt/opweave
 RUN useradd --uid 1000 --no-create-home --home-dir /tmp opweave \
     && mkdir -p /models /opt/tritonserver/bin \

@@ -18,6 +18,8 @@ _MOST_LISTED = 200
 
 
 class Placement(NamedTuple):
+    """A kind of op in a model, and where it runs."""
+
     domain: str
     op: str
     runs: Runs | None
@@ -50,7 +52,7 @@ class Report:
     lengths_input: str | None = None
     """A hidden, optional input of a packed encoder: each row's true length. The tokens past it are skipped."""
     int8_products: int = 0
-    """How many `precision: int8` changed. Their roundings can turn a difference in the last bit into a step."""
+    """How many matrix products `precision: int8` changed."""
     notes: Sequence[str] = ()
     """What a user should be told at load."""
 
@@ -64,7 +66,7 @@ class MissingOpsError(ModelError):
 
 
 class Model:
-    """What `opweave.load` returns."""
+    """A loaded model, as `opweave.load` returns it. It checks a call's inputs and runs them."""
 
     def __init__(self, run: Run, report: Report, overridable: Sequence[TensorSpec] = ()) -> None:
         self.inputs, self.outputs, self.report = list(report.inputs), list(report.outputs), report
@@ -99,7 +101,7 @@ class Model:
         return {asked: answers[name] for asked, name in names.items()}
 
     def run_checked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
-        """`run` for the server, which has already held the tensors against `inputs` and `outputs`."""
+        """`run` for the server, which has already checked the tensors against `inputs` and `outputs`."""
         return dict(zip(outputs, self._run(outputs, feeds), strict=True))
 
     def _checked(self, name: str, value: Any) -> Any:

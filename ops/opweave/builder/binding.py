@@ -7,21 +7,18 @@ import typing
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from opweave.graph.ir import Value
-
-if TYPE_CHECKING:
-    from opweave.builder.builder import Builder
+from opweave.graph.ir import GraphBuilder, Value
 
 
 @dataclass(frozen=True)
 class Site:
     """Where an op is used. A lowering gets it through a keyword parameter annotated with this class."""
 
-    builder: "Builder"
+    builder: GraphBuilder
     results: Sequence[Value | None]
     """The node's outputs as the file declares them. They are descriptions, not operands."""
 

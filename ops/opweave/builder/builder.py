@@ -11,7 +11,7 @@ from opweave.builder.registry import Kernel
 from opweave.builder.weights import movement, rearranged_weights
 from opweave.errors import Error
 from opweave.graph import inference
-from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.ir import Graph, GraphBuilder, Node, Value
 from opweave.graph.protos import INLINE_BYTES
 from opweave.graph.tensors import dtype_code
 from opweave.graph.types import Array, Quantization, refined_shape
@@ -27,7 +27,7 @@ _NEVER_FOLDED = {*_RANDOM, "Dropout", "DequantizeLinear"}
 
 
 class Evaluator(Protocol):
-    """The runtime's help, which the builder cannot import."""
+    """Runs single nodes for the builder, which lies below the runtime and cannot import it."""
 
     def evaluate(self, node: Node) -> Sequence[Array]:
         """The results of a node whose inputs are all constants."""
@@ -36,7 +36,9 @@ class Evaluator(Protocol):
         """The result types of a node that only onnxruntime has a schema for."""
 
 
-class Builder:
+class Builder(GraphBuilder):
+    """Adds nodes to a graph. It infers the types of their results, and folds those whose inputs are constants."""
+
     def __init__(self, opsets: Mapping[str, int], evaluator: Evaluator) -> None:
         self.opsets = opsets
         self.graph = self._root = Graph()
@@ -78,7 +80,7 @@ class Builder:
                 dtype = inference.literal_dtype(schema, operands, index)
                 operand = self.constant(inference.literal_array(operand, dtype))
             node.inputs.append(operand)
-        # onnxruntime takes an absent last input for a present one: it skips its fusions, and some kernels crash.
+        # onnxruntime mistakes an empty last input for a present one. It then skips fusions, and some kernels crash.
         while node.inputs and node.inputs[-1] is None:
             node.inputs.pop()
         return self.infer_and_append(node).results
@@ -143,7 +145,7 @@ class Builder:
         repeatable = node.kernel.pure if node.kernel else node.op not in _NEVER_FOLDED
         if len(arrays) < len(inputs) or not repeatable or node.bodies or any(r.dtype is None for r in node.results):
             return None
-        # Weights are mostly just rearranged or widened, and onnxruntime would keep further copies of them.
+        # NumPy rearranges and widens weights here, because folding them in onnxruntime would make more copies.
         if move := movement(node):
             return [move(arrays[0])]
         widens = node.op == "Cast" and arrays[0].dtype == np.float16 and node.results[0].dtype == np.float32
@@ -157,7 +159,7 @@ class Builder:
         except Error:
             if self.graph is self._root:
                 raise
-            # A body may never run, so its failure belongs to the call that reaches it.
+            # A branch or a loop body may never run, so the error is left for a run that reaches this node.
             return None
 
 

@@ -6,15 +6,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opweave.builder.builder import Builder
-from opweave.graph.ir import Container, Graph, Node, Value
+from opweave.graph.ir import Container, Graph, GraphBuilder, Node, Value
 from opweave.graph.limits import MOST_RESHAPING_LOOPS
 from opweave.graph.types import common_shape
 
 Body: TypeAlias = Callable[..., Sequence[Value]]
 
 
-def trace(builder: Builder, body: Body, inputs: Sequence[Value] = ()) -> Graph:
+def trace(builder: GraphBuilder, body: Body, inputs: Sequence[Value] = ()) -> Graph:
+    """The graph that `body` builds when it is called with values of the types of `inputs`."""
     with builder.body(inputs) as graph:
         # ONNX wants each output of a body to be made in it, and to be distinct.
         graph.outputs = [builder.alias(result) for result in body(*graph.inputs)]
@@ -35,7 +35,7 @@ def branch(condition: Value, then_branch: Body, else_branch: Body) -> list[Value
 
 
 def loop(
-    builder: Builder, trips: Value | None, condition: Value | None, initial: Sequence[Value], body: Body
+    builder: GraphBuilder, trips: Value | None, condition: Value | None, initial: Sequence[Value], body: Body
 ) -> list[Value]:
     """ONNX's Loop: `body(iteration, condition, *carried)` gives `(condition, *carried, *scanned)`."""
     counters = [Value(np.dtype(np.int64), ()), Value(np.dtype(bool), condition.shape if condition else ())]
@@ -61,7 +61,7 @@ def _loop_depth(graph: Graph) -> int:
     return max(inner, default=0)
 
 
-def while_loop(builder: Builder, initial: Sequence[Value], condition: Body, body: Body) -> list[Value]:
+def while_loop(builder: GraphBuilder, initial: Sequence[Value], condition: Body, body: Body) -> list[Value]:
     """Replace the values by `body(*values)` for as long as `condition(*values)` gives a true flag."""
 
     def holds(values: Sequence[Value]) -> Value:

@@ -25,8 +25,8 @@ def dequantize(x: Value) -> Value:
         return x
     if len(quantization.axes) > 1 or x.dtype not in (*_QUANTIZED_BY_ONNX, np.dtype(np.int32)):
         real = (cast(x, np.float32) - quantization.zero_point.astype(np.float32)) * quantization.scale
-    elif _travels_unsigned(quantization) and x.const is None:
-        # The cast and the sum both wrap around.
+    elif _is_held_as_uint8(quantization) and x.const is None:
+        # The cast and the sum both wrap around, which together adds 128 to the signed value.
         unsigned = x.unsigned or cast(x, np.uint8) + 128
         real = _linear(op.DequantizeLinear, unsigned, _shifted(quantization))
     else:
@@ -56,7 +56,7 @@ def quantize(x: Value, quantization: Quantization, rounding: Rounding = "even") 
     x = cast(x, np.float32)
     if rounding != "even" or len(quantization.axes) > 1 or quantization.dtype not in _QUANTIZED_BY_ONNX:
         result = saturate(_to_steps(x, quantization, rounding), quantization.dtype)
-    elif _travels_unsigned(quantization):
+    elif _is_held_as_uint8(quantization):
         unsigned = _linear(op.QuantizeLinear, x, _shifted(quantization))
         result = cast(op.BitwiseXor(unsigned, 128), np.int8)
         result.unsigned = unsigned
@@ -67,7 +67,7 @@ def quantize(x: Value, quantization: Quantization, rounding: Rounding = "even") 
 
 
 def annotated(x: Value, quantization: Quantization) -> Value:
-    """The same integers, standing for other numbers."""
+    """The same integers with another scale and zero point."""
     if x.dtype != quantization.dtype:
         raise TypeError(f"its result is {x}, but has a zero point of type {quantization.dtype}")
     if x.const is not None:
@@ -78,7 +78,7 @@ def annotated(x: Value, quantization: Quantization) -> Value:
 
 
 def saturate(x: Value, dtype: Any) -> Value:
-    """Whole floats as integers, held within the type's range."""
+    """Floats that are already rounded, clipped to the range of an integer type and cast to it."""
     limits = np.iinfo(dtype)
     if limits.bits > 16:
         x = cast(x, np.float64)
@@ -122,7 +122,7 @@ def _to_steps(x: Value, quantization: Quantization, rounding: Rounding) -> Value
     return (op.Round(steps) if rounding == "even" else round_half_away(steps)) + zero_point
 
 
-def _travels_unsigned(quantization: Quantization) -> bool:
+def _is_held_as_uint8(quantization: Quantization) -> bool:
     # With int8 activations onnxruntime leaves many convolutions unfused, so between ops they are uint8.
     return quantization.dtype == np.int8 and not quantization.axes
 

@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 
 @dataclass(eq=False)
 class Vertex:
-    """A node of a file, which may come in any order."""
+    """A node of the file, with its role in control flow. A file lists its nodes in any order."""
 
     node: Node
     name: str
@@ -64,6 +64,8 @@ def _reached(roots: Iterable[Item], following: Callable[[Item], Iterable[Item]])
 
 
 class Dataflow:
+    """Assigns each vertex to a region, the branches and loops that enclose it, and builds a body for each region."""
+
     def __init__(self, vertices: Sequence[Vertex], domain: str) -> None:
         """`domain` is the dialect whose If and While the result uses."""
         self._vertices, self._domain = vertices, domain
@@ -88,7 +90,7 @@ class Dataflow:
         """The vertices that the last call of `graph` used."""
 
     def pick(self, names: Sequence[str] | None, find: Callable[[str], Value | None]) -> dict[str, Value]:
-        """The named values. By default, those that nothing reads, less those of control ops and inside branches."""
+        """The outputs with these names. By default, all unread values outside branches and control ops."""
         if names is None:
             read = {value for vertex in self._vertices for value in vertex.inputs}
             awaited = {other for vertex in self._vertices for other in vertex.after}
@@ -211,12 +213,12 @@ class Dataflow:
         return [self._maker[value] for value in values if value in self._maker] + [v for v in frames if v]
 
     def _can_run(self, check: Vertex, needed: dict[Vertex, None]) -> bool:
-        """Whether a check that no output waits for gets by without further inputs and unknown ops."""
+        """Whether a check that no output depends on can run: it needs no extra input and no unknown op."""
         more = _reached([check], lambda vertex: [v for v in self._needs(vertex) if v not in needed])
         return all(v.role != "input" and (v.role != "op" or find_op(v.node.domain, v.node.op)) for v in more)
 
     def _passed_on(self, value: Value) -> Value:
-        """The value behind the ops that only route it."""
+        """The value that this one is a copy of, through identities and control-flow ops."""
         while (maker := self._maker.get(value)) and maker.role in ("switch", "enter", "next", "condition"):
             value = maker.inputs[0]
         return value

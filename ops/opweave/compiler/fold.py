@@ -20,6 +20,8 @@ _SETTINGS = Settings(optimize=False)
 
 
 class RuntimeEvaluator:
+    """Runs or inspects one node at a time, each in a small plan of its own."""
+
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = opsets
         self._plans: dict[Any, tuple[Executor, str]] = {}

@@ -44,7 +44,7 @@ def _legal(node: Node, opsets: Mapping[str, int]) -> list[Node]:
     if function:
         return [replace(node, kernel=Kernel(function))]
     for variable, dtype in refused_types(schema, node).items():
-        # An op on real numbers is worked out in them, even for integers: its attributes would be truncated otherwise.
+        # An op that ONNX only defines for floats runs in float64. In integers, its attributes would be truncated.
         allowed = next(each.allowed_type_strs for each in schema.type_constraints if each.type_param_str == variable)
         if dtype.kind in "iu" and "tensor(double)" in allowed and not any("int" in name for name in allowed):
             nodes, widened = _widened(schema, node, variable, np.dtype(np.float64))

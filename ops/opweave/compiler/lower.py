@@ -26,6 +26,8 @@ def lower(source: Graph, builder: Builder, standard: StandardOps) -> Graph:
 
 
 class _Lowerer:
+    """Walks a source graph, builds each node through its op's definition, and maps source values to built ones."""
+
     def __init__(self, builder: Builder, standard: StandardOps) -> None:
         self._builder, self._standard = builder, standard
         self._built: dict[Value, Value] = {}
@@ -110,7 +112,7 @@ def _listed(returned: Any) -> Sequence[Any]:
 
 
 def _typed(result: Value, declared: Value, inputs: Sequence[Value | None], definition: SourceOp | None) -> Value:
-    """An op's result, quantised if the file says that it is."""
+    """An op's result with the type that the file declares for it, which may mean quantising it."""
     if result.dtype is None and result.container is None:
         result.dtype, result.container = declared.dtype, declared.container
     if result.shape is None and declared.shape is not None:

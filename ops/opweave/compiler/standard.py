@@ -36,6 +36,8 @@ def lowered_opsets(declared: Mapping[str, int]) -> dict[str, int]:
 
 
 class StandardOps:
+    """Builds the standard ONNX nodes of a source graph, converting those of an older or newer opset."""
+
     def __init__(self, builder: Builder, declared_opsets: Mapping[str, int]) -> None:
         self._builder, self._opsets = builder, {"": OPSET, **declared_opsets}
 
@@ -53,7 +55,7 @@ class StandardOps:
     def _converted(self, node: Node) -> Sequence[Value | None]:
         """The node through onnx's version converter.
 
-        It goes alone, with its input types: in a whole file, the converter knows no type past a source op.
+        Each node is converted alone, because in a whole file the converter cannot infer types past a source op.
         """
         builder, graph = self._builder, lone_node_graph(node, keep_shapes=True)
         values = dict(zip((value.name for value in graph.inputs), node.reads(), strict=True))
@@ -115,7 +117,7 @@ class StandardOps:
 
 
 def _division_that_cannot_trap(node: Node) -> Value | None:
-    """The processor traps on the lowest integer over -1, and that would end the whole process."""
+    """Dividing the lowest integer by -1 traps and ends the process, so a divisor of -1 becomes 1 and a negation."""
     a, b = node.inputs
     if b is None or b.dtype not in (np.int32, np.int64) or (b.const is not None and (b.const != -1).all()):
         return None

@@ -1,4 +1,4 @@
-"""Holds an ONNX model against the limits on nesting and repeated ops, before its functions are inlined."""
+"""Checks an ONNX model against the limits on nesting and repeated ops, before its functions are inlined."""
 
 from typing import TypeAlias
 

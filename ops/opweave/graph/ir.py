@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from opweave.graph.types import Array, DType, Quantization, Shape, format_dtype, format_shape
 
 if TYPE_CHECKING:
-    from opweave.builder.builder import Builder
     from opweave.builder.registry import Kernel
 
 
@@ -36,8 +36,9 @@ class Value:
     unsigned: Value | None = None
     """For a freshly quantised int8 value, the same numbers plus 128, as uint8."""
     entries: tuple[int | None, ...] | None = None
-    """For a list of sizes that is not a constant, those of them that are known."""
-    builder: Builder = field(init=False)
+    """For a tensor that holds a shape and is not a constant: its entries, with None for each that is not known."""
+    builder: GraphBuilder = field(init=False)
+    """What its operators add their nodes through. Only a value that a builder made has one."""
 
     @property
     def rank(self) -> int:
@@ -127,7 +128,7 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     defaults: dict[Value, Array] = field(default_factory=dict)
-    """Further inputs, which a run may leave out, each with what it then is."""
+    """Optional inputs, each with its default value."""
 
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -145,6 +146,26 @@ class Graph:
         own = {*self.inputs, *(value for node in self.nodes for value in node.results)}
         used = [value for node in self.nodes for value in node.reads()] + self.outputs
         return [value for value in dict.fromkeys(used) if value not in own]
+
+
+class GraphBuilder(Protocol):
+    """What an op's lowering may ask of `Value.builder`. builder/builder.py implements and describes each method."""
+
+    graph: Graph
+    label: str
+
+    def value(self, like: Value) -> Value: ...
+    def constant(self, array: Any, quantization: Quantization | None = None) -> Value: ...
+    def cast(self, x: Value, dtype: Any) -> Value: ...
+    def alias(self, value: Value, declared: Value | None = None) -> Value: ...
+    def append(self, node: Node) -> Node: ...
+    def body(self, inputs: Sequence[Value] = ()) -> AbstractContextManager[Graph]: ...
+    def add(
+        self, op: str, operands: Sequence[Any], attributes: Mapping[str, Any] | None = None, count: int = 1
+    ) -> list[Value]: ...
+    def call(
+        self, kernel: Kernel, inputs: Sequence[Value | None], attributes: Mapping[str, Any], results: Sequence[Value]
+    ) -> list[Value]: ...
 
 
 def node_label(domain: str, op: str, name: str) -> str:

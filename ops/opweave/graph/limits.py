@@ -7,7 +7,7 @@ from opweave.errors import ModelError
 
 MOST_NESTING = 30
 MOST_RESHAPING_LOOPS = 8
-"""Such a loop's body is built twice, and with it every loop inside."""
+"""How deeply loops that change a shape may nest. Each is built twice, so the work doubles with every level."""
 MOST_REPEATED_OPS = 200_000
 MOST_UNSTORED_ELEMENTS = 1 << 28
 
@@ -18,19 +18,19 @@ def check_nesting(depth: int) -> None:
 
 
 class Claims:
-    """What one file has asked for so far. They are summed, since a small file can make the same claim many times."""
+    """Running totals of the ops and elements that one file expands to. A small file can repeat a claim many times."""
 
     def __init__(self) -> None:
         self._ops = self._elements = 0
 
     def ops(self, count: int) -> None:
-        """Ops of a body, each time that it is used, and the results of an op beyond its first."""
+        """Count the ops of a body for one use of it, or the results of an op beyond its first."""
         self._ops += count
         if self._ops > MOST_REPEATED_OPS:
             raise ModelError(f"its bodies, functions and lists of results pass the limit of {MOST_REPEATED_OPS} ops")
 
     def unstored(self, name: str, shape: Sequence[int]) -> None:
-        """A tensor whose elements the file does not hold: a sparse one, a filled one, or a state."""
+        """Count a tensor whose elements the file does not hold: a sparse one, a filled one, or a state."""
         # NumPy refuses huge sizes even beside a 0.
         self._elements += math.prod(max(size, 1) for size in shape)
         if self._elements > MOST_UNSTORED_ELEMENTS:

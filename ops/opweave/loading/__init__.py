@@ -46,7 +46,7 @@ def load_with(path: Path, selection: formats.Selection, settings: Settings) -> M
         model = _load(formats.find_model_file(path), selection, settings)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror or one_line(error)}") from error
-    # onnxruntime frees each matrix once it has repacked it, which leaves holes of a third of the model's size.
+    # onnxruntime frees each matrix once it has repacked it, and the heap would keep that memory.
     trim_heap()
     if int8:
         model.report = replace(model.report, notes=[*model.report.notes, summary(model.report.int8_products)])

@@ -1,4 +1,4 @@
-"""Our records as a zip of one JSON text and raw arrays.
+"""The file format of the cache of plans: dataclasses as a zip of one JSON text and raw arrays.
 
 Nothing in such a file is run. It can only name the engine's own records, and the functions that are its kernels.
 """
@@ -38,13 +38,13 @@ def write(file: Path, record: Any) -> None:
 
 
 def read(file: Path) -> Any:
-    """zipfile holds each member against its checksum."""
+    """A damaged file raises, because zipfile verifies each member's checksum."""
     with zipfile.ZipFile(file) as archive:
         return _decoded(json.loads(archive.read(_TEXT)), archive)
 
 
 def is_ours(function: Any) -> bool:
-    """Whether the engine defines it."""
+    """Whether the engine defines the function, and not a plugin."""
     if isinstance(function, partial):
         return is_ours(function.func)
     return str(getattr(function, "__module__", "")).startswith("opweave.")

@@ -16,6 +16,8 @@ from opweave.runtime.session import Settings
 
 @dataclass(frozen=True)
 class Compiled:
+    """All that the cache of plans stores of a model."""
+
     plan: Plan
     report: Report
     """Its outputs are in the order of the plan's, which may have other names."""

@@ -16,6 +16,8 @@ _MOST_KEPT = 4
 
 
 class _ByRanks:
+    """Runs a call on the model that was lowered for its ranks, and keeps the latest few of those."""
+
     def __init__(self, source: SourceModel, load: Callable[[SourceModel], Model]) -> None:
         self.unranked = [value for value in source.graph.inputs if value.shape is None and value.dtype is not None]
         self._source, self._load, self._lock = source, load, threading.Lock()

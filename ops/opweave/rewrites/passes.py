@@ -95,7 +95,7 @@ PASSES = (
     _for_convolutions(convolutions.clips_after_convolutions),
     Pass(int8.quantize_products, ["opset"], "int8", least_opset=int8.LEAST_OPSET),
     Pass(saturation.make_weights_unsigned, needs="unsigned_weights"),
-    Pass(float16_weights.halve_weights, needs="served", plain=False),
+    Pass(float16_weights.restore_float16_weights, needs="served", plain=False),
     *([Pass(workarounds.use_builtin_locale, needs="served")] if sys.platform == "linux" else []),
     Pass(workarounds.make_loops_cancellable, needs="served"),
 )

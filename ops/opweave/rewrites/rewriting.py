@@ -34,13 +34,13 @@ def count_readers(root: Graph) -> Counter[Value]:
 
 
 class Editor:
-    """The nodes of one graph so far. A rule adds to them; whatever ends up unused is pruned."""
+    """Collects the nodes of a graph as it is rebuilt. A rule adds to them, and whatever ends up unused is pruned."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.label = ""
         self.memo: dict[Any, Value] = {}
-        """For a rule to share what it has made."""
+        """Values that a rule has made, under keys of its own, so that it can reuse them for later nodes."""
         self._makers: dict[Value, Node] = {}
 
     def maker(self, value: Value | None, *ops: str) -> Node | None:

@@ -25,8 +25,8 @@ def unsafe_optimizers(graph: Graph, lowered: bool) -> list[str]:
     if _may_multiply_transposed_by_vector(graph):
         # If the right operand is a vector, the fused kernel reads the left one as if it had been reshaped instead.
         unsafe.append("MatmulTransposeFusion")
-    if lowered:
-        # It aborts the process on a tensor that a body reads. The rewrite `keep_integers` does its work.
+    if lowered or any(node.bodies for node in graph.nodes):
+        # It aborts the process on a tensor that a body reads. In a lowered graph, `keep_integers` does its work.
         unsafe.append("QDQPropagationTransformer")
     if lowered or (any(node.op == "DequantizeLinear" for node in graph.walk()) and signed_weights_saturate()):
         # It rounds the float weights of a layer that lies between quantised tensors, to int8, which may saturate.

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 
 class Place(NamedTuple):
+    """A node that time was spent in: its op, what runs it, and its label."""
+
     op: str
     runs: str
     node: str

@@ -100,6 +100,20 @@ def test_onnxruntime_still_rounds_float_weights_between_quantised_tensors():
     assert onnxruntime_answers(model, {"x": np.float32([[100, 0]])})["y"] != 30
 
 
+def test_onnxruntime_still_aborts_on_a_dequantised_tensor_that_a_body_reads(tmp_path):
+    """Turning off QDQPropagationTransformer. Each load has a process of its own."""
+    text = """g (uint8[2, 2] q, bool c) => (y) { d = DequantizeLinear(q, step, zero)  r = Transpose(d)  y = If(c) <
+        then_branch = t () => (float[2, 2] a) { a = Neg(r) }, else_branch = e () => (float[2, 2] b) { b = Abs(r) }> }"""
+    file = save_text(tmp_path / "m.onnx", text, **STEPS)
+
+    def loads(module, function):
+        script = f"import sys, {module}; {module}.{function}(sys.argv[1])"
+        return subprocess.run([sys.executable, "-c", script, file], cwd=tmp_path, capture_output=True).returncode
+
+    assert loads("onnxruntime", "InferenceSession") < 0
+    assert loads("opweave", "load") == 0
+
+
 def test_onnxruntime_still_merges_two_roundings():
     """`session.disable_double_qdq_remover`."""
     model = parse(f"g (float[1] x) => (y) {{ {rounded('x', 'a')} {rounded('a', 'b', 'other')} y = Abs(b) }}", **STEPS)

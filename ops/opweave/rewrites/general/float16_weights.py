@@ -13,12 +13,12 @@ from opweave.graph.tensors import dtype_code
 _LEAST_ELEMENTS = 4096
 
 
-def halve_weights(graph: Graph) -> None:
+def restore_float16_weights(graph: Graph) -> None:
     readers = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.reads())])
     nodes = []
     for node in graph.nodes:
         for value in [] if node.kernel or node.bodies else node.reads():
-            if readers[value] == 1 and (half := _exactly_halved(value)):
+            if readers[value] == 1 and (half := _as_float16(value)):
                 nodes.append(Node("", "Cast", [half], [value], {"to": dtype_code(np.float32)}, node.label))
                 value.const = None
         nodes.append(node)
@@ -26,13 +26,12 @@ def halve_weights(graph: Graph) -> None:
 
 
 @np.errstate(over="ignore")
-def _exactly_halved(value: Value) -> Value | None:
+def _as_float16(value: Value) -> Value | None:
     array = value.const
     if array is None or array.dtype != np.float32 or array.size < _LEAST_ELEMENTS:
         return None
     # A few elements rule out nearly every other array.
-    if (array.flat[:64].astype(np.float16) != array.flat[:64]).any() or (
-        (half := array.astype(np.float16)) != array
-    ).any():
+    if (array.flat[:64].astype(np.float16) != array.flat[:64]).any():
         return None
-    return Value(half.dtype, half.shape, half)
+    half = array.astype(np.float16)
+    return Value(half.dtype, half.shape, half) if (half == array).all() else None

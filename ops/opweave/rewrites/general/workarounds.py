@@ -14,7 +14,7 @@ _FOLDED_FROM_SHAPES = ("Shape", "Size")
 
 
 def exact_log_sigmoids(graph: Graph) -> None:
-    """Its Sigmoid has an absolute error of about 1e-7, which a logarithm would magnify without bound."""
+    """onnxruntime's Sigmoid has an absolute error of about 1e-7, which a logarithm would magnify without bound."""
     rewrite(graph, _as_softplus)
 
 
@@ -28,7 +28,7 @@ def _as_softplus(editor: Editor, node: Node) -> Sequence[Value] | None:
 
 
 def vectors_as_columns(graph: Graph) -> None:
-    """It fuses a Transpose into the MatMul that reads it, and the result is wrong if the right operand is a vector.
+    """onnxruntime fuses a Transpose into the MatMul that reads it, wrongly if the right operand is a vector.
 
     A matrix of one column is multiplied correctly. This also protects an exported file, whose session we do not set up.
     """
@@ -48,7 +48,7 @@ def _vector_as_column(editor: Editor, node: Node) -> Sequence[Value] | None:
 
 
 def use_builtin_locale(graph: Graph) -> None:
-    """Its StringNormalizer asks for the locale en_US.UTF-8 by default, which small Linux images lack.
+    """onnxruntime's StringNormalizer asks for the locale en_US.UTF-8 by default, which small Linux images lack.
 
     C.UTF-8 is always there, and maps cases in the same way.
     """
@@ -58,7 +58,7 @@ def use_builtin_locale(graph: Graph) -> None:
 
 
 def make_loops_cancellable(graph: Graph) -> None:
-    """It looks whether to stop before each node, and so never in a loop whose body has been folded to nothing.
+    """onnxruntime checks for cancellation before each node, and so never in a loop whose body folds to nothing.
 
     Such a body gets a node that cannot be folded. Nothing reads its result, so no pruning may follow.
     """

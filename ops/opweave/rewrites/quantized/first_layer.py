@@ -72,7 +72,7 @@ def _stored(editor: Editor, value: Value) -> Node | None:
 
 
 def _wide_kernel(weights: Array, zero_point: Array, starts: Sequence[int]) -> Array:
-    """[out, in, height, width] as [phase and out, pixel and in, height, taps]. Each phase has its first pixel."""
+    """Rearrange weights from [out, in, height, width] to [phases * out, pixels * in, height, taps]."""
     count, channels, height, width = weights.shape
     taps = -(-(starts[-1] + width) // _PIXELS)
     shape = (len(starts), count, channels, height, taps * _PIXELS)

@@ -1,4 +1,4 @@
-"""Says layers in other ways, so that onnxruntime runs them in its blocked layout and fills each block."""
+"""Restates layers, so that onnxruntime runs them in its blocked layout and fills each block."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def fuse_clipped_sums(graph: Graph) -> None:
 
 
 def _channels(value: Value) -> int:
-    """Those of a float32 image, or else 0."""
+    """The number of channels of a float32 image, or 0 for any other value."""
     count = value.shape[1] if value.dtype == np.float32 and value.shape and value.rank == 4 else None
     return count if isinstance(count, int) else 0
 

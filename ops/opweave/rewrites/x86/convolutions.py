@@ -19,12 +19,12 @@ def fold_pads(graph: Graph) -> None:
 
 
 def prelus_as_convolutions(graph: Graph) -> None:
-    """PRelu has no blocked kernel. A 1x1 depthwise convolution has one, and two of them with a Relu can say it."""
+    """PRelu has no blocked kernel. A 1x1 depthwise convolution has one, and two of them with a Relu compute PRelu."""
     rewrite(graph, lambda editor, node: _as_convolution(editor, node) if node.op == "PRelu" else None)
 
 
 def clips_after_convolutions(graph: Graph) -> None:
-    """Clip only has a blocked kernel as part of a convolution, so one that follows a sum gets a copying one."""
+    """Clip only has a blocked kernel as part of a convolution, so an identity convolution is put after a sum."""
     rewrite(graph, lambda editor, node: _as_convolution(editor, node) if node.op == "Clip" else None)
 
 
