@@ -75,9 +75,6 @@ class Client(Protocol):
 
     def answer(self, request: ClientRequest, reply: Reply) -> None: ...
 
-    def hold_back(self, seconds: float) -> None:
-        """Leave the client's next request unread for up to this long."""
-
 
 class HttpInference(ClientRequest):
     """The codec of a route that is exactly one inference.
@@ -107,8 +104,6 @@ class HttpInference(ClientRequest):
 
     def refuse(self, error: RequestError) -> None:
         self._client.answer(self, error_reply(error, self.target.errors))
-        if error.pause_seconds:
-            self._client.hold_back(error.pause_seconds)
 
 
 class Call:
@@ -155,8 +150,6 @@ class Call:
         outcome = self._expect(request)
         self.service.infer(name, version, request, self._began)
         if isinstance(result := await outcome, RequestError):
-            if result.pause_seconds:
-                self.hold_back(result.pause_seconds)
             raise result
         return result
 
@@ -176,9 +169,6 @@ class Call:
 
     def answer(self, request: ClientRequest, reply: Reply) -> None:
         self._end(request, reply)
-
-    def hold_back(self, seconds: float) -> None:
-        self._client.hold_back(seconds)
 
     def _expect(self, request: Request) -> asyncio.Future[Any]:
         outcome = self._open[request] = asyncio.get_running_loop().create_future()

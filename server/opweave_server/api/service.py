@@ -6,7 +6,6 @@ from importlib.metadata import version as installed_version
 from time import perf_counter
 from typing import Any
 
-from opweave_server.api.pauses import Pauses
 from opweave_server.observe.history import History
 from opweave_server.observe.logs import LogSettings
 from opweave_server.protocol.errors import BadRequest, RequestError, Unavailable, as_request_error, shown
@@ -47,7 +46,6 @@ class Service:
         self.regions = self.repository.resources.regions
         self.memory = self.repository.resources.memory
         self.history = History(self.repository.all_stats, self.repository.unrouted.total)
-        self.pauses = Pauses()
         self.started = self.leaving = False
         self._logs, self._strict = logs, strict_readiness
         self._closed_at: float | None = None

@@ -34,12 +34,19 @@ class Infer(HttpInference):
 
     reads_in_place = True
 
+    def bytes_to_parse(self) -> int:
+        length = self._json_length()
+        return self.size if length is None else min(length, self.size)
+
     def decode(self, signature: Signature) -> None:
+        body, self.body = self.body, b""
+        http_codec.decode(self, signature, body, self._json_length())
+
+    def _json_length(self) -> int | None:
         length = self.target.headers.get("inference-header-content-length")
         if length is not None and not (length.isascii() and length.isdigit() and len(length) < 20):
             raise BadRequest(f"Inference-Header-Content-Length is {shown(length)}, not a number of bytes")
-        body, self.body = self.body, b""
-        http_codec.decode(self, signature, body, None if length is None else int(length))
+        return None if length is None else int(length)
 
     def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Reply:
         parts = http_codec.encode(self, signature, answers)
@@ -50,6 +57,11 @@ class Infer(HttpInference):
 
 @RPCS.add("ModelInfer")
 class InferRpc(GrpcInference):
+    replies_in_binary = True
+
+    def bytes_to_parse(self) -> int:
+        return 0 if len(self.message.raw_input_contents) else self.size
+
     def model(self, service: Service) -> tuple[str, str]:
         return self.message.model_name, self.message.model_version
 

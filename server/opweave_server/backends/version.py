@@ -17,6 +17,7 @@ from opweave_server.protocol.memory import MemoryAccount
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.protocol.signature import Signature, TensorInfo
+from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS
 from opweave_server.scheduling.internal_request import Route
 from opweave_server.scheduling.middleware.cache import Caching, ResponseCache
 from opweave_server.scheduling.middleware.ordering import InOrder
@@ -45,6 +46,7 @@ class Resources:
     """From `--parameter`. They count for each model whose config does not set them."""
     custom_metrics: CustomMetrics = field(default_factory=CustomMetrics)
     memory: MemoryAccount = field(default_factory=MemoryAccount)
+    max_queue_seconds: float = DEFAULT_MAX_QUEUE_SECONDS
 
 
 class ModelControl(Protocol):
@@ -151,4 +153,6 @@ def assemble(
         stage = signature.layer(stage, config.scheduling, request.resources.workers)
     if config.preserve_ordering and not sequences:
         stage = InOrder(stage)
-    return Version(Pipeline(signature, stage), publish(config, signature, served), served.batching)
+    resources = request.resources
+    pipeline = Pipeline(signature, stage, resources.workers, resources.memory, resources.max_queue_seconds)
+    return Version(pipeline, publish(config, signature, served), served.batching)

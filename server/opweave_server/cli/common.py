@@ -19,6 +19,7 @@ from opweave_server.config.spec import ModelSpec, TensorEntry
 from opweave_server.observe.logs import printable
 from opweave_server.repository.sources import hub
 from opweave_server.repository.sources.disk import ModelLocation, model_folder
+from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS
 
 Decorator = Callable[[Any], Any]
 
@@ -47,6 +48,15 @@ max_memory_option = server_option(
     "What requests may make the server hold and compute with, beside the models themselves.",
     type=Size(),
     show_default="half of the memory",
+)
+
+
+max_queue_seconds_option = server_option(
+    "--max-queue-seconds",
+    "Refuse a request that would wait longer than this for its model.",
+    type=click.FloatRange(0, min_open=True),
+    default=DEFAULT_MAX_QUEUE_SECONDS,
+    metavar="S",
 )
 
 

@@ -27,6 +27,7 @@ from opweave_server.protocol.shared_memory import Regions
 from opweave_server.repository.control import Control, ControlSettings
 from opweave_server.repository.repository import Repository
 from opweave_server.repository.sources import Sources
+from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS
 from opweave_server.scheduling.middleware.cache import ResponseCache
 from opweave_server.server import Address, Network, Server
 from opweave_server.transport.access import Access
@@ -50,6 +51,7 @@ class Launch:
     threads: int | None = None
     providers: Sequence[str] | None = None
     max_memory: int | None = None
+    max_queue_seconds: float = DEFAULT_MAX_QUEUE_SECONDS
     memory_budget: int | None = None
     plan_cache: Path | None = None
     cache_bytes: int = _DEFAULT_CACHE_BYTES
@@ -77,6 +79,7 @@ def launch(settings: Launch) -> None:
         settings.like_triton,
         settings.parameters,
         memory=MemoryAccount(settings.max_memory or available_memory() // 2),
+        max_queue_seconds=settings.max_queue_seconds,
     )
     # Made only when an upload or an object store needs it, so that a read-only file system will do otherwise.
     scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"opweave-{os.urandom(8).hex()}")

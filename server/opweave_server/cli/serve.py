@@ -10,6 +10,7 @@ from opweave_server.cli.common import (
     Size,
     comma_separated,
     max_memory_option,
+    max_queue_seconds_option,
     parameter_option,
     plugin_option,
     server_option,
@@ -43,6 +44,7 @@ _PORT = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
     "--max-request-bytes", "The largest request, once decompressed.", type=Size(), default=DEFAULT_MAX_REQUEST_BYTES
 )
 @max_memory_option
+@max_queue_seconds_option
 @server_option(
     "--drain-seconds", "How long SIGTERM waits for work in flight.", type=click.FloatRange(0), default=30, metavar="S"
 )

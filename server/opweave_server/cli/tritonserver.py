@@ -6,7 +6,14 @@ from typing import Any
 import click
 
 from opweave_server.cli.access import FILE, access_options, take_access
-from opweave_server.cli.common import Decorator, Size, comma_separated, max_memory_option, plugin_option
+from opweave_server.cli.common import (
+    Decorator,
+    Size,
+    comma_separated,
+    max_memory_option,
+    max_queue_seconds_option,
+    plugin_option,
+)
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
 from opweave_server.observe.logs import LogSettings, log
 from opweave_server.observe.nv_metrics import OptIn
@@ -126,6 +133,7 @@ class _Command(click.Command):
 @click.option("--providers", callback=comma_separated, envvar="OPWEAVE_PROVIDERS", help="As for `serve`.")
 @access_options
 @max_memory_option
+@max_queue_seconds_option
 @plugin_option
 def command(**flags: Any) -> None:
     """`serve`, under Triton's flags and defaults.
@@ -159,6 +167,7 @@ def command(**flags: Any) -> None:
             allow_python=True,
             allow_shared_memory=flags["allow_client_shm"],
             max_memory=flags["max_memory"],
+            max_queue_seconds=flags["max_queue_seconds"],
             threads=flags["threads"],
             providers=flags["providers"],
             cache_bytes=_cache_bytes(old_cache | _pairs(flags["cache_config"])),

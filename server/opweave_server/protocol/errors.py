@@ -17,8 +17,6 @@ class RequestError(Exception):
     http_headers = b""
     """Further header lines of the HTTP reply, each with its CRLF."""
     retry_seconds: ClassVar[int | None] = None
-    pause_seconds = 0.0
-    """How long its client may be held back, because the model has more than that to do."""
 
     def within(self, context: str) -> "RequestError":
         """The same kind of error, with `context` before its message."""

@@ -15,12 +15,15 @@ MOST_HEADER_BYTES = 1 << 16
 class Request:
     """One inference request. Each API subclasses it with its own encoding and its way to reach the client.
 
-    The pipeline calls `decode`, then `encode` and `send`, or `refuse` at any point, all on the event loop.
+    The pipeline calls `decode`, then `encode` and `send`, or `refuse` at any point. `decode` and
+    `encode` run in a thread if the request or its answer is large, and the rest always runs on the event loop.
     """
 
     streams = False
     """Whether it can take any number of replies, through `send_more`."""
 
+    replies_in_binary = False
+    """Whether numbers leave as raw bytes, even if the request does not ask for that."""
     deadline = math.inf
     """When its client stops waiting, by `perf_counter`, if the client has said so."""
 
@@ -34,6 +37,8 @@ class Request:
     decoded: float
     taken = 0.0
     """When it last left a queue to be worked on."""
+    held = 0
+    """The bytes that count for it against `--max-memory`."""
     rows = 1
     length = 0
     """Its size on the axis that a batch is padded along."""
@@ -56,6 +61,10 @@ class Request:
     def headers(self) -> Mapping[str, str]:
         """HTTP's headers or gRPC's metadata, under lower-case names. Only logs and traces ask."""
         return {}
+
+    def bytes_to_parse(self) -> int:
+        """How much of it `decode` must read value by value, where raw tensors are used as they lie."""
+        return self.size
 
     def decode(self, signature: Signature) -> None:
         raise NotImplementedError

@@ -17,7 +17,7 @@ Listener: TypeAlias = Callable[["InternalRequest", Answers | RequestError | None
 
 
 class InternalRequest(Request):
-    streams = True
+    streams = replies_in_binary = True
     origin: Request | None = None
     """The request that it is a step of."""
 
@@ -32,6 +32,9 @@ class InternalRequest(Request):
     @property
     def headers(self) -> Mapping[str, str]:
         return self.origin.headers if self.origin else {}
+
+    def bytes_to_parse(self) -> int:
+        return 0
 
     def decode(self, signature: Signature) -> None:
         self.inputs = {}

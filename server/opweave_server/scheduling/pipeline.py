@@ -2,20 +2,29 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from functools import partial
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
 
 from opweave.graph.types import Array
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished
-from opweave_server.protocol.errors import Cancelled, RequestError, Unavailable, Unsupported, as_request_error
+from opweave_server.protocol.errors import Cancelled, RequestError, Unsupported, as_request_error
+from opweave_server.protocol.memory import MemoryAccount
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature
-from opweave_server.scheduling.load_shedding import LoadShedder
+from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS, Admission
+from opweave_server.scheduling.offloading import (
+    SMALL_BYTES,
+    SMALL_ELEMENTS,
+    Offloader,
+    expense_of_decoding,
+    expense_of_encoding,
+)
+from opweave_server.scheduling.policy import Policy
+from opweave_server.workers.pool import Workers
 
 Answers = Mapping[str, Array]
-_GIVING_UP = "the wait for this model has grown so long that clients are giving up"
-_MOST_PAUSE_SECONDS = 0.025
 
 
 class Sink(Protocol):
@@ -36,14 +45,15 @@ class Stage:
     outer: Sink
     depth = 0
     """How many requests wait in it."""
-    treats_all_alike = True
-    """Whether it makes no difference which requests are turned away."""
+    policy = Policy()
+    """What the config asks of its queue. The innermost stage's counts for the whole pipeline."""
+    keeps_order = False
+    """Whether requests must reach it, and its replies must leave, in order."""
+    is_stateful = False
+    """Whether a refused request would spoil others."""
 
     def attach(self, pipeline: "Pipeline", outer: Sink) -> None:
         self.pipeline, self.outer = pipeline, outer
-
-    def admit(self, request: Request) -> None:
-        """Refuse a request before any time is spent on decoding it."""
 
     def start(self, request: Request) -> None:
         """Take a request on. Raising refuses it."""
@@ -51,9 +61,6 @@ class Stage:
 
     def fail(self, request: Request, error: Exception) -> None:
         self.outer.fail(request, error)
-
-    def shed(self, count: int, refusal: RequestError) -> None:
-        """Refuse up to so many of the requests that have waited longest."""
 
     def lose_state(self, is_lost: Callable[[int], bool]) -> None:
         """The process that served the sequences in some slots has died."""
@@ -72,9 +79,6 @@ class Layer(Stage):
         super().attach(pipeline, outer)
         self.inner.attach(pipeline, self)
 
-    def admit(self, request: Request) -> None:
-        self.inner.admit(request)
-
     def start(self, request: Request) -> None:
         try:
             self.inner.start(request)
@@ -92,42 +96,91 @@ class Layer(Stage):
 
 
 class Pipeline:
-    def __init__(self, signature: Signature, stage: Stage) -> None:
+    """Takes each request to one version from its arrival to its reply, and accounts for its time and its memory."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        stage: Stage,
+        workers: Workers,
+        memory: MemoryAccount | None = None,
+        max_queue_seconds: float = DEFAULT_MAX_QUEUE_SECONDS,
+    ) -> None:
         self.signature = signature
         self.stats = ModelStats(signature.name, signature.version)
         self.trace: Callable[[Finished], None] | None = None
         self.in_flight = 0
+        """Its requests, the parts of their jobs, and its open sequences. Each keeps the version loaded."""
         self.last_used = perf_counter()
         self.stages = [stage]
         while isinstance(inner := self.stages[-1], Layer):
             self.stages.append(inner.inner)
-        self._stage = stage
+        self._stage, self._memory, self._requests = stage, memory or MemoryAccount(), 0
         self._idle: asyncio.Event | None = None
-        self._patience = LoadShedder()
-        self._last_wait = 0.0
+        policy = self.stages[-1].policy
+        by_delay = not (policy.shapes_queues or any(each.is_stateful for each in self.stages))
+        self._admission = Admission(policy.most_waiting, max_queue_seconds if by_delay else None)
+        keeps_order = any(each.keeps_order for each in self.stages)
+        self._decoding, self._encoding = Offloader(workers, keeps_order), Offloader(workers, keeps_order)
         stage.attach(self, self)
 
     def submit(self, request: Request) -> None:
         self.in_flight += 1
+        self._requests += 1
         try:
             if self.signature.decoupled and not request.streams:
                 raise Unsupported(f"model '{self.signature.name}' is decoupled, so it only answers on a gRPC stream")
-            if self._patience.kept and not self._patience.has_room(self.queue_depth, perf_counter()):
-                raise Unavailable(_GIVING_UP)
-            self._stage.admit(request)
+            if self._requests == 1:
+                self._admission.note_idle(request.arrived)
+            else:
+                # The parts of one job wait one by one, and count as one request.
+                self._admission.check(request, min(self.queue_depth, self._requests - 1))
+            self.hold(request, request.size)
+            if (request.size > SMALL_BYTES or self._decoding.pending) and self._decodes_in_a_thread(request):
+                return
             request.decode(self.signature)
             self.last_used = request.decoded = perf_counter()
             self._stage.start(request)
         except Exception as error:
-            if isinstance(error, Unavailable):
-                self._patience.last_refusal = request.arrived
-                # The queue must not run dry meanwhile.
-                error.pause_seconds = min(_MOST_PAUSE_SECONDS, self._last_wait / 2)
             self.fail(request, error)
+
+    def hold(self, request: Request, size: int, what: str = "the request") -> None:
+        """Make `size` the memory that counts for a request until it ends, or raise if there is no room."""
+        if size > request.held:
+            self._memory.claim(size - request.held, what, request.held)
+        else:
+            self._memory.held -= request.held - size
+        request.held = size
+
+    def _decodes_in_a_thread(self, request: Request) -> bool:
+        expense = expense_of_decoding(request, self.signature)
+        if not (expense.is_slow or self._decoding.is_in_the_way):
+            return False
+        self.hold(request, request.size + expense.memory, "decoding the request")
+        self._decoding.run(request, partial(self._decode, request), partial(self._start_decoded, request))
+        return True
+
+    def _decode(self, request: Request) -> None:
+        # A step of a sequence must run even if its client has left.
+        if request.abandoned and not any(each.is_stateful for each in self.stages):
+            raise Cancelled("the client has gone")
+        request.decode(self.signature)
+
+    def _start_decoded(self, request: Request, failure: Exception | None) -> None:
+        if failure:
+            return self.fail(request, failure)
+        try:
+            self.hold(request, max(request.size, sum(array.nbytes for array in request.inputs.values())))
+            self.last_used = request.decoded = perf_counter()
+            return self._stage.start(request)
+        except Exception as error:
+            return self.fail(request, error)
 
     def hand_over(self, request: Request, other: "Pipeline") -> None:
         """Let another version finish a decoded request."""
         other.in_flight += 1
+        other._requests += 1
+        self._requests -= 1
         self.release()
         try:
             other._stage.start(request)
@@ -144,16 +197,39 @@ class Pipeline:
         try:
             if request.abandoned:
                 raise Cancelled("the client has gone")
+            if self._encodes_in_a_thread(request, answers, started, computed):
+                return None
             reply = None if answers is None else request.encode(self.signature, answers)
         except Exception as error:
             return self.fail(request, error)
-        moments = (request.arrived, request.decoded, started, computed, perf_counter())
+        return self._reply(request, started, computed, reply)
+
+    def _encodes_in_a_thread(self, request: Request, answers: Any, started: float, computed: float) -> bool:
+        # A job's result may be anything, and the job has made it in a thread already.
+        tensors = answers if type(answers) is dict else {}
+        elements = 0
+        for array in tensors.values():
+            elements += getattr(array, "size", 0)
+        is_slow = False
+        if elements > SMALL_ELEMENTS:
+            memory, is_slow = expense_of_encoding(request, tensors)
+            self.hold(request, request.held + memory, "the reply")
+        if not (is_slow or (self._encoding.pending and self._encoding.is_in_the_way and answers is not None)):
+            return False
+        encode = partial(request.encode, self.signature, answers)
+        self._encoding.run(request, encode, partial(self._reply, request, started, computed))
+        return True
+
+    def _reply(self, request: Request, started: float, computed: float, reply: Any) -> None:
+        if isinstance(reply, Exception):
+            return self.fail(request, reply)
+        moments = (request.arrived, request.decoded, started, computed, now := perf_counter())
         if self.trace:
             self.trace(Finished(request.id, request.headers, moments))
+        self._admission.note_end(now, answered=True)
+        self._forget(request)
         request.send(reply)
         self.stats.record_success(request.rows, moments)
-        self._patience.answers += 1
-        self._last_wait = started - request.decoded
         return self.release()
 
     def fail(self, request: Request, error: Exception) -> None:
@@ -162,18 +238,17 @@ class Pipeline:
         self.stats.record_failure(refusal.outcome, moments[1] - moments[0])
         if self.trace:
             self.trace(Finished(request.id, request.headers, moments, refusal.outcome, str(refusal)))
+        if request.abandoned and request.taken:
+            self._admission.note_end(moments[1], answered=False)
+        self._forget(request)
         request.refuse(refusal)
         self.release()
-        if request.abandoned and request.taken - request.arrived > moments[1] - request.taken:
-            self._note_loss(moments[1])
 
-    def _note_loss(self, now: float) -> None:
-        if all(stage.treats_all_alike for stage in self.stages) and self._patience.note_loss(self.queue_depth, now):
-            refusal = Unavailable(_GIVING_UP)
-            refusal.pause_seconds = _MOST_PAUSE_SECONDS
-            # The oldest requests are the next to be given up, and they are in the innermost queue.
-            for stage in reversed(self.stages):
-                stage.shed(max(0, self.queue_depth - self._patience.kept), refusal)
+    def _forget(self, request: Request) -> None:
+        """From here on, its transport accounts for its reply."""
+        self._requests -= 1
+        self._memory.held -= request.held
+        request.held = 0
 
     def release(self) -> None:
         self.in_flight -= 1
@@ -183,7 +258,7 @@ class Pipeline:
 
     @property
     def queue_depth(self) -> int:
-        return sum(stage.depth for stage in self.stages)
+        return sum([stage.depth for stage in self.stages]) + len(self._decoding.pending)
 
     async def drain(self) -> None:
         """Wait until no request is in flight and no sequence is open."""

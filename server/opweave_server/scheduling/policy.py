@@ -30,6 +30,17 @@ class Policy:
     queues: Mapping[int, QueuePolicy] = field(default_factory=dict)
 
     @property
+    def shapes_queues(self) -> bool:
+        """Whether the config says which requests may wait, which is otherwise left to their expected delay."""
+        return bool(self.priority_levels) or self.default_queue != QueuePolicy()
+
+    @property
+    def most_waiting(self) -> int:
+        """The bound over all priority levels."""
+        usual_levels = max(1, self.priority_levels) - len(self.queues)
+        return usual_levels * self.default_queue.most_requests + sum(q.most_requests for q in self.queues.values())
+
+    @property
     def shapes_batches(self) -> bool:
         """Whether the config chooses the size of batches, which is otherwise left to measured cost."""
         return bool(self.delay or self.preferred_rows)

@@ -2,15 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
-from itertools import chain, islice
+from itertools import islice
 from time import perf_counter
 
-from opweave_server.protocol.errors import Unavailable
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.policy import QueuePolicy
 
-MOST_BYTES = 1 << 30
 # How far down a long queue to look for requests of a similar length.
 _LOOKAHEAD = 128
 
@@ -19,12 +17,7 @@ class Queue:
     def __init__(self, policy: QueuePolicy, cost: Cost) -> None:
         self.policy, self._cost = policy, cost
         self._groups: dict[Hashable, deque[Request]] = {}
-        self._bytes = 0
         self.depth = 0
-
-    def check_room(self, request: Request) -> None:
-        if self.depth >= self.policy.most_requests or (self._bytes + request.size > MOST_BYTES and self.depth):
-            raise Unavailable(f"Exceeds maximum queue size: {self.depth} requests are waiting")
 
     def push(self, request: Request) -> None:
         try:
@@ -32,7 +25,6 @@ class Queue:
         except KeyError:
             self._groups[request.group] = deque([request])
         self.depth += 1
-        self._bytes += request.size
 
     def remove(self, request: Request) -> bool:
         """Take a request out, if it is still waiting."""
@@ -64,9 +56,6 @@ class Queue:
             request.taken = now
         return batch
 
-    def oldest(self, count: int) -> list[Request]:
-        return sorted(chain(*self._groups.values()), key=lambda request: request.arrived)[:count]
-
     def _add_similar_lengths(self, batch: list[Request], group: deque[Request], most_rows: int, most: int) -> None:
         """Add requests, nearest length first, while the padding that each brings costs less than its own run would."""
         rows, longest, cost = batch[0].rows, batch[0].length, self._cost
@@ -83,7 +72,5 @@ class Queue:
 
     def _account_for(self, gone: list[Request]) -> None:
         self.depth -= len(gone)
-        for request in gone:
-            self._bytes -= request.size
         if not self._groups[gone[0].group]:
             del self._groups[gone[0].group]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 
-from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, Unavailable, shown
+from opweave_server.protocol.errors import BadRequest, Cancelled, Unavailable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.pipeline import Stage
@@ -29,7 +29,7 @@ class Scheduler(Stage):
     """Whether a request has to wait although there is room."""
 
     def __init__(self, policy: Policy, cost: Cost) -> None:
-        self._policy = policy
+        self.policy = self._policy = policy
         self._cost = replace(cost, best_load=math.inf) if policy.shapes_batches else cost
         self._queues: dict[float, Queue] = {}
         self._usual = self._queue_at(policy.default_level)
@@ -39,7 +39,6 @@ class Scheduler(Stage):
         """In this turn of the event loop."""
         self._came_alone = False
         """Whether the last request had its turn to itself, so that the next is unlikely to find company."""
-        self.treats_all_alike = not policy.priority_levels
 
     def classify(self, request: Request) -> None:
         raise NotImplementedError
@@ -50,15 +49,6 @@ class Scheduler(Stage):
 
     def launch(self, batch: list[Request]) -> None:
         raise NotImplementedError
-
-    def admit(self, request: Request) -> None:
-        # With priorities, the queue is only known once the request is decoded.
-        if not self._policy.priority_levels:
-            self._usual.check_room(request)
-
-    def shed(self, count: int, refusal: RequestError) -> None:
-        for request in self._usual.oldest(count):
-            self._withdraw(request, refusal)
 
     def run_at_once(self, request: Request) -> bool:
         """Answer a request here and now, if that is quicker than queueing it."""
@@ -134,7 +124,11 @@ class Scheduler(Stage):
         level, asked = (_whole_number(request, key) for key in ("priority", "timeout"))
         level = level if 1 <= level <= self._policy.priority_levels else self._policy.default_level
         queue = self._queue_at(level)
-        queue.check_room(request)
+        if self._policy.priority_levels:
+            # A request's level is only known once it is decoded, so admission could only bound all levels together.
+            waiting = queue.depth + (behind.depth if (behind := self._queues.get(level + _BEHIND)) else 0)
+            if waiting >= queue.policy.most_requests:
+                raise Unavailable(f"Exceeds maximum queue size: {waiting} requests are waiting")
         queue.push(request)
         asked = min(asked, _LONGEST_TIMEOUT_MICROSECONDS) if queue.policy.takes_request_timeout else 0
         if timeout := min(filter(None, [queue.policy.timeout, asked / 1e6]), default=0):

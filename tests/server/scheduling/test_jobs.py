@@ -28,7 +28,7 @@ class Doubler:
         signature = TaskSignature.of(SIGNATURE, task)
         stage = Batcher(self.run, None, policy, Cost(), workers)
         stage = Caching(stage, ResponseCache(1 << 20)) if cached else stage
-        self.pipeline = Pipeline(signature, signature.layer(stage, policy, workers))
+        self.pipeline = Pipeline(signature, signature.layer(stage, policy, workers), workers)
 
     def run(self, inputs, _):
         self.ran.append(number := inputs["x"].item())

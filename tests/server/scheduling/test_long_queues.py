@@ -34,7 +34,7 @@ class CountingWorkers(Workers):
 
 def serve(requests, run, cost, policy, workers):
     async def submit_all():
-        pipeline = Pipeline(SIGNATURE, Batcher(run, None, policy, cost, workers))
+        pipeline = Pipeline(SIGNATURE, Batcher(run, None, policy, cost, workers), workers)
         for request in requests:
             pipeline.submit(request)
         await pipeline.drain()

@@ -24,7 +24,7 @@ def model(workers, events, prepare=dict, **rules):
         return prepare(inputs)
 
     policy = Policy(**rules)
-    return Pipeline(SIGNATURE, Preparing(Batcher(run, None, policy, Cost(), workers), noted, policy, workers))
+    return Pipeline(SIGNATURE, Preparing(Batcher(run, None, policy, Cost(), workers), noted, policy, workers), workers)
 
 
 def serve(*orders):
@@ -41,12 +41,12 @@ def slowly(inputs):
     return dict(inputs)
 
 
-def test_dear_work_stays_close_to_the_model():
+def test_the_model_takes_turns_with_dear_work():
     events, requests = [], list(map(Asked, range(100)))
     pipeline = model(Workers(1), events, slowly, most_rows=4)
     serve(*((pipeline, request) for request in requests))
     assert [request.reply for request in requests] == list(range(100))
-    assert all(events.index(("run", number)) < events.index(("prepare", number + 27)) for number in range(73))
+    assert events.index(("run", 0)) < events.index(("prepare", 10))
 
 
 def test_requests_that_need_no_work_do_not_hold_up_those_that_do():

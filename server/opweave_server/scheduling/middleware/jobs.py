@@ -7,7 +7,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from opweave_server.protocol.errors import Cancelled
+from opweave_server.protocol.errors import Cancelled, RequestError
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import RequestedOutput, TensorInfo
 from opweave_server.scheduling.middleware.preparing import PreparingQueue
@@ -112,6 +112,11 @@ class Jobs(PreparingQueue[Job[Any]]):
         wanted = [RequestedOutput(TensorInfo(name, "", None), name) for name in prepared.outputs]
         progress = _Progress(request, prepared, wanted)
         request.on_abandon = lambda _: self._end(progress, Cancelled("the client has gone"))
+        try:
+            parts = sum([array.nbytes for part in prepared.parts for array in part.values()])
+            self.pipeline.hold(request, request.size + parts, "the prepared request")
+        except RequestError as error:
+            return self._end(progress, error)
         if not progress.left:
             progress.started = progress.computed = perf_counter()
             return self._conclude(progress)
@@ -177,8 +182,6 @@ class Jobs(PreparingQueue[Job[Any]]):
         request.on_abandon = None
         progress.rounds.clear()
         for part in list(progress.running):
-            # Load shedding tells from this whether the client left during the wait or during the run.
-            request.taken = max(request.taken, part.taken)
             part.abandon()
         if isinstance(outcome, Exception):
             super().fail(request, outcome)

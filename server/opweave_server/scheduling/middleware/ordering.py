@@ -10,6 +10,8 @@ from opweave_server.scheduling.pipeline import Answers, Layer, Stage
 class InOrder(Layer):
     """Replies leave in the order in which the requests came."""
 
+    keeps_order = True
+
     def __init__(self, inner: Stage) -> None:
         super().__init__(inner)
         self._endings: dict[Request, Callable[[], None] | None] = {}

@@ -1,6 +1,5 @@
 """Work on a request's inputs that must be done before it can join a batch, and is too slow for the event loop."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -8,7 +7,7 @@ from time import perf_counter
 from typing import Generic, TypeVar
 
 from opweave.graph.types import Array
-from opweave_server.protocol.errors import Cancelled
+from opweave_server.protocol.errors import Cancelled, RequestError
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.pipeline import Answers, Layer, Stage
@@ -22,8 +21,6 @@ Prepared = TypeVar("Prepared")
 
 # It keeps a worker for several requests in a row, since they could never share a batch otherwise.
 _TURN_SECONDS = 0.03
-# Work that is further ahead of the model is likely lost on a client that gives up. Cheap work never gets so far.
-_MOST_SECONDS_AHEAD = 0.25
 
 
 class PreparingQueue(Scheduler, Layer, Generic[Prepared]):
@@ -33,10 +30,7 @@ class PreparingQueue(Scheduler, Layer, Generic[Prepared]):
         Layer.__init__(self, inner)
         Scheduler.__init__(self, replace(policy, delay=0, preferred_rows=()), Cost())
         self._workers = workers
-        self._full_batches = policy.most_rows * workers.budget
-        self._ahead: dict[Request, float] = {}
-        """The seconds spent on each request that has gone on to the model."""
-        self._running, self._turn_seconds, self._held = 0, 0.0, False
+        self._running, self._turn_seconds = 0, 0.0
 
     def prepare(self, request: Request) -> Prepared:
         """The slow work, in a worker thread."""
@@ -45,10 +39,6 @@ class PreparingQueue(Scheduler, Layer, Generic[Prepared]):
     def proceed(self, request: Request, prepared: Prepared) -> None:
         """Send a prepared request on to the model."""
         raise NotImplementedError
-
-    def admit(self, request: Request) -> None:
-        super().admit(request)
-        self.inner.admit(request)
 
     def start(self, request: Request) -> None:
         try:
@@ -60,30 +50,13 @@ class PreparingQueue(Scheduler, Layer, Generic[Prepared]):
         """Each is prepared alone."""
 
     def room(self) -> int:
-        if not self.pipeline.stages[-1].depth:
-            self._ahead.clear()
-        self._held = len(self._ahead) >= self._full_batches and sum(self._ahead.values()) > _MOST_SECONDS_AHEAD
-        return 0 if self._held else self._workers.room(self._running > 0, self.dispatch)
+        return self._workers.room(self._running > 0, self.dispatch)
 
     def launch(self, batch: list[Request]) -> None:
         (request,) = batch
         self._running += 1
         request.on_abandon = None
         self._workers.run(partial(self._prepared, request), partial(self._finish, request))
-
-    def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
-        super().succeed(request, answers, started, computed)
-        self._forget(request)
-
-    def fail(self, request: Request, error: Exception) -> None:
-        super().fail(request, error)
-        self._forget(request)
-
-    def _forget(self, request: Request) -> None:
-        self._ahead.pop(request, None)
-        if self._held:
-            self._held = False
-            asyncio.get_running_loop().call_soon(self.dispatch)
 
     def _prepared(self, request: Request) -> Prepared | Exception:
         try:
@@ -93,7 +66,7 @@ class PreparingQueue(Scheduler, Layer, Generic[Prepared]):
 
     def _finish(self, request: Request, outcome: Prepared | Exception) -> None:
         self._running -= 1
-        self._turn_seconds += (seconds := perf_counter() - request.taken)
+        self._turn_seconds += perf_counter() - request.taken
         if self._turn_seconds > _TURN_SECONDS:
             self._turn_seconds = 0
             self._workers.give_way(self.dispatch)
@@ -101,7 +74,6 @@ class PreparingQueue(Scheduler, Layer, Generic[Prepared]):
             outcome = Cancelled("the client has gone")
         if isinstance(outcome, Exception):
             return self.fail(request, outcome)
-        self._ahead[request] = seconds
         return self.proceed(request, outcome)
 
 
@@ -120,4 +92,8 @@ class Preparing(PreparingQueue[dict[str, Array]]):
 
     def proceed(self, request: Request, prepared: dict[str, Array]) -> None:
         request.inputs, request.size = prepared, sum(array.nbytes for array in prepared.values())
-        Layer.start(self, request)
+        try:
+            self.pipeline.hold(request, request.size, "the prepared request")
+        except RequestError as error:
+            return self.fail(request, error)
+        return Layer.start(self, request)

@@ -14,7 +14,6 @@ from opweave_server.protocol.errors import BadRequest, Unavailable, shown
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import RequestedOutput, TensorInfo
 from opweave_server.scheduling.pipeline import Answers, Layer, Stage
-from opweave_server.scheduling.policy import DEFAULT_QUEUE_SIZE
 
 MOST_SEQUENCES = 65536
 SequenceId = int | str
@@ -56,7 +55,7 @@ class _Sequence:
 
 
 class Sequences(Layer):
-    treats_all_alike = False
+    keeps_order = is_stateful = True
 
     def __init__(self, inner: Stage, policy: SequencePolicy) -> None:
         super().__init__(inner)
@@ -77,11 +76,6 @@ class Sequences(Layer):
     @property
     def is_in_use(self) -> bool:
         return bool(self._open)
-
-    def admit(self, request: Request) -> None:
-        if self.depth >= DEFAULT_QUEUE_SIZE:
-            raise Unavailable(f"Exceeds maximum queue size: {self.depth} requests are waiting")
-        super().admit(request)
 
     def start(self, request: Request) -> None:
         if self._policy.iterative and not request.parameters.get("sequence_id"):

@@ -7,7 +7,6 @@ message was whole, so one that has no key, or is too slow or far too large, coul
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import grpc
@@ -97,10 +96,7 @@ class RpcHandler:
         outcome = self._loop.create_future()
 
         def end(_: GrpcInference, result: Message | RequestError) -> None:
-            if isinstance(result, RequestError) and result.pause_seconds:
-                self._service.pauses.call_within(result.pause_seconds, partial(_resolve, outcome, result))
-            else:
-                _resolve(outcome, result)
+            _resolve(outcome, result)
 
         request = codec(message, len(data), metadata, end)
         self._service.submit(request)

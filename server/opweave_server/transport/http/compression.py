@@ -67,9 +67,6 @@ class CompressingClient:
             compressing = asyncio.get_running_loop().run_in_executor(None, compressed, reply, self._encoding)
             compressing.add_done_callback(lambda done: self._client.answer(request, done.result()))
 
-    def hold_back(self, seconds: float) -> None:
-        self._client.hold_back(seconds)
-
 
 @lru_cache(64)
 def preferred_encoding(accepted: str) -> str | None:

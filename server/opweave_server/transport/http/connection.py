@@ -79,7 +79,7 @@ class HttpConnection(asyncio.Protocol):
         self._head_requests: set[object] = set()
         self._poller = Poller()
         self._closing = self._ignoring_input = self._lingering = False
-        self._writing_paused = self._reading_paused = self._held_back = False
+        self._writing_paused = self._reading_paused = False
 
     # asyncio and the listener call these.
 
@@ -309,16 +309,6 @@ class HttpConnection(asyncio.Protocol):
                 self._close()
         return self._update_reading()
 
-    def hold_back(self, seconds: float) -> None:
-        if not self._held_back:
-            self._service.pauses.call_within(seconds, self._end_hold)
-            self._held_back = True
-            self._update_reading()
-
-    def _end_hold(self) -> None:
-        self._held_back = False
-        self._update_reading()
-
     def _write(self, head: bytes, body: bytes) -> None:
         if self._transport.is_closing():
             return
@@ -336,8 +326,8 @@ class HttpConnection(asyncio.Protocol):
             self._transport.close()
 
     def _update_reading(self) -> None:
-        """Stop reading from a client that does not read its replies, is held back, or has many requests under way."""
-        pause = self._writing_paused or self._held_back or len(self._replies) > _MOST_PIPELINED
+        """Stop reading from a client that does not read its replies, or has many requests under way."""
+        pause = self._writing_paused or len(self._replies) > _MOST_PIPELINED
         if pause != self._reading_paused and not self._transport.is_closing():
             self._reading_paused = pause
             (self._transport.pause_reading if pause else self._transport.resume_reading)()

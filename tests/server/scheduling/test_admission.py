@@ -4,16 +4,14 @@ import asyncio
 import heapq
 import sys
 from collections import Counter
-from functools import partial
 
 import pytest
 
-from opweave_server.api.pauses import Pauses
 from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.middleware.preparing import Preparing
 from opweave_server.scheduling.pipeline import Pipeline
-from opweave_server.scheduling.policy import Policy
+from opweave_server.scheduling.policy import Policy, QueuePolicy
 from tests.support.asked import SIGNATURE, Asked
 
 RUN_SECONDS = 0.05
@@ -60,7 +58,7 @@ class World:
         policy = policy or Policy()
         stage = Batcher(lambda inputs, _: {"y": inputs["x"]}, None, policy, Cost(), self)
         stage = Preparing(stage, dict, policy, self) if prepares else stage
-        return Pipeline(SIGNATURE, stage)
+        return Pipeline(SIGNATURE, stage, self)
 
     def offer(self, pipeline, count, rate, patience):
         """Plays until all is quiet. `patience` gives the seconds for a client's number. Counts the outcomes."""
@@ -100,19 +98,19 @@ def test_the_model_works_for_clients_that_still_wait(world, patience, prepares):
     capacity = CAPACITY / (1 + prepares)
     outcomes = world.offer(world.pipeline(prepares), round(600 * capacity), 10 * capacity, lambda _: patience)
     assert outcomes["good"] > 0.9 * 60 * capacity
-    assert any("clients are giving up" in outcome for outcome in outcomes)
+    assert any("overloaded" in outcome for outcome in outcomes)
 
 
 def test_a_queue_has_all_its_places_again_after_the_overload(world):
     pipeline = world.pipeline()
     world.offer(pipeline, 2000, 10 * CAPACITY, lambda _: 1)
     world.now += 10
-    assert world.offer(pipeline, 1000, 1e6, lambda _: 600) == {"good": 1000}
+    assert world.offer(pipeline, 400, 1e6, lambda _: 600) == {"good": 400}
 
 
 def test_bursts_after_a_spike_soon_fit_again(world):
     pipeline, good = world.pipeline(), []
-    world.offer(pipeline, 600, 10 * CAPACITY, lambda _: 0.2)
+    world.offer(pipeline, 2000, 10 * CAPACITY, lambda _: 1)
     for _ in range(6):
         world.now += 1
         good.append(world.offer(pipeline, 20, 1e6, lambda _: 600)["good"])
@@ -131,28 +129,26 @@ def test_a_model_with_priorities_keeps_its_queue(world):
     assert world.offer(pipeline, 2000, 10 * CAPACITY, lambda _: 1).keys() == {"good", "the client has gone"}
 
 
-def test_many_pauses_end_over_several_turns():
-    async def pause():
-        pauses, ended, seen = Pauses(), [], set()
-        for number in range(1000):
-            pauses.call_within(0.001, partial(ended.append, number))
-        while len(ended) < 1000:
-            seen.add(len(ended))
-            await asyncio.sleep(0)
-        assert ended == list(range(1000))
-        assert len(seen) > 10
-
-    asyncio.run(pause())
+def test_patient_clients_keep_a_standing_queue(world):
+    assert world.offer(world.pipeline(), 1000, 2 * CAPACITY, lambda _: 600) == {"good": 1000}
 
 
-def test_pauses_end_together_with_the_shortest():
-    async def pause():
-        pauses, ended = Pauses(), [asyncio.Event() for _ in range(4)]
-        for seconds, event in zip([600, 0.001, 600], ended, strict=False):
-            pauses.call_within(seconds, event.set)
-        await asyncio.wait_for(ended[0].wait(), 60)
-        assert [event.is_set() for event in ended] == [True, True, True, False]
-        pauses.call_within(0.002, ended[3].set)
-        await asyncio.wait_for(ended[3].wait(), 60)
+def test_a_request_that_would_miss_its_deadline_is_refused_as_it_arrives(world, monkeypatch):
+    pipeline = world.pipeline()
+    world.offer(pipeline, 100, CAPACITY, lambda _: 600)
+    monkeypatch.setattr(Asked, "deadline", property(lambda request: request.arrived + 3))
+    outcomes = world.offer(pipeline, 100, 1e6, lambda _: 3)
+    assert 30 <= outcomes.pop("good") <= 3 * CAPACITY
+    assert all("miss its deadline" in outcome for outcome in outcomes)
 
-    asyncio.run(pause())
+
+@pytest.mark.parametrize("levels", [0, 2])
+@pytest.mark.parametrize("prepares", [False, True])
+def test_one_bound_covers_every_place_where_requests_wait(world, levels, prepares):
+    queue = QueuePolicy(most_requests=4, timeout=1e-9, delays=True)
+    pipeline, depths = world.pipeline(prepares, Policy(1, None, (), 0, levels, levels, queue)), []
+    for tick in range(100):
+        world.later(tick / 100, lambda: depths.append(pipeline.queue_depth))
+    outcomes = world.offer(pipeline, 200, 10 * CAPACITY, lambda _: 600)
+    assert any("maximum queue size" in outcome for outcome in outcomes)
+    assert 4 <= max(depths) <= 4 * (2 if levels and prepares else 1) + prepares
