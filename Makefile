@@ -28,7 +28,14 @@ lint: dev
 dev: .venv/.dev-installed
 
 # Outside programs for a few tests, which skip without them. Some come from conda-forge, through micromamba.
-tools: dev .tools/kserve/bin/python .tools/clients/bin/python .tools/minio/bin/minio .tools/ocr/rapidocr_paddle .tools/deploy/bin/helm
+tools: dev .tools/exporters/.installed .tools/kserve/bin/python .tools/clients/bin/python .tools/minio/bin/minio .tools/ocr/rapidocr_paddle .tools/deploy/bin/helm
+
+.tools/exporters/.installed:
+	$(BIN)/python -m venv .tools/exporters
+	.tools/exporters/bin/pip install -q --no-compile torch==2.13.0
+	$(BIN)/uv pip install -q --python .tools/exporters/bin/python onnxscript tensorflow-cpu==2.22.1 \
+		'scikit-learn<1.10' skl2onnx skops
+	touch $@
 
 .tools/kserve/bin/python:
 	$(BIN)/uv venv -q --python $(BIN)/python .tools/kserve

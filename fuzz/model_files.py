@@ -15,7 +15,7 @@ from fuzz.samples import Sample, clean_refusals
 from opweave.formats import model_files
 from opweave.formats.savedmodel.signatures import read_signatures
 from tests.support import graphdef, nd4j, ovx, saved_models
-from tests.support.models import floats, parse, save_one_op, save_text
+from tests.support.models import floats, parse, save_one_op, save_ort, save_text
 
 ROOT = Path(__file__).parents[1]
 CASES = ROOT / "tests/cases"
@@ -103,6 +103,11 @@ def onnx_files(folder: Path) -> Iterator[Sample]:
     yield from _samples(save_text(folder / "small.onnx", "g (float[n, 2] x) => (y) { y = Mul(x, w) }", w=floats(2)), x)
 
 
+def ort_files(folder: Path) -> Iterator[Sample]:
+    text = "g (float[n, 2] x) => (y) { a = MatMul(x, w)  b = Add(a, k)  y = LeakyRelu <alpha = 0.5> (b) }"
+    yield from _samples(save_ort(folder / "model.ort", parse(text, w=floats(2, 3), k=floats(3))), {"x": floats(3, 2)})
+
+
 def onnx_texts(folder: Path) -> Iterator[Sample]:
     yield from _samples(save_text(folder / "mixed.onnxtxt", _MIXED), {"x": floats(3, 2)})
     (folder / "spots.onnxtxt").write_bytes((ROOT / "models/spots/1/model.onnxtxt").read_bytes())
@@ -163,6 +168,7 @@ def checkpoints(folder: Path) -> Iterator[Sample]:
 TARGETS = {
     "onnx": onnx_files,
     "onnxtxt": onnx_texts,
+    "ort": ort_files,
     "ops": source_ops,
     "tflite": partial(_recorded, "tflite", ".tflite"),
     "paddle": partial(_recorded, "paddle", ".pdmodel,"),

@@ -34,6 +34,15 @@ def onnxruntime_answers(model, feeds):
     return dict(zip([output.name for output in session.get_outputs()], session.run(None, feeds), strict=True))
 
 
+def save_ort(file, model, level="ENABLE_EXTENDED"):
+    """Has onnxruntime save a model in its own format."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, f"ORT_{level}")
+    options.optimized_model_filepath, options.log_severity_level = str(file), 3
+    ort.InferenceSession(model.SerializeToString(), options)
+    return file
+
+
 def optimized_ops(file):
     """The op types that are left once onnxruntime has fused a plain model."""
     options = ort.SessionOptions()

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from opweave.errors import COMPILED_FOR_AN_NPU, ModelError, reading
+from opweave.errors import ModelError, reading
 from opweave.formats import folders, refusals
 from opweave.graph.ir import Graph, Value
 
@@ -142,6 +142,7 @@ FORMATS = (
         "opweave.formats.onnx_file:read_text",
         companions="opweave.formats.onnx_file:companions_of_text",
     ),
+    Format("ort", (".ort",), rb"(?s).{4}ORTM", "opweave.formats.ort_file:read"),
     Format("tflite", (".tflite",), rb"(?s).{4}TFL3", "opweave.formats.tflite:read"),
     Format("circle", (".circle",), rb"(?s).{4}CIR0", "opweave.formats.tflite:read"),
     Format(
@@ -213,22 +214,8 @@ FORMATS = (
     # A SameDiff file has no mark of its own.
     Format("samediff", (".fb", ".sdz", ".sdnb"), rb"(?!)", "opweave.formats.samediff:read"),
 )
-SUFFIXES = tuple(suffix for known in FORMATS for suffix in known.suffixes)
 HUB_MODEL_FILES = ("onnx/model.onnx", "model.onnx", "model.safetensors", "model.safetensors.index.json")
 """Where a repository of the Hugging Face hub keeps its model, in order of preference."""
-_HEAD_BYTES = 4096
-_FOREIGN = {
-    rb"VPMN": COMPILED_FOR_AN_NPU,
-    rb"\Z": "is empty",
-    rb"version https://git-lfs": "is a Git LFS pointer; fetch the model itself with `git lfs pull`",
-    rb"(?i)\s*<(!doctype|html)": "is a web page, not a model; download the raw file",
-    rb"PK\x03\x04|\x80[\x02-\x05]": "is a zip archive or a pickle, such as a PyTorch checkpoint; export it as ONNX",
-}
-
-
-def _head(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        return stream.read(_HEAD_BYTES)
 
 
 def is_model_file(path: Path | str) -> bool:
@@ -242,12 +229,12 @@ def is_model_file(path: Path | str) -> bool:
     if path.suffix.lower() == ".pbtxt" and path.is_file():
         if path.name == "saved_model.pbtxt":
             return not path.with_suffix(".pb").exists()
-        return bool(re.match(_GRAPH_TEXT, _head(path)))
+        return bool(re.match(_GRAPH_TEXT, refusals.head_of(path)))
     # Paddle 3 may save one program in both of its formats.
     if path.suffix.lower() == ".json" and path.with_suffix(".pdmodel").exists():
         return False
     if (sharing := [known for known in FORMATS if path.suffix.lower() in known.shared_suffixes]) and path.is_file():
-        return any(re.match(known.start, _head(path)) for known in sharing)
+        return any(re.match(known.start, refusals.head_of(path)) for known in sharing)
     return any(known.fits_name(path.name) for known in FORMATS)
 
 
@@ -282,7 +269,7 @@ def find_model_file(path: Path) -> Path:
     files = model_files(path) or [path / name for name in HUB_MODEL_FILES if (path / name).is_file()][:1]
     chosen = [file for file in files if file.stem.lower() == "model"] or files
     if not chosen:
-        raise ModelError(f"{path} holds no model file ({', '.join(SUFFIXES)})")
+        raise ModelError(refusals.explanation_in(path) or f"{path} holds no model file. {supported()}")
     if len(chosen) > 1:
         raise ModelError(f"{path} holds several models, so name one: {', '.join(file.name for file in chosen)}")
     return chosen[0]
@@ -290,15 +277,24 @@ def find_model_file(path: Path) -> Path:
 
 def identify(file: Path) -> Format:
     """A file's format, by its content and failing that by its name."""
-    head = _head(file)
-    refusals.refuse_unservable(file, head)
+    head = refusals.head_of(file)
     for known in FORMATS:
         if re.match(known.start, head):
             return known
-    for start, explanation in _FOREIGN.items():
-        if re.match(start, head):
-            raise ModelError(f"{file} {explanation}")
+    if explanation := refusals.explanation(file):
+        raise ModelError(explanation)
+    if head.startswith(b"PK\x03\x04") and file.suffix.lower() != ".task":
+        raise ModelError(f"{file} is a zip archive; unpack it, and serve the model inside")
     for known in FORMATS:
         if known.fits_name(file.name):
             return known
-    raise ModelError(f"{file} is not in a format that opweave reads ({', '.join(SUFFIXES)})")
+    raise ModelError(f"{file} is not in a format that opweave reads. {supported()}")
+
+
+def supported() -> str:
+    """A sentence for error messages."""
+    suffixes: dict[str, list[str]] = {}
+    for known in FORMATS:
+        suffixes.setdefault(known.name, []).extend(known.suffixes + known.shared_suffixes[:1])
+    listed = (f"{name} ({', '.join(each)})" if each else name for name, each in suffixes.items())
+    return f"The formats are {', '.join(listed)}"

@@ -38,11 +38,11 @@ class OnnxModel(SourceModel):
 
 def read(file: Path, selection: Selection) -> OnnxModel:
     content = _mapped(file)
-    return _source_model(_parse(file, content), content, file, selection)
+    return source_model(_parse(file, content), content, file, selection)
 
 
 def read_text(file: Path, selection: Selection) -> OnnxModel:
-    return _source_model(_parse_text(file), None, file, selection)
+    return source_model(_parse_text(file), None, file, selection)
 
 
 def read_metadata(file: Path) -> dict[str, str]:
@@ -111,7 +111,7 @@ def _tensors(nodes: Proto) -> Iterator[Proto]:
                 yield from (*attribute.g.initializer, *_tensors(attribute.g.node))
 
 
-def _source_model(model: Proto, content: Array | None, file: Path, selection: Selection) -> OnnxModel:
+def source_model(model: Proto, content: Array | None, file: Path, selection: Selection) -> OnnxModel:
     """`content` is the bytes of a binary file."""
     if selection.signature is not None:
         raise ModelError(f"ONNX files have no signatures, so there is none called '{selection.signature}'")

@@ -14,7 +14,7 @@ import click
 import uvloop
 
 from opweave import Error
-from opweave.formats import SUFFIXES
+from opweave.formats import refusals, supported
 from opweave.runtime.cpus import available_cpus, available_memory
 from opweave.runtime.session import Settings, resolve_providers
 from opweave_server.api.service import Service
@@ -87,7 +87,8 @@ def launch(settings: Launch) -> None:
         repository = Repository(resources, settings.tracer, settings.memory_budget)
         control = Control(repository, Sources(settings.paths, scratch), settings.control, scratch)
         if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
-            raise Error(f"there is no model ({', '.join(SUFFIXES)}) in {', '.join(settings.paths)}")
+            found = (refusals.explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
+            raise Error(f"there is no model in {', '.join(settings.paths)}. {next(filter(None, found), supported())}")
         service = Service(control, settings.logs, settings.max_request_bytes, settings.strict_readiness)
         server = Server(service, settings.network, settings.access, settings.drain_delay, settings.drain_seconds)
         uvloop.run(_serve(server, repository, settings, scratch))

@@ -19,11 +19,6 @@ from opweave_server.repository.sources.disk import ModelLocation
 _PYTHON_FILE = "model.py"
 # Triton keeps a model that has external data in a folder of this name.
 _ONNX_FOLDER = "model.onnx"
-_EXPORT_FIRST = {
-    "model.plan": "is a TensorRT engine, which only runs on the GPU that it was built for. Serve the ONNX file that it"
-    " was built from, or export one with `torch.onnx.export(model, example_inputs, 'model.onnx')`",
-    "model.pt": "is a PyTorch model. Export it with `torch.onnx.export(model, example_inputs, 'model.onnx')`",
-}
 # Apart from the default pool, so that slow loads do not hold up what requests need from that one.
 _threads = ThreadPoolExecutor(4, "opweave-load")
 
@@ -69,11 +64,8 @@ def _model_path(request: LoadRequest, place: Path) -> Path:
             raise config.error("default_model_filename", f"there is no '{name}' in {place}")
         path = place / name
     elif place.is_dir() and (config.backend == "python" or not model_files(place)):
-        names = [_PYTHON_FILE] if config.backend == "python" else [_PYTHON_FILE, _ONNX_FOLDER, *_EXPORT_FIRST]
+        names = [_PYTHON_FILE] if config.backend == "python" else [_PYTHON_FILE, _ONNX_FOLDER]
         path = next((place / name for name in names if (place / name).exists()), place)
         if path == place and config.backend == "python":
             raise config.error("backend", f"it is python, and there is no {_PYTHON_FILE} in {place}")
-    for name, verdict in _EXPORT_FIRST.items():
-        if path.name == name or (path.suffix == Path(name).suffix and path.suffix != ".pb"):
-            raise ModelError(f"{path} {verdict}")
     return path

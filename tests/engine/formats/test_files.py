@@ -37,7 +37,7 @@ def test_content_decides_the_format(tmp_path, name, content):
         ("m.onnx", b"just some words\n", "not an ONNX model"),
         ("m.onnx", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("m.onnx", b"<!DOCTYPE html><html>", "web page"),
-        ("m.pt", b"PK\x03\x04", "export it as ONNX"),
+        ("m.onnx", b"PK\x03\x04", "is a zip archive"),
         ("m.png", b"\x89PNG\r\n", "not in a format that opweave reads"),
         ("m.onnxtxt", TEXT[:-12].encode(), "not valid ONNX text.*line"),
         ("m.onnxtxt", TEXT.encode("utf-16"), "not valid ONNX text.*utf-8"),

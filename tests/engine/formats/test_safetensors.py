@@ -161,6 +161,12 @@ def test_damage_is_named(bert, damage, cause):
         opweave.load(bert)
 
 
+def test_a_timm_model_gets_its_own_export_command(bert):
+    (bert / "config.json").write_text('{"architecture": "resnet18"}')
+    with pytest.raises(opweave.ModelError, match=r"(?s)is a timm model.*create_model\('local-dir:.*my bert'"):
+        opweave.load(bert)
+
+
 def test_a_missing_shard_is_named(cases, tmp_path):
     folder = shutil.copytree(cases / "sharded", tmp_path / "m")
     next(folder.glob("model-00002-*")).unlink()

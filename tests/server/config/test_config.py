@@ -90,8 +90,8 @@ MISTAKES = {
     "warmup": ('model_warmup { name: "w" inputs { key: "z" value { data_type: TYPE_FP32 dims: 1 } } }', "'w' fails"),
 }
 FOREIGN = {
-    "model.plan": "TensorRT engine.*torch.onnx.export",
-    "model.pt": "PyTorch model.*torch.onnx.export",
+    "model.plan": "TensorRT engine.*ONNX file",
+    "model.pt": "(?s)PyTorch model.*torch.onnx.export",
     "model.savedmodel/saved_model.pb": "SavedModel",
     "model.py": "only runs with --allow-python",
 }

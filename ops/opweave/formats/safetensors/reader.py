@@ -84,6 +84,12 @@ _EXPORT_TASKS = {
     "LMHeadModel": "text-generation",
     "ForCTC": "automatic-speech-recognition",
 }
+# optimum takes timm's models only from the hub, and not from a folder.
+_TIMM_EXPORT = """\
+    import timm, torch  # and onnxscript must be installed
+    model = timm.create_model({source}, pretrained=True).eval()
+    torch.onnx.export(model, (torch.zeros(2, *model.pretrained_cfg["input_size"]),), {target},
+                      input_names=["pixel_values"], output_names=["logits"], dynamic_shapes=[{{0: "batch_size"}}])"""
 
 
 def read(file: Path, selection: Selection) -> SourceModel:
@@ -125,6 +131,8 @@ def _head_name(config: Mapping[str, Any]) -> str:
 def _obstacle(config: Mapping[str, Any]) -> str:
     """Why the model is not one that is built here, if so."""
     kind = config.get("model_type")
+    if "architecture" in config and not kind:
+        return "is a timm model, which opweave does not read from safetensors"
     if kind not in ARCHITECTURES:
         what = f"a model of type '{kind}'" if kind else f"a model whose {CONFIG_FILE} has no model_type"
         return f"is {what}, and from safetensors opweave reads only {', '.join(ARCHITECTURES)}"
@@ -142,11 +150,11 @@ def _obstacle(config: Mapping[str, Any]) -> str:
 
 
 def _export_command(file: Path, config: Mapping[str, Any]) -> str:
-    task = next((task for end, task in _EXPORT_TASKS.items() if _class_name(config).endswith(end)), None)
-    # timm's configs have `architecture` where those of transformers have `architectures`.
-    is_timm = "architecture" in config
-    task = task or ("image-classification" if is_timm else "feature-extraction")
     folder = file.parent.absolute()
-    words = ["optimum-cli", "export", "onnx", "--model", str(folder), "--task", task]
-    words += ["--library-name", "timm" if is_timm else "transformers", str(folder / "onnx")]
-    return f"    pip install optimum-onnx onnxruntime{' timm' * is_timm}\n    {shlex.join(words)}"
+    # timm's configs have `architecture` where those of transformers have `architectures`.
+    if "architecture" in config and "model_type" not in config:
+        return _TIMM_EXPORT.format(source=repr(f"local-dir:{folder}"), target=repr(str(folder / "model.onnx")))
+    task = next((task for end, task in _EXPORT_TASKS.items() if _class_name(config).endswith(end)), None)
+    words = ["optimum-cli", "export", "onnx", "--model", str(folder), "--task", task or "feature-extraction"]
+    words += ["--library-name", "transformers", str(folder / "onnx")]
+    return f"    pip install optimum-onnx onnxruntime\n    {shlex.join(words)}"

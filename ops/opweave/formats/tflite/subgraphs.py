@@ -22,6 +22,11 @@ from opweave.graph.types import Array
 
 DOMAIN = "tflite"
 _RECURRENT = ("LSTM", "RNN", "SVDF")
+# Such an op holds a whole network as the NPU's own commands.
+_COMPILED = {
+    "ethos-u": "it was compiled for an Arm Ethos-U NPU. Serve the file from before Vela",
+    "vsi-npu": "it was compiled for a VeriSilicon NPU by TIM-VX. Serve the file from before that step",
+}
 
 
 def item(items: Sequence[Any], index: int, what: str) -> Any:
@@ -58,6 +63,8 @@ class SubgraphReader:
         self.buffers: list[Array] = [tensors.buffer_content(buffer, file) for buffer in model.tables(4)]
         self._subgraphs = model.tables(2)
         self._op_names = list(map(schema.op_name, model.tables(1)))
+        for name in _COMPILED.keys() & self._op_names:
+            raise ModelError(_COMPILED[name])
         self._handles: dict[Value, str] = {}
         self._variables: dict[str, Value] = {}
         self._initial: dict[str, Value] = {}
