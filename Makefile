@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ARCH := $(shell uname -m)
 C_SOURCES := setup.py $(wildcard ops/opweave/kernels/c/*)
 export ORT_DISABLE_TELEMETRY := 1
 
@@ -10,6 +11,7 @@ serve: .venv/.installed  ## Serve models/. Pass flags as ARGS="--http-port 9000"
 
 test: dev
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --on-grpcio $(ARGS) || [ $$? = 5 ]  # 5: ARGS has left no gRPC test.
 
 test-sanitizers test-arm64: dev
 	scripts/check_kernels.sh $(@:test-%=%) $(ARGS)
@@ -36,6 +38,21 @@ tools: dev .tools/exporters/.installed .tools/kserve/bin/python .tools/clients/b
 	$(BIN)/uv pip install -q --python .tools/exporters/bin/python onnxscript tensorflow-cpu==2.22.1 \
 		'scikit-learn<1.10' skl2onnx skops
 	touch $@
+
+tools: .tools/grpcurl/bin/grpcurl .tools/grpc-js/node_modules .tools/perf/perf_analyzer
+
+.tools/grpcurl/bin/grpcurl:
+	micromamba create -y -q -p $(CURDIR)/.tools/grpcurl -c conda-forge grpcurl
+
+.tools/grpc-js/node_modules:
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix .tools/grpc-js \
+		@grpc/grpc-js@1.14.7 @grpc/proto-loader@0.8.1
+
+# Its wheel needs a newer C library than Debian 12 has, so the tests run it on conda-forge's.
+.tools/perf/perf_analyzer:
+	micromamba create -y -q -p $(CURDIR)/.tools/glibc -c conda-forge sysroot_linux-$(if $(filter x86_64,$(ARCH)),64,$(ARCH))=2.39 libstdcxx
+	$(BIN)/uv pip install -q --python $(BIN)/python --python-platform $(ARCH)-manylinux_2_38 --no-deps \
+		--target .tools/perf perf-analyzer==2.60.0
 
 .tools/kserve/bin/python:
 	$(BIN)/uv venv -q --python $(BIN)/python .tools/kserve

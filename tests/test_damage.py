@@ -10,6 +10,7 @@ from fuzz.targets import TARGETS
 # The others spend their time on making samples, and share their readers with these.
 ROUNDS = {"v2": 3000, "v1": 1000, "grpc": 1000, "npz": 200, "config": 100, "samediff": 100, "acuity": 40}
 ROUNDS |= {"trees": 300, "ort": 100, "safetensors": 40}
+ROUNDS |= {"grpc-messages": 2000, "grpc-connection": 400}
 ROUNDS |= dict.fromkeys(["onnx", "onnxtxt", "tflite", "paddle", "paddle-lite", "pir", "graphdef", "pbtxt"], 60)
 ROUNDS["savedmodel"] = 60
 

@@ -33,6 +33,7 @@ def clone(tmp_path_factory):
     return folder
 
 
+@pytest.mark.no_grpcio_run
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("extras", [[], EXTRAS], ids=["alone", "every extra"])
 def test_a_fresh_install_serves(clone, tmp_path, extras):
@@ -46,13 +47,13 @@ def test_a_fresh_install_serves(clone, tmp_path, extras):
     if extras:
         imports = "import gcsfs, s3fs, tokenizers, opweave_server.observe.spans"
         subprocess.run([python, "-I", "-c", imports], check=True)
-    with Server(
-        write_files(tmp_path / "models", {"m.onnx": adder(1)}), program=[python.with_name("opweave")]
-    ) as server:
-        for transport in "http", "grpc":
-            assert server.infer(transport, "m", {"x": np.array([[2]], np.float32)})["y"] == 3
-        assert server.get("/docs").status == server.get("/ui").status == 200
-        assert server.metric("opweave_requests_total", outcome="success") == 2
+    models, program = write_files(tmp_path / "models", {"m.onnx": adder(1)}), [python.with_name("opweave")]
+    for grpc_transport in "native", "grpcio":
+        with Server(models, "--grpc-transport", grpc_transport, program=program) as server:
+            for transport in "http", "grpc":
+                assert server.infer(transport, "m", {"x": np.array([[2]], np.float32)})["y"] == 3
+            assert server.get("/docs").status == server.get("/ui").status == 200
+            assert server.metric("opweave_requests_total", outcome="success") == 2
     shutil.rmtree(tmp_path / "venv")
 
 

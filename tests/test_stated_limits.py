@@ -19,6 +19,8 @@ from opweave_server.protocol import signature
 from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.tasks import text
 from opweave_server.tasks.pictures import decoding, inputs
+from opweave_server.transport.grpc.native import floods
+from opweave_server.transport.grpc.settings import MOST_OPEN_CALLS
 from tests.support.server import ROOT
 
 
@@ -61,3 +63,9 @@ def test_each_stated_limit_is_the_enforced_one():
     rows = re.findall(r"^\| (.*) \| (\d.*) \|$", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
     stated = {next((start for start in ENFORCED if what.startswith(start)), what): number(n) for what, n in rows}
     assert stated == ENFORCED
+
+
+def test_the_limits_of_a_grpc_connection():
+    page = (ROOT / "docs/grpc.md").read_text()
+    assert f"| {MOST_OPEN_CALLS:,} |" in page
+    assert f"| {floods.MOST_IDLE_FRAMES:,} at once, then {floods.IDLE_FRAMES_A_SECOND:,} a second |" in page

@@ -7,6 +7,7 @@ import signal
 import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from opweave import Error
 from opweave_server.api.metrics import metrics_routes
@@ -16,11 +17,16 @@ from opweave_server.observe.logs import log
 from opweave_server.observe.metrics import Metrics
 from opweave_server.observe.nv_metrics import NvMetrics, OptIn
 from opweave_server.transport.access import Access, Tls
-from opweave_server.transport.grpc.listener import GrpcListener, GrpcSettings
+from opweave_server.transport.grpc.native.listener import NativeListener
+from opweave_server.transport.grpc.settings import GrpcSettings
+from opweave_server.transport.grpc.site import GrpcSite
 from opweave_server.transport.http.listener import BACKLOG, HttpListener
 from opweave_server.transport.http.router import Router
 from opweave_server.transport.http.site import Site
 from opweave_server.transport.timeouts import Timeouts
+
+if TYPE_CHECKING:
+    from opweave_server.transport.grpc.grpcio_listener import GrpcioListener
 
 # How long gRPC gets to send the replies that are ready, once no work is left. Idle streams never end by themselves.
 _LAST_REPLIES_SECONDS = 5
@@ -55,7 +61,7 @@ class Server:
         self._drain_delay, self._drain_seconds = drain_delay, drain_seconds
         self.addresses = dict(network.addresses)
         self._http: list[HttpListener] = []
-        self._grpc: GrpcListener | None = None
+        self._grpc: NativeListener | GrpcioListener | None = None
 
     async def run(self, on_loaded: Callable[[], None]) -> None:
         """Serve until SIGTERM or SIGINT. The ports open first, so that health checks work during a slow load."""
@@ -81,21 +87,8 @@ class Server:
         sockets = {name: self._bind(name) for name in self.addresses}
         self._warn_if_open(sockets)
         if "gRPC" in sockets:
-            # grpcio binds for itself, and says little when it cannot. This socket has shown that it can.
-            sockets.pop("gRPC").close()
-            try:
-                self._grpc = GrpcListener(
-                    service,
-                    RPCS,
-                    str(self.addresses["gRPC"]),
-                    self._access.keys,
-                    network.tls,
-                    network.timeouts,
-                    network.grpc,
-                )
-            except RuntimeError as error:
-                raise Error(f"cannot listen for gRPC on {self.addresses['gRPC']}") from error
-            await self._grpc.start()
+            self._grpc = self._grpc_listener()
+            await self._grpc.start(sockets["gRPC"])
         if "HTTP" in sockets:
             site = Site(service, Router(ROUTES), self._access, service.max_request_bytes)
             await self._serve_http(sockets["HTTP"], site, network.tls)
@@ -105,6 +98,16 @@ class Server:
             routes = metrics_routes(ours.text, tritons.text, service.repository.resources.custom_metrics.text)
             site = Site(service, Router(routes), Access(), limit=0)
             await self._serve_http(sockets["metrics"], site, None)
+
+    def _grpc_listener(self) -> "NativeListener | GrpcioListener":
+        site, settings = GrpcSite(self._service, RPCS, self._access), self._network.grpc
+        arguments = site, settings.tls or self._network.tls, self._network.timeouts, settings
+        if settings.transport == "native":
+            return NativeListener(*arguments)
+        # Importing grpcio takes time and memory, and starts threads.
+        from opweave_server.transport.grpc.grpcio_listener import GrpcioListener
+
+        return GrpcioListener(*arguments)
 
     async def _serve_http(self, listening: socket.socket, site: Site, tls: Tls | None) -> None:
         self._http.append(HttpListener(site, self._network.timeouts, tls))

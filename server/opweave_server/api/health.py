@@ -1,6 +1,8 @@
 """Liveness and readiness: the v2 protocol's, KServe's, and gRPC's standard health service."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from opweave_server.api.calls import Call, Reply, json_reply
 from opweave_server.api.routes import Role, RouteGroup
@@ -16,6 +18,9 @@ _STANDARD = RpcGroup("grpc.health.v1.Health", Role.NONE)
 # The empty name stands for the whole server.
 _CHECKED = ("", GRPC_SERVICE)
 _WATCH_SECONDS = 0.2
+_CheckRequest = message_class("HealthCheckRequest", "grpc.health.v1")
+_CheckResponse = message_class("HealthCheckResponse", "grpc.health.v1")
+_watchers: dict[Service, set[asyncio.Event]] = {}
 
 
 @ROUTES.get("/")
@@ -64,12 +69,37 @@ async def check_all(service: Service, request: Message) -> Fields:
 async def watch(service: Service, stream: Stream) -> None:
     if (data := await stream.read()) is None:
         raise BadRequest("the call ended before its message")
-    name, last = parse_message(message_class("HealthCheckRequest", "grpc.health.v1"), data).service, None
-    while True:
-        if (status := _status(service, name)) != last:
-            await stream.write(message_class("HealthCheckResponse", "grpc.health.v1")(**status))
-            last = status
-        await asyncio.sleep(_WATCH_SECONDS)
+    name, last = parse_message(_CheckRequest, data, service).service, None
+    with _watching(service) as changed:
+        while True:
+            if (status := _status(service, name)) != last:
+                await stream.write(_CheckResponse(**status).SerializeToString())
+                last = status
+            await changed.wait()
+            changed.clear()
+
+
+@contextmanager
+def _watching(service: Service) -> Iterator[asyncio.Event]:
+    """An event that is set when readiness changes. One timer serves all watchers, and only runs while there are any."""
+
+    def look(was_ready: bool) -> None:
+        if (is_ready := service.ready) != was_ready:
+            for watcher in _watchers[service]:
+                watcher.set()
+        if _watchers[service]:
+            asyncio.get_running_loop().call_later(_WATCH_SECONDS, look, is_ready)
+        else:
+            del _watchers[service]
+
+    if service not in _watchers:
+        _watchers[service] = set()
+        asyncio.get_running_loop().call_later(_WATCH_SECONDS, look, service.ready)
+    _watchers[service].add(changed := asyncio.Event())
+    try:
+        yield changed
+    finally:
+        _watchers[service].remove(changed)
 
 
 RPCS = [*_V2, *_STANDARD]

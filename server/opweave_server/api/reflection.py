@@ -20,8 +20,8 @@ def reflection_rpcs(others: Sequence[Rpc]) -> list[Rpc]:
 
     async def reflect(service: Service, stream: Stream) -> None:
         while (data := await stream.read()) is not None:
-            request = parse_message(_Request, data)
-            await stream.write(_Response(original_request=request, **_answer(request, services)))
+            request = parse_message(_Request, data, service)
+            await stream.write(_Response(original_request=request, **_answer(request, services)).SerializeToString())
 
     groups = [RpcGroup(name, Role.INFER) for name in _SERVICES]
     for group in groups:

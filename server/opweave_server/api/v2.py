@@ -68,7 +68,7 @@ class InferRpc(GrpcInference):
     def decode(self, signature: Signature) -> None:
         grpc_codec.decode(self, signature, self.message)
 
-    def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Message:
+    def encode(self, signature: Signature, answers: Mapping[str, Array]) -> bytes:
         return grpc_codec.encode(self, signature, answers)
 
 

@@ -1,4 +1,4 @@
-"""The options that say who may connect and for how long, which `serve` and `tritonserver` share."""
+"""The options that say who may connect, how and for how long, which `serve` and `tritonserver` share."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import click
 
 from opweave_server.cli.common import server_option
 from opweave_server.transport.access import Access, Keys, Tls
+from opweave_server.transport.grpc.settings import TRANSPORTS
 from opweave_server.transport.timeouts import Timeouts
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -39,6 +40,9 @@ def access_options(function: Any) -> Any:
         ),
         server_option("--idle-seconds", "Close a connection that is silent this long.", default=65, **_SECONDS),
         server_option("--max-connection-age", "Ask clients to connect anew after this long.", **_SECONDS),
+        server_option(
+            "--grpc-transport", "What serves the gRPC port.", type=click.Choice(TRANSPORTS), default="native"
+        ),
     ]
     for option in reversed(options):
         function = option(function)
@@ -46,7 +50,7 @@ def access_options(function: Any) -> Any:
 
 
 def take_access(flags: dict[str, Any]) -> tuple[Access, Tls | None, Timeouts]:
-    """Removes the flags of `access_options`."""
+    """Removes the flags of `access_options`, except for --grpc-transport."""
     certificate, key, authority, keys = map(flags.pop, ("tls_cert", "tls_key", "tls_client_ca", "api_keys"))
     if (certificate or key or authority) and not (certificate and key):
         raise click.UsageError("TLS needs both --tls-cert and --tls-key")

@@ -20,6 +20,7 @@ from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
 from opweave_server.repository.control import MODES, ControlSettings
 from opweave_server.server import Address, Network
+from opweave_server.transport.grpc.settings import GrpcSettings
 
 _PORT = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 
@@ -94,5 +95,5 @@ def command(host: str, model_control: str, poll_seconds: float, load_model: list
     tracer = Tracer(log_requests=flags.pop("log_requests"), otlp_endpoint=flags.pop("otlp_endpoint"))
     control = ControlSettings(model_control, poll_seconds, load_model)
     access, tls, timeouts = take_access(flags)
-    network = Network(addresses, tls, timeouts)
+    network = Network(addresses, tls, timeouts, GrpcSettings(flags.pop("grpc_transport")))
     launch(Launch(network=network, access=access, control=control, logs=logs, tracer=tracer, **flags))

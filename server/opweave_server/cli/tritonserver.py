@@ -21,18 +21,19 @@ from opweave_server.observe.traces import Tracer
 from opweave_server.repository.control import ControlSettings
 from opweave_server.server import Address, Network
 from opweave_server.transport.access import Tls
-from opweave_server.transport.grpc.listener import GrpcSettings
+from opweave_server.transport.grpc.settings import GrpcSettings
 
 _PORTS = {"HTTP": 8000, "gRPC": 8001, "metrics": 8002}
+# Each flag's field of GrpcSettings, and how many of the flag's units make one of the field's.
 _GRPC_OPTIONS = {
-    "--grpc-keepalive-time": "grpc.keepalive_time_ms",
-    "--grpc-keepalive-timeout": "grpc.keepalive_timeout_ms",
-    "--grpc-keepalive-permit-without-calls": "grpc.keepalive_permit_without_calls",
-    "--grpc-http2-max-pings-without-data": "grpc.http2.max_pings_without_data",
-    "--grpc-http2-min-recv-ping-interval-without-data": "grpc.http2.min_ping_interval_without_data_ms",
-    "--grpc-http2-max-ping-strikes": "grpc.http2.max_ping_strikes",
-    "--grpc-max-connection-age": "grpc.max_connection_age_ms",
-    "--grpc-max-connection-age-grace": "grpc.max_connection_age_grace_ms",
+    "--grpc-keepalive-time": ("keepalive_time", 1000),
+    "--grpc-keepalive-timeout": ("keepalive_timeout", 1000),
+    "--grpc-keepalive-permit-without-calls": ("permit_without_calls", 1),
+    "--grpc-http2-max-pings-without-data": ("max_pings_without_data", 1),
+    "--grpc-http2-min-recv-ping-interval-without-data": ("min_ping_interval", 1000),
+    "--grpc-http2-max-ping-strikes": ("max_ping_strikes", 1),
+    "--grpc-max-connection-age": ("max_age", 1000),
+    "--grpc-max-connection-age-grace": ("max_age_grace", 1000),
 }
 _NO_MEANING = (
     *("--allow-gpu-metrics", "--allow-cpu-metrics", "--pinned-memory-pool-byte-size", "--cuda-memory-pool-byte-size"),
@@ -204,14 +205,17 @@ def _log_settings(flags: Mapping[str, Any]) -> LogSettings:
 
 
 def _grpc_settings(flags: Mapping[str, Any]) -> GrpcSettings:
-    options = {name: _number(flags[_key(flag)]) for flag, name in _GRPC_OPTIONS.items() if flags[_key(flag)]}
+    options: dict[str, Any] = {"transport": flags["grpc_transport"]}
+    for flag, (name, units) in _GRPC_OPTIONS.items():
+        if given := flags[_key(flag)]:
+            options[name] = _number(given) if units == 1 else _number(given) / units
     mutual = flags["grpc_use_ssl_mutual"]
     if not (flags["grpc_use_ssl"] or mutual):
-        return GrpcSettings(options)
+        return GrpcSettings(**options)
     needed = ["--grpc-server-cert", "--grpc-server-key", *["--grpc-root-cert"] * mutual]
     if missing := [flag for flag in needed if not flags[_key(flag)]]:
         raise click.UsageError(f"TLS needs {missing[0]}")
-    return GrpcSettings(options, Tls(*(flags[_key(flag)] for flag in needed)))
+    return GrpcSettings(tls=Tls(*(flags[_key(flag)] for flag in needed)), **options)
 
 
 def _opt_in(settings: dict[str, str]) -> OptIn:

@@ -1,6 +1,8 @@
 """The messages of gRPC inference."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +14,10 @@ from opweave_server.protocol.messages import Message, message_class, parameter_v
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Incoming, Signature
+from opweave_server.protocol.wire_format import delimited_start
 
 _Response = message_class("ModelInferResponse")
+_ID, _RAW_OUTPUT = (_Response.DESCRIPTOR.fields_by_name[name].number for name in ("id", "raw_output_contents"))
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 _CONTENTS = {
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -64,18 +68,42 @@ def _read_contents(incoming: Incoming, contents: Message) -> Array:
     return np.array(values, incoming.dtype).reshape(incoming.shape)
 
 
-def encode(request: Request, signature: Signature, answers: Mapping[str, Array]) -> Message:
-    response = _Response(model_name=signature.name, model_version=signature.version, id=request.id)
+def encode(request: Request, signature: Signature, answers: Mapping[str, Array]) -> bytes:
+    """A serialised ModelInferResponse.
+
+    Protobuf reads joined messages as one, so the parts that seldom change are serialised once, and a tensor's bytes
+    never pass through the library.
+    """
+    parts = [_model_fields(signature.name, signature.version)]
     for wanted in request.wanted:
         if (array := answers.get(wanted.tensor.name)) is None:
             continue
         datatype, array = presented(signature, wanted, array)
-        output, data = response.outputs.add(name=wanted.name, datatype=datatype, shape=array.shape), write_binary(array)
+        data = write_binary(array)
         if wanted.span:
-            for key, value in wanted.span.write(wanted.name, data).items():
-                setattr(output.parameters[key], _PARAMETER_FIELDS[type(value)], value)
-        # Clients find an output's bytes at its own index, so one in shared memory still has an entry.
-        response.raw_output_contents.append(b"" if wanted.span else data)
-    for key, parameter in request.response_parameters.items():
-        setattr(response.parameters[key], _PARAMETER_FIELDS[type(parameter)], parameter)
-    return response
+            where = _as_parameters(wanted.span.write(wanted.name, data))
+            output = {"name": wanted.name, "datatype": datatype, "shape": array.shape, "parameters": where}
+            # Clients find an output's bytes at its own index, so one in shared memory still has an entry.
+            parts.append(_Response(outputs=[output], raw_output_contents=[b""]).SerializeToString())
+        else:
+            parts += _before_data(wanted.name, datatype, array.shape, len(data)), data
+    if request.id:
+        parts += delimited_start(_ID, len(given := request.id.encode())), given
+    if request.response_parameters:
+        parts.append(_Response(parameters=_as_parameters(request.response_parameters)).SerializeToString())
+    return b"".join(parts)
+
+
+@lru_cache(1024)
+def _model_fields(name: str, version: str) -> bytes:
+    return bytes(_Response(model_name=name, model_version=version).SerializeToString())
+
+
+@lru_cache(4096)
+def _before_data(name: str, datatype: str, shape: tuple[int, ...], size: int) -> bytes:
+    output = _Response(outputs=[{"name": name, "datatype": datatype, "shape": shape}])
+    return bytes(output.SerializeToString()) + delimited_start(_RAW_OUTPUT, size)
+
+
+def _as_parameters(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: {_PARAMETER_FIELDS[type(value)]: value} for key, value in values.items()}

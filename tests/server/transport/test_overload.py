@@ -1,6 +1,7 @@
 """Clients that are slow, silent, too many or gone."""
 
 import json
+import os
 import signal
 import socket
 import threading
@@ -199,14 +200,17 @@ def test_a_grpc_call_without_a_whole_message_is_ended_and_counted(strict):
         for compression in grpc.Compression.NoCompression, grpc.Compression.Gzip:
             with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
                 channel.unary_unary(INFER)(bytes(30_000_000), compression=compression)
-    wait_for(lambda: list(counts() - before) == [1, 3])
+    # grpcio does not tell us why a call had no message.
+    wait_for(
+        lambda: list(counts() - before) == ([1, 3] if os.environ["OPWEAVE_GRPC_TRANSPORT"] == "grpcio" else [4, 0])
+    )
 
 
 def test_grpc_metadata_has_the_limit_of_http_headers(strict):
     inputs = {"x": np.ones((1, 1), np.float32)}
     assert all(strict.infer("grpc", "m", inputs, headers={"a": "b" * 60_000})["y"] == 2 for _ in range(10))
     with pytest.raises(InferenceServerException, match="metadata size"):
-        strict.infer("grpc", "m", inputs, headers={"a": "b" * 70_000})
+        strict.infer("grpc", "m", inputs, headers={"a": "b" * 35_000, "c": "d" * 35_000})
 
 
 def test_old_connections_are_ended_with_no_request_lost(tmp_path):

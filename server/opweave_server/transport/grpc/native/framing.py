@@ -1,0 +1,153 @@
+"""gRPC's own layer on HTTP/2, after its document PROTOCOL-HTTP2.md: headers, length-prefixed messages and trailers."""
+
+import math
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias, cast
+from urllib.parse import quote
+
+from opweave_server.api.rpcs import Rpc
+from opweave_server.protocol.errors import BadRequest, RequestError, TooLarge, Unsupported, shown
+from opweave_server.protocol.request import MOST_HEADER_BYTES
+from opweave_server.transport.grpc.site import GrpcSite, error_details
+
+Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
+
+PREFIX = struct.Struct(">BI")
+"""What comes before each message: whether it is compressed, and its length."""
+_GRPC = b"application/grpc"
+REPLY_HEADERS = ((b":status", b"200"), (b"content-type", _GRPC), (b"grpc-accept-encoding", b"identity,deflate,gzip"))
+OK_TRAILERS = ((b"grpc-status", b"0"),)
+
+# In the order of their numbers.
+_CODES = (
+    *("OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS"),
+    *("PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE", "UNIMPLEMENTED"),
+    *("INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED"),
+)
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+# The protocol allows eight digits, and some clients send more.
+_TIMEOUT = re.compile(rb"(\d{1,19})([HMSmun])")
+_UNIT_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_FIELD_OVERHEAD = 32
+_NO_METADATA: Mapping[str, str] = {}
+
+
+class Malformed(BadRequest):
+    """A client has broken gRPC's framing. The protocol calls that INTERNAL, though it is no fault of ours."""
+
+    grpc_code = "INTERNAL"
+
+
+class NotGrpc(Malformed):
+    """Gets an HTTP status, so that a plain HTTP/2 client does not take gRPC's 200 for a success."""
+
+    http_status = 415
+
+
+class MetadataTooLarge(BadRequest):
+    grpc_code = "RESOURCE_EXHAUSTED"
+
+
+class DeadlineExceeded(RequestError):
+    grpc_code, outcome = "DEADLINE_EXCEEDED", "cancelled"
+
+
+class Head(NamedTuple):
+    """What the headers of an admitted call say."""
+
+    rpc: Rpc
+    timeout: float
+    encoding: str
+    """How its compressed messages are compressed."""
+    metadata: Mapping[str, str]
+
+
+def read_head(headers: Headers, site: GrpcSite) -> Head | RequestError:
+    fields, count = dict(headers), site.service.count
+    if len(b"".join([*fields, *fields.values()])) + _FIELD_OVERHEAD * len(headers) > MOST_HEADER_BYTES:
+        return count(MetadataTooLarge(f"the metadata size is over the limit of {MOST_HEADER_BYTES} bytes"))
+    content_type = fields.get(b"content-type", b"")
+    if fields[b":method"] != b"POST" or (
+        content_type != _GRPC and not content_type.startswith((_GRPC + b"+proto", _GRPC + b";"))
+    ):
+        return count(NotGrpc("this port serves gRPC, which is POST with the content type application/grpc"))
+    rpc = site.admit(fields[b":path"].decode("latin-1"), fields.pop(b"authorization", b""))
+    if isinstance(rpc, RequestError):
+        return rpc
+    timeout = math.inf
+    if (given := fields.get(b"grpc-timeout")) is not None:
+        if not (parts := _TIMEOUT.fullmatch(given)):
+            return count(Malformed(f"grpc-timeout is {shown(given.decode('latin-1'))}, not a number and a unit"))
+        timeout = int(parts[1]) * _UNIT_SECONDS[parts[2]]
+    encoding = fields.get(b"grpc-encoding", b"identity").decode("latin-1")
+    if encoding not in ("identity", "gzip", "deflate"):
+        return count(Unsupported(f"grpc-encoding {shown(encoding)} is not supported; use gzip or deflate"))
+    metadata = _NO_METADATA
+    if site.reads_metadata:
+        metadata = {name.decode("latin-1"): value.decode("latin-1") for name, value in fields.items()}
+    return Head(rpc, timeout, encoding, metadata)
+
+
+def trailers_of(error: RequestError | None) -> Headers:
+    if error is None:
+        return OK_TRAILERS
+    text, further = error_details(error)
+    # HTTP/2 forbids a space at either end of a value.
+    message = re.sub("^ | $", "%20", quote(text, _UNESCAPED)).encode()
+    status = (b"grpc-status", b"%d" % _CODES.index(error.grpc_code)), (b"grpc-message", message)
+    return (*status, *((name.encode(), value.encode()) for name, value in further))
+
+
+def trailers_only(error: RequestError | None) -> Headers:
+    """The one block of headers that answers a call with no reply message."""
+    start = ((b":status", b"%d" % error.http_status),) if isinstance(error, NotGrpc) else REPLY_HEADERS
+    return (*start, *trailers_of(error))
+
+
+class MessageReader:
+    """Cuts the bytes of one call into its messages, wherever HTTP/2 has divided them."""
+
+    def __init__(self, limit: int, encoding: str) -> None:
+        self._limit, self._encoding = limit, encoding
+        self.buffer = bytearray()
+        self._skipping = 0
+        """The bytes still to come of a message that was too large."""
+
+    def feed(self, data: bytes) -> None:
+        if self._skipping:
+            data, self._skipping = data[self._skipping :], max(0, self._skipping - len(data))
+        self.buffer += data
+
+    @property
+    def is_inside_message(self) -> bool:
+        return bool(self.buffer or self._skipping)
+
+    def take(self) -> tuple[bytes, bool] | None:
+        """The next message and whether it is compressed, or None if it is not whole yet.
+
+        After TooLarge, reading goes on with the message that follows. Nothing can follow Malformed.
+        """
+        buffer = self.buffer
+        if len(buffer) < PREFIX.size:
+            return None
+        flag, length = PREFIX.unpack_from(buffer)
+        if flag > (self._encoding != "identity"):
+            raise Malformed(f"a message has the compressed flag {flag}, and grpc-encoding is {self._encoding}")
+        end = PREFIX.size + length
+        if length > self._limit:
+            self._skipping = max(0, end - len(buffer))
+            del buffer[:end]
+            raise TooLarge(self._limit)
+        if len(buffer) < end:
+            return None
+        # Only the smaller part is copied, so a large message is handed on in place.
+        if length > len(buffer) - end:
+            self.buffer = buffer[end:]
+            del buffer[end:], buffer[: PREFIX.size]
+            message = buffer
+        else:
+            message = buffer[PREFIX.size : end]
+            del buffer[:end]
+        return cast(bytes, message), bool(flag)
