@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opweave_server.repository.memory import resident_bytes
+from opweave_server.observe.process_metrics import tree_usage
 from tests.support.models import save_text
 from tests.support.server import Server, read_reply, row
 
@@ -55,8 +55,8 @@ def watching_memory(server: Server) -> Iterator[list[float]]:
     samples, done = [], threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.01):
-            samples.append(resident_bytes(server.process.pid) / MEGABYTE)
+        while not done.wait(0.1):
+            samples.append(tree_usage(server.process.pid).resident_bytes / MEGABYTE)
 
     threading.Thread(target=watch, daemon=True).start()
     yield samples
@@ -92,7 +92,7 @@ def swaps(root: Path) -> None:
         outcomes = sum((each.result() for each in clients), Counter[bool]())
     print(f"swaps: {SWAPS} under {outcomes.total()} requests, of which {outcomes[False]} failed")
     early, late = levels.values()
-    print(f"  RSS {early:.0f} MB after the tenth, {late:.0f} MB after the last: {late / early:.2f}x")
+    print(f"  PSS {early:.0f} MB after the tenth, {late:.0f} MB after the last: {late / early:.2f}x")
 
 
 def budget(root: Path) -> None:
@@ -102,7 +102,7 @@ def budget(root: Path) -> None:
     rng = np.random.default_rng(0)
     order = [*rng.permutation(MODELS), *(rng.zipf(1.3, REQUESTS - MODELS) % MODELS)]
     with Server(root, "--model-control", "lazy", "--memory-budget", f"{BUDGET:.0f}") as server:
-        idle = resident_bytes(server.process.pid) / MEGABYTE
+        idle = tree_usage(server.process.pid).resident_bytes / MEGABYTE
         with watching_memory(server) as samples, ThreadPoolExecutor(CLIENTS) as pool:
             shares = [map(str, order[at::CLIENTS]) for at in range(CLIENTS)]
             clients = [pool.submit(client, server, share, lambda r: int(r["model_name"])) for share in shares]
@@ -112,7 +112,7 @@ def budget(root: Path) -> None:
         f"budget: {MODELS} models, {outcomes.total()} requests, of which {outcomes[False]} failed; {loaded} stay loaded"
     )
     peak, allowed = max(samples), BUDGET / MEGABYTE + idle
-    print(f"  peak RSS {peak:.0f} MB, {peak / allowed:.2f}x the budget plus the idle server ({idle:.0f} MB)")
+    print(f"  peak PSS {peak:.0f} MB, {peak / allowed:.2f}x the budget plus the idle server ({idle:.0f} MB)")
 
 
 if __name__ == "__main__":

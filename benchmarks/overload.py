@@ -20,7 +20,7 @@ import uvloop
 
 import opweave
 from benchmarks.clients import GrpcClient, HttpClient, server_on_its_own_core
-from opweave_server.repository.memory import resident_bytes
+from opweave_server.observe.process_metrics import tree_usage
 from tests.support.models import save_text
 from tests.support.server import Server, read_reply
 
@@ -52,7 +52,7 @@ def watch(address: str, pid: int, seconds: int) -> tuple[float, list[float]]:
         connection.request("GET", "/v2/health/ready")
         assert read_reply(connection).status == 200
         slowest = max(slowest, time.perf_counter() - began)
-        sizes.append(resident_bytes(pid) / 1e6)
+        sizes.append(tree_usage(pid).resident_bytes / 1e6)
         time.sleep(0.05)
     return slowest, sizes
 

@@ -16,7 +16,7 @@ import numpy as np
 import uvloop
 
 from benchmarks.clients import GrpcClient, HttpClient, server_on_its_own_core
-from opweave_server.repository.memory import resident_bytes
+from opweave_server.observe.process_metrics import tree_usage
 from tests.support.server import Server, adder, write_files
 
 HTTP_CLIENTS, GRPC_CLIENTS, REQUESTS_BETWEEN_RELOADS = 24, 12, 5000
@@ -35,7 +35,7 @@ async def soak(server: Server, total: int) -> None:
         for number in numbers:
             model, roll = dice.choice(names), dice.random()
             if number % REQUESTS_BETWEEN_RELOADS == 0:
-                levels.append(resident_bytes(server.process.pid) / 1e6)
+                levels.append(tree_usage(server.process.pid).resident_bytes / 1e6)
                 load = await admin.call("POST", f"/v2/repository/models/{model}/load", _CONFIG % number, 60)
                 outcomes["reloads" if load[0] == 200 else "wrong"] += 1
             shape = dice.randint(1, 4), 1 if model == "inline" else dice.choice([1, 2, 3, 8, dice.randint(1, 64)])

@@ -11,13 +11,14 @@ import onnxruntime as ort
 
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.protos import model_proto
-from opweave.runtime.pool import session_options
 
 
 @cache
 def signed_weights_saturate() -> bool:
     x, weights, y = Value(np.dtype(np.uint8), name="x"), Value(np.dtype(np.int8), name="weights"), Value(name="y")
     model, _ = model_proto(Graph([x, weights], [y], [Node("", "MatMulInteger", [x, weights], [y])]), {"": 21})
-    session = ort.InferenceSession(model.SerializeToString(), session_options(1), ["CPUExecutionProvider"])
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
     (sums,) = session.run(None, {"x": np.full((8, 64), 255, np.uint8), "weights": np.full((64, 16), 127, np.int8)})
     return bool((sums != 64 * 255 * 127).any())

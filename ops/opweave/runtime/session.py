@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,9 +15,9 @@ from opweave.graph.protos import model_proto
 from opweave.graph.tensors import is_narrow
 from opweave.graph.types import Array, TensorSpec
 from opweave.runtime import exchange
+from opweave.runtime.arena import share_one_arena
 from opweave.runtime.cancel import current
 from opweave.runtime.optimizers import LOWERED_CONFIG, SLOWER_ON_CPU, unsafe_optimizers
-from opweave.runtime.pool import session_options
 from opweave.runtime.profile import Profiler
 
 Run: TypeAlias = Callable[[Sequence[str], Mapping[str, Any]], Sequence[Any]]
@@ -183,8 +182,9 @@ def _with_float32_outputs(source: Source, names: Sequence[str]) -> Source:
 
 
 def _open(source: Source, settings: Settings) -> Any:
-    _share_one_arena()
-    options = session_options(settings.threads)
+    share_one_arena()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = settings.threads, 1
     options.log_severity_level = _LOG_ONLY_FATAL
     config = {"session.use_env_allocators": "1", "session.intra_op.allow_spinning": "0"}
     if source.lowered:
@@ -217,13 +217,6 @@ def _open(source: Source, settings: Settings) -> Any:
     if profiler:
         profiler.sessions.append(session)
     return session
-
-
-@cache
-def _share_one_arena() -> None:
-    """Without this, each session keeps its own high-water mark of memory."""
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(memory, None)
 
 
 def _spec(argument: Any, ranked: set[str]) -> TensorSpec:

@@ -1,6 +1,5 @@
 """One loaded version of a model, and how its parts are put together."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -18,6 +17,7 @@ from opweave_server.protocol.messages import Message
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.protocol.signature import Signature, TensorInfo
 from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS
+from opweave_server.scheduling.batcher import DEFAULT_MAX_RUN_SECONDS
 from opweave_server.scheduling.internal_request import Route
 from opweave_server.scheduling.middleware.cache import Caching, ResponseCache
 from opweave_server.scheduling.middleware.ordering import InOrder
@@ -25,7 +25,9 @@ from opweave_server.scheduling.middleware.reshape import Reshaping
 from opweave_server.scheduling.middleware.sequences import SequencePolicy, Sequences
 from opweave_server.scheduling.pipeline import Pipeline, Stage
 from opweave_server.tasks.task import Task, TaskSignature
+from opweave_server.workers.graph_workers import GraphWorkers
 from opweave_server.workers.pool import Workers
+from opweave_server.workers.supervisor import Supervisor
 
 Fingerprint = tuple[tuple[str, int, int, int], ...]
 """The path, size, modification time and inode of each file."""
@@ -36,6 +38,8 @@ class Resources:
     """What the server lends to its models."""
 
     workers: Workers
+    supervisor: Supervisor
+    graph_workers: GraphWorkers
     engine: Settings
     regions: Regions
     cache: ResponseCache | None
@@ -47,6 +51,7 @@ class Resources:
     custom_metrics: CustomMetrics = field(default_factory=CustomMetrics)
     memory: MemoryAccount = field(default_factory=MemoryAccount)
     max_queue_seconds: float = DEFAULT_MAX_QUEUE_SECONDS
+    max_run_seconds: float = DEFAULT_MAX_RUN_SECONDS
 
 
 class ModelControl(Protocol):
@@ -72,7 +77,8 @@ class LoadRequest:
     resources: Resources
     route: Route
     control: ModelControl
-    loop: asyncio.AbstractEventLoop
+    disk_bytes: int
+    """The size of its files."""
 
     def tensor_infos(self, side: str, specs: Sequence[TensorSpec], batch_axis: bool) -> list[TensorInfo]:
         return [tensors.tensor_info(self.config, side, spec, batch_axis) for spec in specs]
@@ -92,13 +98,15 @@ class Version:
     """As published: the user's, completed."""
     batching: str
     """Whether it batches, and why."""
-    processes: Sequence[int] = ()
+    is_program: bool = False
+    """Whether it is a `model.py`."""
     files: Fingerprint = field(default=())
     memory: int = 0
+    """The bytes that it took in its processes, once it was loaded."""
     report: Report | None = None
     """What the engine found out, if it is the engine that runs the model."""
     why_not_ready: Callable[[], Awaitable[str | None]] | None = None
-    """Asks a model that judges its own readiness."""
+    """Whether its process is down, or what a Python model's `is_ready` says."""
 
     @property
     def task(self) -> Task | None:

@@ -20,8 +20,11 @@ from opweave_server.observe.logs import printable
 from opweave_server.repository.sources import hub
 from opweave_server.repository.sources.disk import ModelLocation, model_folder
 from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS
+from opweave_server.scheduling.batcher import DEFAULT_MAX_RUN_SECONDS
 
 Decorator = Callable[[Any], Any]
+imported_plugins: list[str] = []
+"""The names of the modules that `--plugin` has imported."""
 
 
 class Size(click.ParamType[int]):
@@ -43,6 +46,13 @@ def server_option(flag: str, help: str, **settings: Any) -> Decorator:
     return click.option(flag, help=help, envvar=variable, **settings)
 
 
+max_run_seconds_option = server_option(
+    "--max-run-seconds",
+    "Stop a run of a model after this long, by ending its process if need be.",
+    type=click.FloatRange(0, 10**6, min_open=True),
+    default=DEFAULT_MAX_RUN_SECONDS,
+    metavar="S",
+)
 max_memory_option = server_option(
     "--max-memory",
     "What requests may make the server hold and compute with, beside the models themselves.",
@@ -69,7 +79,7 @@ def _import_plugins(ctx: click.Context, param: click.Parameter, values: Sequence
         is_file = plugin.endswith(".py")
         sys.path.append(str(Path(plugin).absolute().parent if is_file else Path.cwd()))
         try:
-            import_module(Path(plugin).stem if is_file else plugin)
+            imported_plugins.append(import_module(Path(plugin).stem if is_file else plugin).__name__)
         except Exception as error:
             raise Error(f"cannot import the plugin {plugin}: {one_line(error)}") from error
 

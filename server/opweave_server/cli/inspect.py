@@ -13,7 +13,7 @@ from opweave.graph.types import format_dtype, format_shape
 from opweave.model import MissingOpsError, Report
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine.batching_check import examine
-from opweave_server.backends.engine.loading import seen_by_clients
+from opweave_server.backends.engine.hosting import seen_by_clients
 from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c
 from opweave_server.config.task import find_task
 

@@ -3,10 +3,8 @@
 import logging
 import os
 import resource
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,7 +17,7 @@ from opweave.runtime.cpus import available_cpus, available_memory
 from opweave.runtime.session import Settings, resolve_providers
 from opweave_server.api.service import Service
 from opweave_server.backends.version import Resources
-from opweave_server.cli.common import echo_table, warn_if_no_c
+from opweave_server.cli.common import echo_table, imported_plugins, warn_if_no_c
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
 from opweave_server.protocol.memory import MemoryAccount
@@ -28,10 +26,13 @@ from opweave_server.repository.control import Control, ControlSettings
 from opweave_server.repository.repository import Repository
 from opweave_server.repository.sources import Sources
 from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS
+from opweave_server.scheduling.batcher import DEFAULT_MAX_RUN_SECONDS
 from opweave_server.scheduling.middleware.cache import ResponseCache
 from opweave_server.server import Address, Network, Server
 from opweave_server.transport.access import Access
+from opweave_server.workers.graph_workers import GraphWorkers
 from opweave_server.workers.pool import Workers
+from opweave_server.workers.supervisor import Supervisor
 
 DEFAULT_MAX_REQUEST_BYTES = "256MiB"
 _DEFAULT_CACHE_BYTES = 64 << 20
@@ -52,6 +53,7 @@ class Launch:
     providers: Sequence[str] | None = None
     max_memory: int | None = None
     max_queue_seconds: float = DEFAULT_MAX_QUEUE_SECONDS
+    max_run_seconds: float = DEFAULT_MAX_RUN_SECONDS
     memory_budget: int | None = None
     plan_cache: Path | None = None
     cache_bytes: int = _DEFAULT_CACHE_BYTES
@@ -67,22 +69,26 @@ class Launch:
 def launch(settings: Launch) -> None:
     if settings.control.at_start and settings.control.mode not in ("explicit", "lazy"):
         raise click.UsageError("--load-model needs the control mode explicit or lazy")
-    # The usual soft limit of 1,024 files is less than one full queue's connections. macOS refuses its own hard limit.
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # The usual soft limit of 1,024 files is less than one full queue's connections.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"opweave-{os.urandom(8).hex()}")
+    threads, supervisor = settings.threads or available_cpus(), Supervisor(scratch, imported_plugins)
+    memory = MemoryAccount(settings.max_memory or available_memory() // 2)
     resources = Resources(
-        Workers(settings.threads or available_cpus()),
+        Workers(threads),
+        supervisor,
+        GraphWorkers(supervisor, threads, memory.for_runs, max(settings.max_run_seconds, DEFAULT_MAX_RUN_SECONDS)),
         Settings(providers=resolve_providers(settings.providers), plan_cache=settings.plan_cache),
         Regions(settings.allow_shared_memory),
         ResponseCache(settings.cache_bytes) if settings.cache_bytes else None,
         settings.allow_python,
         settings.like_triton,
         settings.parameters,
-        memory=MemoryAccount(settings.max_memory or available_memory() // 2),
+        memory=memory,
         max_queue_seconds=settings.max_queue_seconds,
+        max_run_seconds=settings.max_run_seconds,
     )
-    # Made only when an upload or an object store needs it, so that a read-only file system will do otherwise.
-    scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"opweave-{os.urandom(8).hex()}")
+    supervisor.fork()
     try:
         repository = Repository(resources, settings.tracer, settings.memory_budget)
         control = Control(repository, Sources(settings.paths, scratch), settings.control, scratch)
@@ -91,12 +97,12 @@ def launch(settings: Launch) -> None:
             raise Error(f"there is no model in {', '.join(settings.paths)}. {next(filter(None, found), supported())}")
         service = Service(control, settings.logs, settings.max_request_bytes, settings.strict_readiness)
         server = Server(service, settings.network, settings.access, settings.drain_delay, settings.drain_seconds)
-        uvloop.run(_serve(server, repository, settings, scratch))
+        uvloop.run(_serve(server, repository, settings))
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        supervisor.stop()
 
 
-async def _serve(server: Server, repository: Repository, settings: Launch, scratch: Path) -> None:
+async def _serve(server: Server, repository: Repository, settings: Launch) -> None:
     def on_loaded() -> None:
         failures = [entry.failure for entry in repository.entries.values() if entry.failure]
         hopeless = settings.control.mode == "none" and not repository.versions()
@@ -105,16 +111,13 @@ async def _serve(server: Server, repository: Repository, settings: Launch, scrat
         _announce(repository, server.addresses, settings.network.tls is not None)
 
     status = 0
-    repository.resources.workers.start()
     try:
         await server.run(on_loaded)
     except Error as error:
         click.ClickException(str(error)).show()
         status = 1
-    finally:
-        repository.resources.workers.stop()
-    # A load or a run that is still going cannot be interrupted, and an ordinary exit would wait for its thread.
-    shutil.rmtree(scratch, ignore_errors=True)
+    repository.resources.supervisor.stop()
+    # Work in a thread cannot be interrupted, and an ordinary exit would wait for it.
     settings.tracer.close()
     sys.stdout.flush()
     logging.shutdown()

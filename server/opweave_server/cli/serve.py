@@ -11,6 +11,7 @@ from opweave_server.cli.common import (
     comma_separated,
     max_memory_option,
     max_queue_seconds_option,
+    max_run_seconds_option,
     parameter_option,
     plugin_option,
     server_option,
@@ -46,6 +47,7 @@ _PORT = {"type": click.IntRange(0, 65535), "metavar": "PORT"}
 )
 @max_memory_option
 @max_queue_seconds_option
+@max_run_seconds_option
 @server_option(
     "--drain-seconds", "How long SIGTERM waits for work in flight.", type=click.FloatRange(0), default=30, metavar="S"
 )

@@ -12,6 +12,7 @@ from opweave_server.cli.common import (
     comma_separated,
     max_memory_option,
     max_queue_seconds_option,
+    max_run_seconds_option,
     plugin_option,
 )
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES, Launch, launch
@@ -135,6 +136,7 @@ class _Command(click.Command):
 @access_options
 @max_memory_option
 @max_queue_seconds_option
+@max_run_seconds_option
 @plugin_option
 def command(**flags: Any) -> None:
     """`serve`, under Triton's flags and defaults.
@@ -169,6 +171,7 @@ def command(**flags: Any) -> None:
             allow_shared_memory=flags["allow_client_shm"],
             max_memory=flags["max_memory"],
             max_queue_seconds=flags["max_queue_seconds"],
+            max_run_seconds=flags["max_run_seconds"],
             threads=flags["threads"],
             providers=flags["providers"],
             cache_bytes=_cache_bytes(old_cache | _pairs(flags["cache_config"])),

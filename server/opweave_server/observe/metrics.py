@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from opweave_server.observe.process_metrics import ProcessMetrics
 from opweave_server.observe.stats import LATENCY_BUCKETS, OUTCOMES, STAGES, ModelStats
 
 BATCH_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -19,7 +20,7 @@ class Metrics(Collector):
         self._models, self._unrouted = models, unrouted
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._registry.register(ProcessMetrics())
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -32,8 +33,10 @@ class Metrics(Collector):
         stages = Metric("opweave_stage_duration_seconds", "Time that a request spends in each stage.", "histogram")
         loads = Metric("opweave_load_duration_seconds", "Time that a model's latest load and warm-up took.", "gauge")
         tokens = Metric("opweave_tokens", "Tokens of the texts that a model has answered, without padding.", "counter")
+        restarts = Metric("opweave_worker_restarts", "Deaths of a process that held a model.", "counter")
         for stats in self._models():
             labels = model_labels(stats)
+            restarts.add_sample("opweave_worker_restarts_total", labels, stats.restarts)
             if stats.tokens:
                 tokens.add_sample("opweave_tokens_total", labels, stats.tokens)
             loads.add_sample(loads.name, labels, stats.load_seconds)
@@ -51,7 +54,7 @@ class Metrics(Collector):
         unrouted = Metric("opweave_unrouted_requests", "Inference requests that reached no model.", "counter")
         for outcome in OUTCOMES[1:]:
             unrouted.add_sample("opweave_unrouted_requests_total", {"outcome": outcome}, self._unrouted[outcome])
-        yield from (requests, depth, batches, whole, stages, loads, tokens, unrouted)
+        yield from (requests, depth, batches, whole, stages, loads, tokens, restarts, unrouted)
 
 
 def model_labels(stats: ModelStats, tag_prefix: str = "") -> dict[str, str]:

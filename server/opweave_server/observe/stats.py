@@ -26,6 +26,8 @@ class ModelStats:
         self.tags: Mapping[str, str] = {}
         self.queue_depth: Callable[[], int] = int
         self.load_seconds = 0.0
+        self.restarts = 0
+        """How often a process that held it has died."""
         self.rows = self.tokens = 0
         self.failures = Counter[str]()
         self.batches = Counter[int]()

@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Callable, Collection, Mapping
 
 from opweave import ModelError
-from opweave_server.backends.version import Fingerprint, Load, Version
-from opweave_server.repository import memory
+from opweave_server.backends.version import Load, Version
 from opweave_server.repository.entry import Entry
 
 # How long a load waits for busy models to fall idle. After that it goes over the budget rather than fail.
@@ -20,22 +19,18 @@ class Budget:
         self, limit: int, entries: Mapping[str, Entry], retiring: Collection[Version], evict: Callable[[Entry], None]
     ) -> None:
         self._limit, self._entries, self._retiring, self._evict = limit, entries, retiring, evict
-        # Loads take turns, so that the memory that the process gains belongs to one model.
+        # Loads take turns, because what one takes is only known once it has loaded.
         self._turn = asyncio.Lock()
 
-    async def admit(self, load: Load, files: Fingerprint) -> Version:
+    async def admit(self, load: Load, on_disk: int) -> Version:
         """Load a version, once there is room for it."""
-        on_disk = sum(max(size, 0) for _, size, _, _ in files)
         if on_disk > self._limit:
             raise ModelError(f"its files take {on_disk} bytes, and --memory-budget is {self._limit}")
         async with self._turn:
             await self._make_room(on_disk)
-            before = memory.resident_bytes()
             version = await load()
-            memory.release_freed()
-            gained = memory.resident_bytes() - before + sum(map(memory.resident_bytes, version.processes))
             # Weights that are mapped from their file only become resident once requests touch them.
-            version.memory = max(on_disk, gained)
+            version.memory = max(on_disk, version.memory)
             self._evict_for(version.memory)
             return version
 

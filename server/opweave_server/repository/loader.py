@@ -1,7 +1,6 @@
 """Makes one version ready for traffic: finds what kind of model it is, loads it, warms it, and checks it."""
 
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from opweave import ModelError
@@ -19,8 +18,6 @@ from opweave_server.repository.sources.disk import ModelLocation
 _PYTHON_FILE = "model.py"
 # Triton keeps a model that has external data in a folder of this name.
 _ONNX_FOLDER = "model.onnx"
-# Apart from the default pool, so that slow loads do not hold up what requests need from that one.
-_threads = ThreadPoolExecutor(4, "opweave-load")
 
 
 async def load_version(
@@ -44,7 +41,7 @@ async def load_version(
         version = await admit(lambda: load_python_model(request, path))
     else:
         # Only this step waits for memory. An ensemble's steps, and models that a warm-up calls, make their own room.
-        version = await admit(lambda: request.loop.run_in_executor(_threads, load_graph_model, request, path))
+        version = await admit(lambda: load_graph_model(request, path))
     try:
         await warmup.warm_up(version.pipeline, config)
         # A bare file's folder is not its own, so an io.npz there may be about another model.

@@ -19,7 +19,6 @@ from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished, Tracer
 from opweave_server.protocol.errors import NotFound, RequestError, Unavailable, shown
 from opweave_server.protocol.request import Request
-from opweave_server.repository import memory
 from opweave_server.repository.budget import Budget
 from opweave_server.repository.entry import Entry
 from opweave_server.repository.loader import load_version
@@ -192,10 +191,11 @@ class Repository:
         self, entry: Entry, number: int, config: ModelSpec, chain: tuple[str, ...], files: Fingerprint
     ) -> Version:
         name, began = entry.location.name, perf_counter()
-        order = LoadRequest(name, number, config, self.resources, self.route, self.control, asyncio.get_running_loop())
-        admit = partial(self._budget.admit, files=files) if self._budget else operator.call
+        disk_bytes = sum(max(size, 0) for _, size, _, _ in files)
+        order = LoadRequest(name, number, config, self.resources, self.route, self.control, disk_bytes)
+        admit = partial(self._budget.admit, on_disk=disk_bytes) if self._budget else operator.call
         version = await load_version(order, entry.location, partial(self.acquire, dependents=chain), admit)
-        if version.processes:
+        if version.is_program:
             # A Python model may write beside itself as it starts. That is no reason to load it again.
             now = await asyncio.to_thread(fingerprint, entry.location, number)
             if program_files(now) == program_files(files):
@@ -241,7 +241,6 @@ class Repository:
             state.end_unload()
             if entry.serving or not entry.on_demand:
                 entry.stats.pop(number, None)
-        memory.release_freed()
 
     async def unload(self, entry: Entry) -> list[Version]:
         """Take a model out of service now. Returns the versions whose requests in flight still have to finish."""

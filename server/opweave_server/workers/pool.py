@@ -1,38 +1,31 @@
-"""The budget of compute threads that all models share."""
+"""`--threads`: the one budget for all that computes, in the front's own threads and in the workers."""
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any, TypeAlias, TypeVar
-
-from opweave_server.workers.threads import Mailbox, Threads
 
 Result = TypeVar("Result")
 _Job: TypeAlias = tuple[Callable[[], Any], Callable[[Any], None]]
 # Once every running job is this old, a model that has none running goes past the budget rather than wait for them.
 SLOW_SECONDS = 0.1
+MOST_THREADS = 1024
+"""For a pool of threads that only grows on demand, and whose users keep to the budget themselves."""
 
 
 class Workers:
-    """Only the event loop calls it."""
+    """Counts the jobs that run, and says when another may start. Only the event loop calls it."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._threads = Threads(budget, self._assign)
-        self._started: dict[Mailbox, float] = {}
+        self._threads = ThreadPoolExecutor(MOST_THREADS, "opweave-compute")
+        self._started: dict[object, float] = {}
         """When each running job began, the oldest first."""
         self._backlog: deque[_Job] = deque()
         self._waiting: dict[Callable[[], None], None] = {}
         self._timer: asyncio.TimerHandle | None = None
-
-    def start(self) -> None:
-        self._threads.recall()
-
-    def stop(self) -> None:
-        """onnxruntime waits for its threads when the process exits."""
-        self._threads.lend()
 
     def room(self, has_one_running: bool, retry: Callable[[], None]) -> int:
         """How many jobs a model may start now. If none, `retry` is called when that may have changed."""
@@ -52,25 +45,25 @@ class Workers:
         self._waiting.pop(callback, None)
         self.when_free(callback)
 
-    def run(self, work: Callable[[], Result], done: Callable[[Result], None], wants_help: bool = False) -> None:
-        """Call `work`, which must not raise, in a thread, and then `done` on the event loop.
+    def occupy(self, job: object) -> None:
+        """Count a job that runs in a worker process, until `release`."""
+        self._started[job] = perf_counter()
 
-        With `wants_help`, its onnxruntime sessions get the other cores until another job comes.
-        """
-        alone = not (self._started or self._backlog)
+    def release(self, job: object) -> None:
+        del self._started[job]
+        self._offer()
+
+    def run(self, work: Callable[[], Result], done: Callable[[Result], None]) -> None:
+        """Call `work`, which must not raise, in a thread of the front, and then `done` on the event loop."""
         self._backlog.append((work, done))
         self._assign()
-        if alone and wants_help:
-            self._threads.lend()
 
     def _assign(self) -> None:
-        while self._backlog:
-            over = len(self._started) >= self.budget
-            if (over and not self._all_are_slow()) or not (mailbox := self._threads.take(over)):
-                return self._look_again_in(SLOW_SECONDS)
-            self._started[mailbox] = perf_counter()
-            mailbox.put(partial(self._work, asyncio.get_running_loop(), mailbox, *self._backlog.popleft()))
-        return None
+        while self._backlog and (len(self._started) < self.budget or self._all_are_slow()):
+            self.occupy(job := object())
+            self._threads.submit(self._work, asyncio.get_running_loop(), job, *self._backlog.popleft())
+        if self._backlog:
+            self._look_again_in(SLOW_SECONDS)
 
     def _all_are_slow(self) -> bool:
         left = next(reversed(self._started.values())) + SLOW_SECONDS - perf_counter()
@@ -85,18 +78,15 @@ class Workers:
         self._timer = None
         self._offer()
 
-    def _work(self, loop: asyncio.AbstractEventLoop, mailbox: Mailbox, work: Callable[[], Any], done: Any) -> None:
-        loop.call_soon_threadsafe(self._finish, mailbox, done, work())
+    def _work(self, loop: asyncio.AbstractEventLoop, job: object, work: Callable[[], Any], done: Any) -> None:
+        loop.call_soon_threadsafe(self._finish, job, done, work())
 
-    def _finish(self, mailbox: Mailbox, done: Callable[[Result], None], result: Result) -> None:
-        del self._started[mailbox]
-        self._threads.give_back(mailbox)
+    def _finish(self, job: object, done: Callable[[Result], None], result: Result) -> None:
+        del self._started[job]
         try:
             done(result)
         finally:
             self._offer()
-            if self._threads.away and not self._started:
-                self._threads.recall()
 
     def _offer(self) -> None:
         self._assign()

@@ -273,7 +273,7 @@ def test_a_process_that_dies_is_replaced(server):
     assert reply.status == 500 and "ended with status 9" in reply.json["error"]
     (second,) = data(ask(server, "mortal", tensor([1])))
     os.kill(int(second), signal.SIGKILL)
-    wait_for(lambda: "status -9" in server.output)
+    wait_for(lambda: "was ended by SIGKILL" in server.output)
     assert len({first, second, *data(ask(server, "mortal", tensor([1])))}) == 3
 
 

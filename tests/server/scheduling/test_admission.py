@@ -7,12 +7,12 @@ from collections import Counter
 
 import pytest
 
-from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.middleware.preparing import Preparing
 from opweave_server.scheduling.pipeline import Pipeline
 from opweave_server.scheduling.policy import Policy, QueuePolicy
 from tests.support.asked import SIGNATURE, Asked
+from tests.support.thread_runner import batcher_of
 
 RUN_SECONDS = 0.05
 CAPACITY = 1 / RUN_SECONDS
@@ -56,7 +56,7 @@ class World:
 
     def pipeline(self, prepares=False, policy=None):
         policy = policy or Policy()
-        stage = Batcher(lambda inputs, _: {"y": inputs["x"]}, None, policy, Cost(), self)
+        stage = batcher_of(lambda inputs, _: {"y": inputs["x"]}, policy, Cost(), self)
         stage = Preparing(stage, dict, policy, self) if prepares else stage
         return Pipeline(SIGNATURE, stage, self)
 

@@ -7,7 +7,6 @@ import pytest
 
 from opweave import InputError
 from opweave_server.protocol.errors import BadRequest, Cancelled
-from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.middleware.cache import Caching, ResponseCache
 from opweave_server.scheduling.middleware.jobs import Job
@@ -16,6 +15,7 @@ from opweave_server.scheduling.policy import Policy
 from opweave_server.tasks.task import Task, TaskRequest, TaskSignature
 from opweave_server.workers.pool import Workers
 from tests.support.asked import SIGNATURE
+from tests.support.thread_runner import batcher_of
 
 
 class Doubler:
@@ -26,7 +26,7 @@ class Doubler:
         task, workers, policy = Task(), Workers(1), Policy()
         task.is_light = lambda request: light
         signature = TaskSignature.of(SIGNATURE, task)
-        stage = Batcher(self.run, None, policy, Cost(), workers)
+        stage = batcher_of(self.run, policy, Cost(), workers)
         stage = Caching(stage, ResponseCache(1 << 20)) if cached else stage
         self.pipeline = Pipeline(signature, signature.layer(stage, policy, workers), workers)
 

@@ -6,12 +6,12 @@ import time
 import pytest
 
 from opweave import InputError
-from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.pipeline import Pipeline
 from opweave_server.scheduling.policy import Policy, QueuePolicy
 from opweave_server.workers.pool import Workers
 from tests.support.asked import SIGNATURE, Asked
+from tests.support.thread_runner import batcher_of
 
 FAULTY, LEAVER, COUNT = 3, 4, 30
 
@@ -26,15 +26,15 @@ class CountingWorkers(Workers):
     jobs, on_second_job = 0, int
 
     def run(self, *job):
-        super().run(*job)
         self.jobs += 1
         if self.jobs == 2:
             self.on_second_job()
+        super().run(*job)
 
 
 def serve(requests, run, cost, policy, workers):
     async def submit_all():
-        pipeline = Pipeline(SIGNATURE, Batcher(run, None, policy, cost, workers), workers)
+        pipeline = Pipeline(SIGNATURE, batcher_of(run, policy, cost, workers), workers)
         for request in requests:
             pipeline.submit(request)
         await pipeline.drain()

@@ -5,13 +5,13 @@ import threading
 import time
 
 from opweave import InputError
-from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.middleware.preparing import Preparing
 from opweave_server.scheduling.pipeline import Pipeline
 from opweave_server.scheduling.policy import Policy, QueuePolicy
 from opweave_server.workers.pool import Workers
 from tests.support.asked import SIGNATURE, Asked
+from tests.support.thread_runner import batcher_of
 
 
 def model(workers, events, prepare=dict, **rules):
@@ -24,7 +24,7 @@ def model(workers, events, prepare=dict, **rules):
         return prepare(inputs)
 
     policy = Policy(**rules)
-    return Pipeline(SIGNATURE, Preparing(Batcher(run, None, policy, Cost(), workers), noted, policy, workers), workers)
+    return Pipeline(SIGNATURE, Preparing(batcher_of(run, policy, Cost(), workers), noted, policy, workers), workers)
 
 
 def serve(*orders):

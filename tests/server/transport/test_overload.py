@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -249,23 +248,3 @@ def test_an_idle_stream_does_not_hold_up_the_exit(tmp_path):
         server.process.terminate()
         assert server.process.wait() == 0
         assert "without waiting" not in server.output
-
-
-@pytest.mark.parametrize("budget", [1, 2, 4])
-def test_twenty_models_compute_on_no_more_threads_than_the_budget(tmp_path, budget):
-    graph = "g (float[n, 1] x) => (float[n, 1] y) { y = test.thread_id(x) }"
-    with Server(
-        write_files(tmp_path, {f"m{n}.onnxtxt": graph for n in range(20)}), *PLUGIN, "--threads", budget
-    ) as server:
-        tasks = Path(f"/proc/{server.process.pid}/task")
-        before, start = {task.name for task in tasks.iterdir()}, threading.Barrier(20)
-
-        def call(number):
-            start.wait()
-            return {data(ask(server, f"m{number}", row(0)))[0] for _ in range(10)}
-
-        with ThreadPoolExecutor(20) as pool:
-            used = set().union(*pool.map(call, range(20)))
-        assert len(used) <= budget
-        # All but one of them are the threads that onnxruntime started.
-        assert len({str(int(thread)) for thread in used} - before) <= 1

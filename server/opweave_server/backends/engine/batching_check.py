@@ -30,6 +30,9 @@ class Examined:
     model: Model
     subject: trial.Subject
     verdict: trial.Verdict
+    selection: Selection
+    settings: Settings
+    """With `selection`, what loads this same model again."""
 
 
 def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bool = True) -> Examined:
@@ -41,26 +44,30 @@ def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bo
     asked = bool(config.max_batch_size) or _batching(config) == "on"
     may_free = (asked or frees_unasked) and _may_batch_rows(config) and not model.report.variables
     if not (may_free and free_batch.is_candidate(config, subject, asked)):
-        return Examined(model, subject, _verdict(config, subject))
+        return Examined(model, subject, _verdict(config, subject), _selection(config), settings)
     try:
         samples = _sample_inputs(config, model, file.with_name(SAMPLES_FILE), any_rows=True)
         freeing = free_batch.Freeing(subject, samples, pinned=asked)
-        freed, freed_subject = _loaded(config, file, replace(settings, free_batch=True))
-        return Examined(freed, freed_subject, freeing.judge(freed_subject, trusted=_batching(config) == "on"))
+        freed, freed_subject = _loaded(config, file, freeing_settings := replace(settings, free_batch=True))
+        verdict = freeing.judge(freed_subject, trusted=_batching(config) == "on")
+        return Examined(freed, freed_subject, verdict, _selection(config), freeing_settings)
     except (trial.Unequal, ModelError) as cause:
         reason = f"it only takes one row, and stays so because {cause}"
     if asked:
         raise config.error(_asking_field(config), f"the model cannot batch: {reason}")
-    return Examined(model, subject, trial.Verdict(None, reason))
+    return Examined(model, subject, trial.Verdict(None, reason), _selection(config), settings)
+
+
+def _selection(config: ModelSpec) -> Selection:
+    listed = [entry.name for entry in config.outputs]
+    outputs = [*listed, *config.state_outputs] if listed else None
+    named = [entry.name for entry in config.inputs]
+    return Selection(outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, named, state=True)
 
 
 def _loaded(config: ModelSpec, file: Path, settings: Settings) -> tuple[Model, trial.Subject]:
-    listed = [entry.name for entry in config.outputs]
-    outputs = [*listed, *config.state_outputs] if listed else None
-    named = {entry.name for entry in config.inputs}
-    selection = Selection(
-        outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, list(named), state=True
-    )
+    selection = _selection(config)
+    named = selection.inputs
     try:
         model = load_with(file, selection, settings)
     except UnknownTensorError as error:

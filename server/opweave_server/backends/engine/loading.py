@@ -1,23 +1,23 @@
-"""Puts a batcher, and the layers that its config asks for, in front of a model that the engine runs."""
+"""The front's half of loading a graph: have a worker load it, and put the layers that its config asks for in front."""
 
+import asyncio
+import itertools
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from opweave import TensorSpec
-from opweave.batching import joining, trial
-from opweave.batching.ragged import RaggedMerger
 from opweave.formats import find_model_file
-from opweave_server.backends.engine.batching_check import Examined, examine
+from opweave.runtime.session import Settings
+from opweave_server.backends.engine.hosting import Description, load_and_describe
+from opweave_server.backends.engine.runner import GraphRunner
 from opweave_server.backends.version import LoadRequest, Version, assemble
 from opweave_server.config import tensors
 from opweave_server.config.audit import has_gpu
 from opweave_server.config.data import sequence_policy
 from opweave_server.config.pictures.parameters import without_image_entries
 from opweave_server.config.published import Served
-from opweave_server.config.spec import ModelSpec
 from opweave_server.config.task import find_task
 from opweave_server.observe.logs import log
-from opweave_server.scheduling import cost
 from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.middleware.preparing import Preparing
 from opweave_server.scheduling.middleware.sequences import SequencePolicy
@@ -25,28 +25,47 @@ from opweave_server.scheduling.pipeline import Stage
 from opweave_server.tasks.pictures.task import PictureTask
 
 _IDLE_SECONDS_WITHOUT_CONFIG = 60
+_snapshots = itertools.count()
 
 
-def load_graph_model(request: LoadRequest, path: Path) -> Version:
-    config = without_image_entries(request.config)
-    request = replace(request, config=config)
+async def load_graph_model(request: LoadRequest, path: Path) -> Version:
+    request = replace(request, config=without_image_entries(request.config))
+    config, resources = request.config, request.resources
     if config.decoupled:
         raise config.error("model_transaction_policy.decoupled", "only a Python model can be decoupled")
-    examined = examine(config, path, request.resources.engine, not request.resources.like_triton)
-    model, subject, verdict = examined.model, examined.subject, examined.verdict
+    folder = resources.supervisor.scratch / f"model{next(_snapshots)}"
+    runner = GraphRunner(request, folder)
+    load = partial(load_and_describe, config, path, resources.engine, not resources.like_triton, folder)
+    try:
+        async with resources.graph_workers.first_loads:
+            model, memory = await runner.load(load, await asyncio.to_thread(_libraries, path, resources.engine))
+            await runner.prepare(model.reloader, model.cost.inline_rows)
+            # Tokenizers, labels and the like are read here.
+            version = await asyncio.to_thread(_assemble, request, path, model, runner)
+    except BaseException:
+        await runner.close()
+        raise
     for note in model.report.notes:
         log.info("model '%s': %s", request.name, note)
-    policy = config.scheduling
-    batch_axis = tensors.has_batch_axis(config, [*model.inputs, *model.outputs])
-    if joining.has_companions(subject):
-        # Offsets have no batch axis, and the rows of a request are tokens rather than samples.
-        batch_axis = False
-    max_batch_size = policy.most_rows if batch_axis or (batch_axis is None and verdict.merger) else 0
-    if any((spec.shape or ())[:1] == (1,) for spec in subject.inputs):
-        max_batch_size = min(max_batch_size, 1)
-    # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
-    batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
-    inputs, outputs = seen_by_clients(config, examined)
+    if problem := model.reloader.snapshot.problem:
+        log.warning(
+            "model '%s' needs its files to stay as they are, as they cannot be copied: %s", request.name, problem
+        )
+    version.report, version.why_not_ready = model.report, runner.why_not_ready
+    version.memory = 0 if runner.inline_rows else memory
+    runner.begin_serving()
+    return version
+
+
+def _libraries(path: Path, settings: Settings) -> list[str]:
+    """Lowering takes a second to import. The fork server does that once, so that each worker need not."""
+    is_plain = find_model_file(path).suffix.lower() == ".onnx"
+    return [] if is_plain or settings.plan_cache else ["opweave.loading.lowering"]
+
+
+def _assemble(request: LoadRequest, path: Path, model: Description, runner: GraphRunner) -> Version:
+    config, policy = request.config, request.config.scheduling
+    inputs, outputs, max_batch_size = model.inputs, model.outputs, model.max_batch_size
     if request.resources.like_triton and model.report.format == "onnx":
         request = replace(request, config=tensors.completed_like_triton(config, inputs, outputs, bool(max_batch_size)))
     task, taken = find_task(config, path, inputs, outputs), request.tensor_infos("input", inputs, bool(max_batch_size))
@@ -54,43 +73,23 @@ def load_graph_model(request: LoadRequest, path: Path) -> Version:
     signature = request.signature(
         pictures.as_sent(taken) if pictures else taken,
         request.tensor_infos("output", outputs, bool(max_batch_size)),
-        batched,
+        model.batched,
     )
-    measurable = model.report.traits.cost_follows_shapes and not isinstance(verdict.merger, RaggedMerger)
-    timed = cost.measure(subject, verdict, policy.most_rows) if measurable else cost.Cost()
-    timed = replace(timed, steady=measurable and subject.uniform)
-    by_name = {spec.name: spec for spec in subject.inputs}
+    by_name = {spec.name: spec for spec in model.all_inputs}
     sequences = sequence_policy(config, config.sequences, by_name) if config.sequences else None
     if model.report.variables:
         sequences = sequences or SequencePolicy(_IDLE_SECONDS_WITHOUT_CONFIG, required=False)
         sequences = replace(sequences, states=[*sequences.states, *model.report.variables])
     workers = request.resources.workers
-    stage: Stage = Batcher(subject.run, verdict.merger, policy, timed, workers)
+    stage: Stage = Batcher(runner, policy, model.cost, request.resources.max_run_seconds)
     if pictures:
         stage = Preparing(stage, pictures.prepare, policy, workers)
     served = Served(
         model.report.format,
         max_batch_size,
-        str(verdict),
-        batches=verdict.merger is not None,
+        model.batching,
+        batches=model.reloader.merger is not None,
         filename=file.name if (file := find_model_file(path)).parent == path else "",
         on_gpu=has_gpu(request.resources.engine.providers),
     )
-    version = assemble(request, signature, stage, served, sequences, task)
-    version.report = model.report
-    return version
-
-
-def seen_by_clients(config: ModelSpec, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    subject, variables = examined.subject, examined.model.report.variables
-    states = set(config.state_outputs)
-    if missing := sorted(states - set(subject.output_names)):
-        raise config.error("sequence_batching.output_name", f"the model has no output '{missing[0]}'", missing[0])
-    fed, hidden = config.server_fed_inputs, states - {entry.name for entry in config.outputs}
-    fed |= {variable.input for variable in variables}
-    hidden |= {variable.output for variable in variables}
-    return [s for s in subject.inputs if s.name not in fed], [s for s in subject.outputs if s.name not in hidden]
-
-
-def _has_rows(subject: trial.Subject) -> bool:
-    return trial.obstacle(subject) is None and all(len(spec.shape or ()) > 1 for spec in subject.inputs)
+    return assemble(request, signature, stage, served, sequences, task)

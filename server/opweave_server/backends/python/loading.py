@@ -16,6 +16,8 @@ from opweave_server.config.pbtxt import auto_completed
 from opweave_server.config.published import Served, python_config
 from opweave_server.config.spec import ModelSpec
 from opweave_server.observe.logs import log
+from opweave_server.scheduling.batcher import Batcher
+from opweave_server.scheduling.cost import Cost
 
 
 async def load_python_model(request: LoadRequest, file: Path) -> Version:
@@ -36,7 +38,7 @@ async def load_python_model(request: LoadRequest, file: Path) -> Version:
         return _served(replace(request, config=completed), processes, file)
     except BaseException:
         for process in processes:
-            process.child.kill()
+            process.process.kill()
         raise
 
 
@@ -73,16 +75,18 @@ def _served(request: LoadRequest, processes: dict[ModelProcess, StartProcess], f
     signature = request.signature(inputs, outputs, batched, config.decoupled)
     batches = batched and bool(config.sequences or config.dynamic_batching)
     policy = config.scheduling if batches else replace(config.scheduling, most_rows=1)
-    names = {*(tensor.name for tensor in outputs), *config.state_outputs}
     sequences = None
     if config.sequences:
         # Triton's limit on live sequences, on which a model that keeps state of its own may rely.
         slots = (config.sequences.most_candidates or config.max_batch_size or 1) * len(processes)
         sequences = replace(sequence_policy(config, config.sequences, {}), slots=slots)
-    runner = PythonRunner(processes, names, config.ragged_tensors, policy, sequences.controls if sequences else ())
+    runner = PythonRunner(request.name, config, processes, sequences.controls if sequences else (), policy.most_rows)
+    batcher = Batcher(runner, policy, Cost(), request.resources.max_run_seconds)
     batching = "yes: its config says so" if batches else "no: a Python model needs dynamic_batching and max_batch_size"
     served = Served("python", config.max_batch_size or 0, batching, filename=file.name)
-    version = assemble(request, signature, runner, served, sequences)
-    version.processes = [process.child.pid for process in processes]
+    version = assemble(request, signature, batcher, served, sequences)
+    version.is_program = True
+    version.memory = sum(process.process.resident_bytes() for process in processes)
     version.why_not_ready = runner.why_not_ready
+    runner.begin_serving()
     return version

@@ -7,48 +7,65 @@ from typing import Any
 from opweave import ModelError
 from opweave_server.backends.python.calls import Calls, CompleteConfig
 from opweave_server.backends.version import LoadRequest
-from opweave_server.workers.python_child import Child
+from opweave_server.workers.python_host import launching
+from opweave_server.workers.supervisor import Process, describe_exit
 
 # Triton's limit.
 _IS_READY_SECONDS = 5
+_FINALIZE_SECONDS = 10
+# However short runs must be, an interpreter and its imports take a while.
+_LEAST_START_SECONDS = 20
 
 
 class ModelProcess:
     """Handles a child's messages, except those about the requests that it executes, which go to `on_execution`."""
 
     on_execution: Callable[..., None]
+    on_death: Callable[[int], None] | None = None
 
-    def __init__(self, load: LoadRequest, setup: Mapping[str, Any], complete_config: CompleteConfig) -> None:
-        loop = asyncio.get_running_loop()
-        self.ended: asyncio.Future[int] = loop.create_future()
-        """Its exit status."""
-        self._started: asyncio.Future[str | None] = loop.create_future()
+    def __init__(self, process: Process, load: LoadRequest, complete_config: CompleteConfig) -> None:
+        self.process = process
+        self._started: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._readiness: asyncio.Future[str | None] | None = None
         self._has_is_ready = False
-        self.child = Child(setup, self._on_message)
-        self._calls = Calls(load, complete_config, self.child.send)
+        self._calls = Calls(load, complete_config, process.send)
+        process.on_message, process.on_end = self._on_message, self._on_end
+        if process.ended.done():
+            self._on_end(process.ended.result())
 
     @classmethod
     async def start(
         cls, load: LoadRequest, setup: Mapping[str, Any], complete_config: CompleteConfig
     ) -> "ModelProcess":
         """Returns once the model is initialised."""
-        process = cls(load, setup, complete_config)
+        resources = load.resources
+        process = await resources.supervisor.spawn(launching.__name__)
+        seconds = max(resources.max_run_seconds, _LEAST_START_SECONDS)
         try:
-            if problem := await asyncio.shield(process._started):
+            model = cls(process, load, complete_config)
+            process.send(setup)
+            if not (await asyncio.wait([model._started], timeout=seconds))[0]:
+                model._started.set_result(f"it did not initialise within {seconds:g} seconds (--max-run-seconds)")
+            if problem := model._started.result():
                 raise ModelError(f"{setup['file']}: {problem}")
         except BaseException:
-            process.child.kill()
+            process.kill()
             raise
-        return process
+        process.limit_memory(process.data_bytes() + resources.memory.for_runs)
+        return model
+
+    async def stop(self) -> None:
+        """Let the model finalise, and kill it if that takes too long."""
+        self.process.send("stop")
+        await self.process.wait(_FINALIZE_SECONDS)
 
     async def why_not_ready(self) -> str | None:
         """What the model's own `is_ready` says. Checks that overlap share one call of it."""
-        if not self._has_is_ready or self.ended.done():
+        if not self._has_is_ready or self.process.ended.done():
             return None
         if self._readiness is None:
             self._readiness = asyncio.get_running_loop().create_future()
-            self.child.send("check_ready")
+            self.process.send("check_ready")
         try:
             return await asyncio.wait_for(asyncio.shield(self._readiness), _IS_READY_SECONDS)
         except TimeoutError:
@@ -65,11 +82,10 @@ class ModelProcess:
             case "started":
                 problem, self._has_is_ready = arguments
                 self._calls.is_initializing = False
-                self._started.set_result(problem)
+                if not self._started.done():
+                    self._started.set_result(problem)
             case "readiness":
                 self._set_readiness(*arguments)
-            case "ended":
-                self._on_end(*arguments)
             case _:
                 self.on_execution(kind, *arguments)
 
@@ -79,9 +95,10 @@ class ModelProcess:
         self._readiness = None
 
     def _on_end(self, status: int) -> None:
-        problem = f"its process ended with status {status}"
+        problem = f"its process {describe_exit(status)}"
         if not self._started.done():
             self._started.set_result(problem)
         self._set_readiness(problem)
         self._calls.close()
-        self.ended.set_result(status)
+        if self.on_death:
+            self.on_death(status)

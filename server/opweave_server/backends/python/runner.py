@@ -1,4 +1,4 @@
-"""Runs a Python model's requests in its processes, and replaces a process that dies."""
+"""Runs a Python model's batches in its processes, and passes their responses on."""
 
 import asyncio
 import itertools
@@ -10,120 +10,132 @@ from typing import Any
 
 import numpy as np
 
-from opweave import ModelError
 from opweave_server.backends.python.process import ModelProcess
-from opweave_server.observe.logs import log
+from opweave_server.config.spec import ModelSpec
 from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.errors import RequestError, Unavailable, request_error_class
 from opweave_server.protocol.request import Request
-from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.middleware.sequences import Control
-from opweave_server.scheduling.pipeline import Answers, Pipeline, Sink
-from opweave_server.scheduling.policy import Policy
-from opweave_server.scheduling.scheduler import Scheduler, total_rows
-from opweave_server.workers.python_child import Child
+from opweave_server.scheduling.pipeline import Answers
+from opweave_server.scheduling.runner import Run, Runner
+from opweave_server.scheduling.scheduler import total_rows
+from opweave_server.workers.instance import Instance
 from opweave_server.workers.python_host.messages import Reply, RequestData
+from opweave_server.workers.supervisor import Process, WorkerDied
 
 StartProcess = Callable[[], Awaitable[ModelProcess]]
-_RETRY_SECONDS = 1
 _TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 @dataclass(eq=False)
-class _Instance:
-    """One of the config's `instance_group.count` instances. It outlives the processes that serve it."""
+class _Seat:
+    """One of the config's `instance_group.count` instances, and the requests that it has."""
 
-    start: StartProcess
-    process: ModelProcess | None = None
-    batch: dict[int, Request] = field(default_factory=dict)
-    """What `execute` is working on, by key. A decoupled model may still send responses after it has returned."""
-    batch_started: float = 0
+    instance: Instance[ModelProcess] = field(init=False)
+    run: Run | None = None
+    """What `execute` is working on. A decoupled model may still send responses after it has returned."""
+    run_started: float = 0
     unfinished: dict[int, tuple[Request, float]] = field(default_factory=dict)
     """The requests that wait for their last response, by key, each with the time at which it began to run."""
     rescheduled: dict[int, Request] = field(default_factory=dict)
     """The requests that the model wants in another batch."""
-    problem: str = ""
-    """Why the last attempt to restart it failed."""
-    restarting: asyncio.Task[None] | None = None
+
+    @property
+    def is_free(self) -> bool:
+        """An instance that cannot be restarted counts as free, so that its requests fail at once and do not wait."""
+        return not self.run and bool(self.instance.running or self.instance.problem)
 
 
-class PythonRunner(Scheduler):
-    """Gives each free instance one batch at a time, and passes its responses on."""
+class PythonRunner(Runner):
+    """Gives each free instance one batch at a time. They do not count against `--threads`, as they often only wait."""
+
+    is_graph = False
 
     def __init__(
         self,
+        name: str,
+        config: ModelSpec,
         processes: Mapping[ModelProcess, StartProcess],
-        outputs: Container[str],
-        ragged: Container[str],
-        policy: Policy,
         controls: Sequence[Control],
+        most_rows: int,
     ) -> None:
         """`processes` maps each running process to the function that starts its replacement."""
-        super().__init__(policy, Cost())
-        self._outputs, self._ragged, self._controls = outputs, ragged, controls
-        self._instances = [_Instance(start, process) for process, start in processes.items()]
+        self._outputs: Container[str] = {*(entry.name for entry in config.outputs), *config.state_outputs}
+        self._ragged, self._controls, self._most_rows = config.ragged_tensors, controls, most_rows
+        # Such a model has lost state with its process, or may have sent some of its responses.
+        self._can_repeat = not (config.sequences or config.decoupled)
+        self._seats = [_Seat() for _ in processes]
+        for seat, (process, start) in zip(self._seats, processes.items(), strict=True):
+            seat.instance = Instance(name, process, start, partial(self._adopt, seat))
         self._keys = itertools.count()
         self._closed = False
-        self.is_blocked = lambda request: self._instance_number(request.slot) in self._busy()
+        self.is_blocked = lambda request: request.slot is not None and not self._seat_of(request.slot).is_free
 
-    def attach(self, pipeline: Pipeline, outer: Sink) -> None:
-        super().attach(pipeline, outer)
-        for instance in self._instances:
-            assert instance.process
-            self._adopt(instance, instance.process)
+    def begin_serving(self) -> None:
+        """Call this once it has its batcher and pipeline."""
+        for seat in self._seats:
+            self._adopt(seat)
 
     async def why_not_ready(self) -> str | None:
-        if all(instance.problem for instance in self._instances):
-            return self._instances[0].problem
-        reasons = await asyncio.gather(*(each.process.why_not_ready() for each in self._instances if each.process))
-        return next(filter(None, reasons), None)
+        processes = [seat.instance.running for seat in self._seats if seat.instance.running]
+        reasons = await asyncio.gather(*(process.why_not_ready() for process in processes))
+        return next(filter(None, reasons), None) if processes else self._seats[0].instance.why_down
 
     def classify(self, request: Request) -> None:
-        if all(instance.problem for instance in self._instances):
-            raise Unavailable(self._instances[0].problem)
-        if self.pipeline.signature.batched:
+        if self.batcher.pipeline.signature.batched:
             request.rows = request.first_size()
         # Ragged inputs may differ in shape. Other requests share a batch only if they could be joined.
         shapes = sorted((name, a.shape[1:]) for name, a in request.inputs.items() if name not in self._ragged)
-        request.group = self._instance_number(request.slot), *shapes
+        request.group = None if request.slot is None else self._seat_of(request.slot), *shapes
 
-    def _instance_number(self, slot: int | None) -> int | None:
+    def _seat_of(self, slot: int) -> _Seat:
         """A sequence stays with one process, which may hold its state."""
-        return None if slot is None else slot % len(self._instances)
+        return self._seats[slot % len(self._seats)]
 
-    def room(self) -> int:
-        return len(self._instances) - len(self._busy())
+    def room(self, running: int) -> int:
+        return len(self._usable_seats())
 
-    def _busy(self) -> list[int]:
-        # An instance that cannot be restarted counts as free, so that its requests fail at once and do not wait.
-        return [n for n, each in enumerate(self._instances) if each.batch or not (each.process or each.problem)]
+    def _usable_seats(self) -> list[_Seat]:
+        """A broken instance only takes requests that no other could serve."""
+        has_sequences_or_no_other = not self._can_repeat or all(seat.instance.problem for seat in self._seats)
+        return [seat for seat in self._seats if seat.is_free and (seat.instance.running or has_sequences_or_no_other)]
 
-    def launch(self, batch: list[Request]) -> None:
-        free = [instance for number, instance in enumerate(self._instances) if number not in self._busy()]
-        number = self._instance_number(batch[0].slot)
-        instance = max(free, key=lambda each: not each.problem) if number is None else self._instances[number]
-        if instance.process is None:
-            for request in batch:
-                self.outer.fail(request, Unavailable(instance.problem))
-            return
-        child, now = instance.process.child, perf_counter()
+    def start(self, run: Run) -> None:
+        (batch,), usable = run.batches, self._usable_seats()
+        if not batch:
+            seat = next(seat for seat in usable if seat.rescheduled)
+        elif batch[0].slot is None:
+            seat = max(usable, key=lambda seat: not seat.instance.problem)
+        else:
+            seat = self._seat_of(batch[0].slot)
+        if seat.instance.running:
+            return self._execute(seat, seat.instance.running.process, run)
+        self.batcher.finish(run)
+        for request in batch:
+            self.batcher.outer.fail(request, Unavailable(seat.instance.problem))
+        return None
+
+    def interrupt(self, run: Run) -> None:
+        for seat in self._seats:
+            if seat.run is run and seat.instance.running:
+                seat.instance.running.process.kill()
+
+    def _execute(self, seat: _Seat, process: Process, run: Run) -> None:
+        """Rescheduled requests fill what room the batch has, so a new request need not wait for them to end."""
+        (batch,), now = run.batches, perf_counter()
         keyed = {next(self._keys): request for request in batch}
         for key, request in keyed.items():
-            instance.unfinished[key] = request, now
-            request.on_abandon = partial(_cancel, child, key)
-        self._execute(instance, child, keyed)
-
-    def _execute(self, instance: _Instance, child: Child, batch: dict[int, Request]) -> None:
-        """Rescheduled requests fill what room the batch has, so a new request need not wait for them to end."""
-        for key, request in list(instance.rescheduled.items()):
-            joined = [*batch.values(), request]
-            if not batch or (request.group == joined[0].group and total_rows(joined) <= self._policy.most_rows):
-                batch[key] = instance.rescheduled.pop(key)
-        instance.batch, instance.batch_started = batch, perf_counter()
-        child.send("execute", {key: self._data_of(request) for key, request in batch.items()})
+            seat.unfinished[key] = request, now
+            request.on_abandon = partial(_cancel, process, key)
+        for key, request in list(seat.rescheduled.items()):
+            if not batch or (request.group == batch[0].group and total_rows([*batch, request]) <= self._most_rows):
+                keyed[key] = seat.rescheduled.pop(key)
+                batch.append(request)
+        seat.run, seat.run_started = run, now
+        process.send("execute", {key: self._data_of(request) for key, request in keyed.items()})
 
     def _data_of(self, request: Request) -> RequestData:
-        headers = request.headers if self.pipeline.trace else {}
+        headers = request.headers if self.batcher.pipeline.trace else {}
         trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
         outputs = [wanted.tensor.name for wanted in request.wanted]
         parameters = dict(request.parameters)
@@ -131,62 +143,63 @@ class PythonRunner(Scheduler):
 
     async def close(self) -> None:
         self._closed = True
-        for instance in self._instances:
-            if instance.restarting:
-                instance.restarting.cancel()
-        await asyncio.gather(*(each.process.child.stop() for each in self._instances if each.process))
+        for seat in self._seats:
+            seat.instance.stop_restarting()
+        await asyncio.gather(*(seat.instance.running.stop() for seat in self._seats if seat.instance.running))
 
-    def _adopt(self, instance: _Instance, process: ModelProcess) -> None:
-        instance.process, instance.problem = process, ""
-        process.on_execution = partial(self._on_execution, instance)
-        process.ended.add_done_callback(lambda ended: self._on_death(instance, ended.result()))
+    def _adopt(self, seat: _Seat) -> None:
+        if process := seat.instance.running:
+            process.on_execution = partial(self._on_execution, seat)
+            process.on_death = partial(self._on_death, seat)
+            if process.process.ended.done():
+                self._on_death(seat, process.process.ended.result())
+        self.batcher.dispatch()
 
-    def _on_execution(self, instance: _Instance, kind: str, *arguments: Any) -> None:
+    def _on_execution(self, seat: _Seat, kind: str, *arguments: Any) -> None:
         if kind == "reply":
-            return self._on_reply(instance, *arguments)
-        return self._on_idle(instance, *arguments)
+            return self._on_reply(seat, *arguments)
+        return self._on_idle(seat, *arguments)
 
-    def _on_idle(self, instance: _Instance, rescheduled: Sequence[int]) -> None:
-        batch, instance.batch = instance.batch, {}
-        self.pipeline.stats.record_batch(total_rows(list(batch.values())), perf_counter() - instance.batch_started)
-        for key in rescheduled:
-            request = instance.rescheduled[key] = batch[key]
+    def _on_idle(self, seat: _Seat, rescheduled: Sequence[int]) -> None:
+        run, seat.run = seat.run, None
+        assert run
+        self.batcher.finish(run)
+        self.batcher.pipeline.stats.record_batch(total_rows(run.batches[0]), perf_counter() - seat.run_started)
+        for key in filter(seat.unfinished.__contains__, rescheduled):
+            request = seat.rescheduled[key] = seat.unfinished[key][0]
             # Only its first run starts its sequence.
             request.parameters = {**request.parameters, "sequence_start": False}
             for control in self._controls:
                 if control.kind == "START":
                     request.inputs[control.name] = np.full((1,) * control.rank, control.false_true[0], control.dtype)
-        self.dispatch()
-        if instance.rescheduled and instance.process and not instance.batch:
-            self._execute(instance, instance.process.child, {})
+        self.batcher.dispatch()
+        if seat.rescheduled and not seat.run:
+            self.batcher.launch([])
 
-    def _on_reply(self, instance: _Instance, key: int, reply: Reply, last: bool) -> None:
-        if key not in instance.unfinished:
+    def _on_reply(self, seat: _Seat, key: int, reply: Reply, last: bool) -> None:
+        if key not in seat.unfinished:
             return None
-        request, started = instance.unfinished[key]
+        (request, started), pipeline, outer = seat.unfinished[key], self.batcher.pipeline, self.batcher.outer
         answers, request.response_parameters = reply.outputs, reply.parameters
         try:
             if reply.error:
                 code, message = reply.error
                 if not last:
-                    return self.outer.emit(request, request_error_class(code)(message))
+                    return outer.emit(request, request_error_class(code)(message))
                 raise request_error_class(code)(message)
             self._check(request, answers or {})
             if not last:
-                return self.outer.emit(request, answers or {})
+                return outer.emit(request, answers or {})
         except Exception as failure:
-            self._forget(instance, key)
+            _forget(seat, key)
             # A decoupled model may still be working on more responses, which nobody will get.
-            if instance.process and not last:
-                instance.process.child.send("cancel", key)
-            return self.outer.fail(request, failure)
-        self._forget(instance, key)
-        if self.pipeline.signature.decoupled and answers is not None and not request.emitted:
-            self.pipeline.stats.record_first_reply(perf_counter() - request.arrived)
-        return self.outer.succeed(request, answers, started, perf_counter())
-
-    def _forget(self, instance: _Instance, key: int) -> None:
-        instance.unfinished.pop(key)[0].on_abandon = None
+            if seat.instance.running and not last:
+                seat.instance.running.process.send("cancel", key)
+            return outer.fail(request, failure)
+        _forget(seat, key)
+        if pipeline.signature.decoupled and answers is not None and not request.emitted:
+            pipeline.stats.record_first_reply(perf_counter() - request.arrived)
+        return outer.succeed(request, answers, started, perf_counter())
 
     def _check(self, request: Request, answers: Answers) -> None:
         """As in Triton, a model may leave an output out, or give it another type than its config says."""
@@ -197,29 +210,27 @@ class PythonRunner(Scheduler):
             if datatype_of(array.dtype) is None:
                 raise RequestError(f"the model gave output '{name}' as {array.dtype}, which the protocol cannot carry")
 
-    def _on_death(self, instance: _Instance, status: int) -> None:
-        instance.process, instance.batch, instance.rescheduled = None, {}, {}
+    def _on_death(self, seat: _Seat, status: int) -> None:
         if self._closed:
             return
-        message = f"the process of model '{self.pipeline.signature.name}' ended with status {status}"
-        log.error("%s; starting it again", message)
-        for key, (request, _) in list(instance.unfinished.items()):
-            self._forget(instance, key)
-            self.outer.fail(request, RequestError(message))
-        for stage in self.pipeline.stages:
-            stage.lose_state(lambda slot: self._instances[slot % len(self._instances)] is instance)
-        instance.restarting = asyncio.ensure_future(self._restart(instance))
-
-    async def _restart(self, instance: _Instance) -> None:
-        while instance.process is None:
-            try:
-                self._adopt(instance, await instance.start())
-            except (ModelError, OSError) as error:
-                instance.problem = f"the model cannot be started again: {error}"
-            self.dispatch()
-            if instance.problem:
-                await asyncio.sleep(_RETRY_SECONDS)
+        run, seat.run, seat.rescheduled = seat.run, None, {}
+        requests = [_forget(seat, key) for key in list(seat.unfinished)]
+        death, pipeline = WorkerDied(status, was_alone=len(requests) == 1), self.batcher.pipeline
+        pipeline.stats.restarts += 1
+        seat.instance.restart(str(death))
+        for stage in pipeline.stages:
+            stage.lose_state(lambda slot: self._seat_of(slot) is seat)
+        if run:
+            self.batcher.finish(run)
+        self.batcher.recover(run or Run([requests]), requests, death, self._can_repeat)
+        self.batcher.dispatch()
 
 
-def _cancel(child: Child, key: int, _: Request) -> None:
-    child.send("cancel", key)
+def _forget(seat: _Seat, key: int) -> Request:
+    request, _ = seat.unfinished.pop(key)
+    request.on_abandon = None
+    return request
+
+
+def _cancel(process: Process, key: int, _: Request) -> None:
+    process.send("cancel", key)

@@ -50,11 +50,14 @@ class _Sequence:
     slot: int | None = None
     ended: bool = False
     running: bool = False
-    lost: bool = False
+    lost: str = ""
+    """Why its state is not what its client believes, until it is started again."""
     timer: asyncio.TimerHandle | None = None
 
 
 class Sequences(Layer):
+    """Lets one step of each sequence through at a time, and carries the state from each step to the next."""
+
     keeps_order = is_stateful = True
 
     def __init__(self, inner: Stage, policy: SequencePolicy) -> None:
@@ -98,12 +101,10 @@ class Sequences(Layer):
         return self._continue(sequence)
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
-        if self._running[request][0].lost and not _flags(request)[0]:
-            return self.fail(
-                request, BadRequest("the sequence lost its state with the model's process; START it again")
-            )
+        if (lost := self._running[request][0].lost) and not _flags(request)[0]:
+            return self.fail(request, BadRequest(f"{lost}; START it again"))
         sequence, request.wanted = self._running.pop(request)
-        sequence.lost = False
+        sequence.lost = ""
         if answers:
             # Copied, because a view would keep its whole batch alive.
             new = {
@@ -116,10 +117,14 @@ class Sequences(Layer):
 
     def lose_state(self, is_lost: Callable[[int], bool]) -> None:
         for sequence in self._open.values():
-            sequence.lost |= sequence.slot is not None and is_lost(sequence.slot)
+            if sequence.slot is not None and is_lost(sequence.slot):
+                sequence.lost = "the sequence lost its state with the model's process"
 
     def fail(self, request: Request, error: Exception) -> None:
         sequence, _ = self._running.pop(request)
+        # A client that has gone never learns that its step failed, and would go on as if it had run.
+        if request.abandoned and not sequence.lost:
+            sequence.lost = "a step of the sequence failed after its client had gone"
         super().fail(request, error)
         sequence.running = False
         self._continue(sequence)

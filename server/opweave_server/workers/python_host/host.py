@@ -59,7 +59,8 @@ class Host:
         self._batches.put(None)
 
     def _sender_for(self, key: int, data: RequestData) -> InferenceResponseSender:
-        sender = self._senders[key] = self._held.pop(key, None) or InferenceResponseSender(key, self._decoupled)
+        sender = self._held.pop(key) if key in self._held else InferenceResponseSender(key, self._decoupled)
+        self._senders[key] = sender
         sender.cancelled |= data.cancelled
         return sender
 

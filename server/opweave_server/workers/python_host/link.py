@@ -1,16 +1,15 @@
-"""The model process's end of its socket to the server. `messages.py` lists what crosses it."""
+"""The model process's end of its channel to the server. `messages.py` lists what crosses it."""
 
 import itertools
 import os
-import pickle
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
+from opweave_server.workers.channel import Channel, Message
 from opweave_server.workers.python_host.errors import TritonModelException
 from opweave_server.workers.python_host.messages import Reply
 
@@ -23,40 +22,38 @@ class Link:
     def __init__(self) -> None:
         self.is_serving = False
         """True from the end of `initialize` to the start of `finalize`."""
-        self._connection: Connection | None = None
+        self._connection: Channel | None = None
         self._lock = threading.RLock()
-        self._outbox = deque[bytes]()
+        self._outbox = deque[Message]()
         self._is_writing = False
         self._call_numbers = itertools.count()
         self._calls: dict[int, Callable[[Any, bool], None]] = {}
 
-    def connect(self, descriptor: int) -> Any:
+    def connect(self, channel: Channel) -> Message:
         """Returns the server's first message."""
-        # The server learns that this process has died when the socket closes, so no other process may hold it.
-        os.set_inheritable(descriptor, False)
+        # A process that the model forks must not write into the middle of our messages.
         os.register_at_fork(after_in_child=self._disconnect)
-        self._connection = Connection(descriptor)
-        return self._connection.recv()
+        self._connection = channel
+        return channel.receive()
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
-            connection.close()
+            connection.socket.close()
 
     def send(self, *message: Any) -> None:
         """Safe in a finaliser, which the garbage collector may run in the middle of this very method."""
         if not (connection := self._connection):
             return
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         with self._lock:
-            self._outbox.append(data)
+            self._outbox.append(message)
             while self._outbox and not self._is_writing:
                 self._is_writing = True
                 try:
                     while self._outbox:
                         # If the server has gone, `messages` notices.
                         with suppress(OSError):
-                            connection.send_bytes(self._outbox.popleft())
+                            connection.send(self._outbox.popleft())
                 finally:
                     self._is_writing = False
 
@@ -64,7 +61,7 @@ class Link:
         """What the server sends, other than answers to calls, until it has gone."""
         with suppress(EOFError, OSError):
             while self._connection:
-                message = self._connection.recv()
+                message = self._connection.receive()
                 if message[0] == "answer":
                     _, number, answer, last = message
                     (self._calls.pop(number) if last else self._calls[number])(answer, last)

@@ -1,4 +1,4 @@
-"""The requests and responses that cross the socket between the server and a model's process.
+"""The requests and responses that cross the channel between the server and a model's process.
 
 Each message is a tuple of a kind and its arguments. The server sends:
 

@@ -1,0 +1,104 @@
+"""The worker's half of loading a graph: read it, examine it, and tell the front what it needs to know."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from opweave import Model, TensorSpec
+from opweave.batching import joining, trial
+from opweave.batching.merging import Merger, Tensors
+from opweave.batching.ragged import RaggedMerger
+from opweave.formats import Selection, find_model_file
+from opweave.loading import load_with
+from opweave.model import Report
+from opweave.runtime.session import Settings
+from opweave_server.backends.engine.batching_check import Examined, examine
+from opweave_server.backends.engine.snapshot import Snapshot
+from opweave_server.config import tensors
+from opweave_server.config.spec import ModelSpec
+from opweave_server.scheduling import cost
+from opweave_server.workers.graph_host import RunBatch
+
+
+@dataclass(frozen=True)
+class Reloader:
+    """Loads the same model again, in any process, with no need to examine it."""
+
+    snapshot: Snapshot
+    selection: Selection
+    settings: Settings
+    merger: Merger | None
+
+    def __call__(self, threads: int) -> tuple[RunBatch, None]:
+        with self.snapshot.file() as file:
+            model = load_with(file, self.selection, replace(self.settings, threads=threads))
+        return _run_batch(model, self.merger), None
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that the front learns of a loaded graph."""
+
+    report: Report
+    inputs: Sequence[TensorSpec]
+    outputs: Sequence[TensorSpec]
+    """Like `inputs`: those that clients see."""
+    all_inputs: Sequence[TensorSpec]
+    max_batch_size: int
+    batched: bool
+    """Whether the first axis counts samples."""
+    batching: str
+    """Whether it batches, and why."""
+    cost: cost.Cost
+    reloader: Reloader
+
+
+def load_and_describe(
+    config: ModelSpec, path: Path, settings: Settings, frees_unasked: bool, folder: Path, threads: int
+) -> tuple[RunBatch, Description]:
+    """The first load of a version. `folder` gets the copy of its files."""
+    snapshot = Snapshot.take(find_model_file(path), folder)
+    with snapshot.file() as file:
+        examined = examine(config, file, replace(settings, threads=threads), frees_unasked)
+    model, subject, verdict = examined.model, examined.subject, examined.verdict
+    most_rows = config.scheduling.most_rows
+    batch_axis = tensors.has_batch_axis(config, [*model.inputs, *model.outputs])
+    if joining.has_companions(subject):
+        # Offsets have no batch axis, and the rows of a request are tokens rather than samples.
+        batch_axis = False
+    max_batch_size = most_rows if batch_axis or (batch_axis is None and verdict.merger) else 0
+    if any((spec.shape or ())[:1] == (1,) for spec in subject.inputs):
+        max_batch_size = min(max_batch_size, 1)
+    # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
+    batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
+    measurable = model.report.traits.cost_follows_shapes and not isinstance(verdict.merger, RaggedMerger)
+    timed = cost.measure(subject, verdict, most_rows) if measurable else cost.Cost()
+    timed = replace(timed, steady=measurable and subject.uniform)
+    inputs, outputs = seen_by_clients(config, examined)
+    reloader = Reloader(snapshot, examined.selection, examined.settings, verdict.merger)
+    return _run_batch(model, verdict.merger), Description(
+        model.report, inputs, outputs, subject.inputs, max_batch_size, batched, str(verdict), timed, reloader
+    )
+
+
+def seen_by_clients(config: ModelSpec, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    subject, variables = examined.subject, examined.model.report.variables
+    states = set(config.state_outputs)
+    if missing := sorted(states - set(subject.output_names)):
+        raise config.error("sequence_batching.output_name", f"the model has no output '{missing[0]}'", missing[0])
+    fed, hidden = config.server_fed_inputs, states - {entry.name for entry in config.outputs}
+    fed |= {variable.input for variable in variables}
+    hidden |= {variable.output for variable in variables}
+    return [s for s in subject.inputs if s.name not in fed], [s for s in subject.outputs if s.name not in hidden]
+
+
+def _has_rows(subject: trial.Subject) -> bool:
+    return trial.obstacle(subject) is None and all(len(spec.shape or ()) > 1 for spec in subject.inputs)
+
+
+def _run_batch(model: Model, merger: Merger | None) -> RunBatch:
+    def run_one(batch: Sequence[Tensors], outputs: Sequence[str]) -> list[Tensors]:
+        return [model.run_checked(batch[0], outputs)]
+
+    return partial(merger.run, model.run_checked) if merger else run_one

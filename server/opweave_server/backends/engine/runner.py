@@ -1,0 +1,198 @@
+"""Runs a graph's batches: in its worker or, if the graph proves them harmless, on the event loop."""
+
+import asyncio
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from opweave_server.backends.engine.hosting import Reloader
+from opweave_server.backends.version import LoadRequest
+from opweave_server.protocol.errors import Unavailable
+from opweave_server.protocol.request import Request
+from opweave_server.scheduling.pipeline import Answers
+from opweave_server.scheduling.runner import Run, Runner, is_unwanted
+from opweave_server.workers.graph_host import Execution, Load, RunBatch
+from opweave_server.workers.graph_workers import GraphWorker, Placement
+from opweave_server.workers.instance import Instance
+from opweave_server.workers.supervisor import describe_exit
+
+# A batch that goes on this long after one of its clients has left may be held up by that client's request.
+_ABANDONED_SECONDS = 1
+# onnxruntime only stops between two nodes. An overdue run that does not stop within this time takes its worker with it.
+_STOP_SECONDS = 1
+# After a run has needed more than its share of memory, the next ones ask for more at once, and do not fail first.
+_HUNGRY_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Sent:
+    """A run that is in a worker."""
+
+    worker: GraphWorker
+    number: int
+    allowed_bytes: int
+
+
+class GraphRunner(Runner):
+    """One graph's place in a worker. If that dies, the model is loaded again from its snapshot."""
+
+    _reloader: Reloader
+
+    def __init__(self, request: LoadRequest, folder: Path) -> None:
+        """`folder` is where the snapshot goes."""
+        resources = request.resources
+        self._budget, self._workers = resources.workers, resources.graph_workers
+        self._folder, self._disk_bytes = folder, request.disk_bytes
+        self._most_running = request.config.scheduling.most_running or self._budget.budget
+        self._instance = Instance[Placement](request.name, None, self._reload, self._on_attempt)
+        self._inline: RunBatch | None = None
+        self._sent: dict[Run, _Sent] = {}
+        self._unsent: list[Run] = []
+        """A model that runs on the loop only gets a worker once a batch is too large for that. These wait for it."""
+        self._has_killed = self._is_serving = False
+        self._early_death: int | None = None
+        self._hungry_until = 0.0
+
+    async def load(self, load: Load, preload: Sequence[str]) -> tuple[Any, int]:
+        """The first load. Returns what `load` has for the front, and the bytes that the model takes."""
+        placement, facts = await self._workers.load(load, self._disk_bytes, False, self._on_death, preload)
+        self._instance.running = placement
+        return facts, placement.resident_bytes
+
+    async def prepare(self, reloader: Reloader, inline_rows: int) -> None:
+        """With `inline_rows`, the model moves from its worker, where it has shown that it loads, to the front."""
+        self._reloader = reloader
+        if inline_rows:
+            await self._leave_worker()
+            self._inline, _ = await asyncio.to_thread(reloader, 1)
+            self.inline_rows = inline_rows
+
+    def begin_serving(self) -> None:
+        """Call this once it has its batcher and pipeline."""
+        self._is_serving = True
+        if self._early_death is not None and not self._inline:
+            self._on_death(self._early_death)
+
+    def classify(self, request: Request) -> None:
+        if merger := self._reloader.merger:
+            request.group, request.rows, request.length = merger.classify(request.inputs)
+        elif self.batcher.pipeline.signature.batched:
+            request.rows = request.first_size()
+
+    def room(self, running: int) -> int:
+        if self._inline and not running:
+            return 1
+        if not self._instance.running:
+            # While it cannot be started, its requests are taken so that they fail.
+            return int(bool(self._instance.problem))
+        allowed = self._most_running - running
+        return allowed and min(allowed, self._budget.room(running > 0, self.batcher.dispatch))
+
+    def run_inline(self, batch: Sequence[Request]) -> Sequence[Answers]:
+        assert self._inline
+        return self._inline([request.inputs for request in batch], _outputs(batch))
+
+    def start(self, run: Run) -> None:
+        if not (placement := self._instance.running):
+            self._unsent.append(run)
+            return self._send_unsent() if self._instance.problem else self._instance.start()
+        batches = [([request.inputs for request in batch], _outputs(batch)) for batch in run.batches]
+        wanted = self._workers.memory.limit if run.needs_memory or monotonic() < self._hungry_until else 0
+        self._budget.occupy(run)
+        worker = placement.worker
+        self._sent[run] = _Sent(worker, *worker.run(placement.key, batches, wanted, partial(self._on_done, run)))
+        for index, batch in enumerate(run.batches):
+            on_abandon = partial(self._on_abandon, run, index)
+            for request in batch:
+                request.on_abandon = on_abandon
+        return None
+
+    def interrupt(self, run: Run) -> None:
+        if run in self._unsent:
+            self._unsent.remove(run)
+            self._refuse(run)
+            return self.batcher.dispatch()
+        for index in range(len(run.batches)):
+            self._cancel(run, index)
+        run.timer = asyncio.get_running_loop().call_later(_STOP_SECONDS, self._sent[run].worker.process.kill)
+        return None
+
+    async def why_not_ready(self) -> str | None:
+        return None if self._inline else self._instance.why_down
+
+    async def close(self) -> None:
+        self._is_serving, self._inline = False, None
+        self._instance.stop_restarting()
+        await self._leave_worker()
+        await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+
+    async def _leave_worker(self) -> None:
+        placement, self._instance.running = self._instance.running, None
+        if placement:
+            await self._workers.unload(placement)
+
+    async def _reload(self) -> Placement:
+        return (await self._workers.load(self._reloader, self._disk_bytes, self._has_killed, self._on_death))[0]
+
+    def _on_attempt(self) -> None:
+        if self._is_serving:
+            self._send_unsent()
+            self.batcher.dispatch()
+
+    def _send_unsent(self) -> None:
+        if self._instance.running or self._instance.problem:
+            runs, self._unsent = self._unsent, []
+            for run in runs:
+                (self.start if self._instance.running else self._refuse)(run)
+
+    def _refuse(self, run: Run) -> None:
+        self.batcher.finish(run)
+        for batch in run.batches:
+            for request in batch:
+                self.batcher.outer.fail(request, Unavailable(self._instance.why_down))
+
+    def _on_death(self, status: int) -> None:
+        if not self._is_serving:
+            self._instance.running, self._early_death = None, status
+            return
+        self._has_killed |= bool(self._sent)
+        self.batcher.pipeline.stats.restarts += 1
+        self._instance.restart(describe_exit(status))
+
+    def _on_abandon(self, run: Run, index: int, gone: Request) -> None:
+        if all(map(is_unwanted, run.batches[index])):
+            self._cancel(run, index)
+        elif is_unwanted(gone):
+            asyncio.get_running_loop().call_later(_ABANDONED_SECONDS, self._cancel, run, index)
+
+    def _cancel(self, run: Run, index: int) -> None:
+        if sent := self._sent.get(run):
+            sent.worker.cancel(sent.number, index)
+
+    def _on_done(self, run: Run, executions: list[Execution] | Exception) -> None:
+        allowed_bytes = self._sent.pop(run).allowed_bytes
+        self.batcher.finish(run)
+        if isinstance(executions, Exception):
+            executions = [Execution(executions, 0, 0)] * len(run.batches)
+        try:
+            for batch, (outcome, started, ended) in zip(run.batches, executions, strict=True):
+                if isinstance(outcome, MemoryError) and run.needs_memory:
+                    outcome = self._workers.memory.refusal(allowed_bytes)
+                if isinstance(outcome, Exception):
+                    self.batcher.recover(run, batch, outcome)
+                    continue
+                if run.needs_memory:
+                    self._hungry_until = monotonic() + _HUNGRY_SECONDS
+                self.batcher.answer(batch, outcome, started, ended)
+        finally:
+            # Models that were already waiting for a thread come first.
+            self._budget.when_free(self.batcher.dispatch)
+            self._budget.release(run)
+
+
+def _outputs(batch: Sequence[Request]) -> list[str]:
+    return list({wanted.tensor.name for request in batch for wanted in request.wanted})
