@@ -16,8 +16,8 @@ RUN $PIP /source && /opt/opweave/bin/python -B -c "import opweave.kernels._nativ
 RUN cd /opt/opweave/lib/python3*/site-packages \
     && find numpy scipy -type d -name tests -prune -exec rm -r {} + \
     && rm -rf onnx/backend/test onnxruntime/transformers onnxruntime/capi/libonnxruntime.so.* \
-    && find simdjson onnx uvloop -type f \( -name '*.h' -o -name '*.c' -o -name '*.cc' -o -name '*.cpp' \) -delete \
-    && find aiohttp csimdjson* ml_dtypes uvloop -name '*.so' -exec strip --strip-debug {} + \
+    && find onnx uvloop -type f \( -name '*.h' -o -name '*.c' -o -name '*.cc' -o -name '*.cpp' \) -delete \
+    && find aiohttp ml_dtypes uvloop -name '*.so' -exec strip --strip-debug {} + \
     && /opt/opweave/bin/python -m compileall -q -f -j 0 --invalidation-mode unchecked-hash .
 COPY deploy/image/tritonserver deploy/image/opweave-health /opt/opweave/bin/
 

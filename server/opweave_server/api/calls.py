@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 from urllib.parse import parse_qsl
@@ -11,7 +12,7 @@ import orjson
 from opweave_server.api.service import ClientRequest, Service
 from opweave_server.protocol.errors import BadRequest, RequestError, encodable
 from opweave_server.protocol.forms import parse_form
-from opweave_server.protocol.json_tensors import parse
+from opweave_server.protocol.json_text import parse
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.internal_request import InternalRequest, Listener
 from opweave_server.scheduling.pipeline import Answers
@@ -114,6 +115,7 @@ class Call:
         self.params, self.headers = target.params, target.headers
         self._target, self._client, self._began = target, client, began
         self._open: dict[Request, asyncio.Future[Any]] = {}
+        self._parsed: dict[str, Any] = {}
         self.has_inferred = False
 
     @cached_property
@@ -122,14 +124,37 @@ class Call:
 
     def json(self) -> dict[str, Any]:
         """The body as a JSON object. An empty body is an empty object."""
-        document = parse(self.body or b"{}")
+        document = self._read(self._parse_json)
         if not isinstance(document, dict):
             raise BadRequest("the request must be a JSON object")
         return document
 
     def form(self) -> dict[str, bytes]:
         """The fields and files of a multipart or URL-encoded body."""
+        fields: dict[str, bytes] = self._read(self._parse_form)
+        return fields
+
+    def read_ahead(self) -> None:
+        """Parse a large body, in a thread, so that `json` or `form` returns at once. They report any mistake."""
+        is_form = self.headers.get("content-type", "").lower().startswith("multipart/")
+        with suppress(RequestError):
+            self._read(self._parse_form if is_form else self._parse_json)
+
+    def _parse_json(self) -> Any:
+        return parse(self.body or b"{}")
+
+    def _parse_form(self) -> dict[str, bytes]:
         return parse_form(self.body, self.headers.get("content-type", ""))
+
+    def _read(self, parser: Callable[[], Any]) -> Any:
+        if parser.__name__ not in self._parsed:
+            try:
+                self._parsed[parser.__name__] = parser()
+            except RequestError as error:
+                self._parsed[parser.__name__] = error.with_traceback(None)
+        if isinstance(outcome := self._parsed[parser.__name__], RequestError):
+            raise outcome.within("")
+        return outcome
 
     async def infer(
         self,

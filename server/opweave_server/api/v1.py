@@ -23,6 +23,8 @@ _TF_STATES = {"READY": "AVAILABLE", "UNAVAILABLE": "END"}
 class Predict(HttpInference):
     """Run a model on `instances`, a row at a time, or on `inputs`, a tensor at a time."""
 
+    reads_in_place = True
+
     def decode(self, signature: Signature) -> None:
         body, self.body = self.body, b""
         self._in_rows = v1_codec.decode(self, signature, body)

@@ -7,6 +7,7 @@ from typing import Any
 from opweave.errors import InputError
 from opweave.model import rows_by_name
 from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.json_text import opened
 from opweave_server.protocol.signature import TensorInfo
 
 
@@ -32,6 +33,7 @@ def from_v1(inputs: Sequence[TensorInfo], data: Any, in_rows: bool) -> Any:
     if type(first) is not dict or (first.keys() == {port.name} != set(port.labels)):
         return data
     if type(data) is dict and not in_rows:
+        data = dict(zip(data, opened([*data.values()]), strict=True))
         if any(type(column) is not list for column in data.values()) or len({*map(len, data.values())}) != 1:
             raise BadRequest("each feature in 'inputs' must be a list, with an entry for each row")
         data = [dict(zip(data, row, strict=True)) for row in zip(*data.values(), strict=True)]

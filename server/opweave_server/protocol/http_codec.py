@@ -9,6 +9,7 @@ from opweave_server.protocol import json_tensors
 from opweave_server.protocol.binary import read_binary, write_binary
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import BadRequest, encodable, shown
+from opweave_server.protocol.json_text import parse
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Incoming, Signature
@@ -24,7 +25,7 @@ def decode(request: Request, signature: Signature, body: bytes | memoryview, jso
         json_length = len(body)
     elif json_length > len(body):
         raise BadRequest(f"Inference-Header-Content-Length is {json_length}, and the body has {len(body)} bytes")
-    document = json_tensors.parse_request(bytes(body[:json_length]))
+    document = parse(body[:json_length], keeps_numbers=True)
     if type(document) is not dict or type(tensors := document.get("inputs")) is not list:
         raise BadRequest("the request must be a JSON object with a list of 'inputs'")
     # Before the inputs, so that the log has it even if they are wrong.
@@ -124,7 +125,7 @@ def encode(request: Request, signature: Signature, answers: Mapping[str, Array])
             parts.append(write_binary(array))
             output["parameters"] = {"binary_data_size": len(parts[-1])}
         else:
-            output["data"] = json_tensors.json_data(wanted.name, array.ravel())
+            output["data"] = json_tensors.flat_data(wanted.name, array)
         outputs.append(output)
     document: dict[str, Any] = {"model_name": signature.name, "model_version": signature.version, "outputs": outputs}
     if request.response_parameters:

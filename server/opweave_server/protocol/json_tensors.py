@@ -1,6 +1,5 @@
 """JSON to tensors and back, exactly: nothing is wrapped around, truncated or turned into null."""
 
-import json
 import math
 import struct
 from collections.abc import Callable
@@ -10,22 +9,17 @@ from typing import Any
 
 import numpy as np
 import orjson
-import simdjson
 
 from opweave.graph.types import Array
 from opweave.kernels import HAS_C
 from opweave_server.protocol import features
+from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import BadRequest, shown
-from opweave_server.protocol.signature import MOST_AXES, Incoming
+from opweave_server.protocol.json_text import ELEMENTS_A_PIECE, Misfit, Numbers, dump_array, opened
+from opweave_server.protocol.signature import MOST_AXES, Incoming, TensorInfo
 
 if HAS_C:
     from opweave.kernels._native import pack_floats
-
-# Below this size orjson's Python objects cost less than simdjson's proxies.
-_LARGE_BODY = 4096
-# A parser keeps buffers of many times its largest document, so only ordinary sizes share one.
-_MOST_FOR_SHARED_PARSER = 8 << 20
-_shared_parser = simdjson.Parser()
 
 _STRUCT_CODES = {"FP16": "e", "FP32": "f", "FP64": "d", "BF16": "f", "BOOL": "B"}
 _STRUCT_CODES |= {f"INT{bits}": code for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))}
@@ -33,53 +27,6 @@ _STRUCT_CODES |= {f"U{name}": code.upper() for name, code in _STRUCT_CODES.items
 # Half way from the largest BF16 to the next power of two.
 _PAST_BF16 = 2.0**128 - 2.0**119
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
-
-
-def parse(body: bytes) -> Any:
-    try:
-        return orjson.loads(body)
-    except orjson.JSONDecodeError:
-        pass
-    # Slower, but it takes bare NaN and Infinity, and a byte-order mark.
-    try:
-        return json.loads(body, parse_float=_finite_float)
-    except (ValueError, RecursionError) as error:
-        raise BadRequest(f"the request is not valid JSON: {error}") from None
-
-
-def _finite_float(text: str) -> float:
-    if math.isinf(value := float(text)):
-        raise ValueError(f"the number {shown(text)} is out of range")
-    return value
-
-
-def parse_request(body: bytes) -> Any:
-    """Like `parse`, but in a large body each input's `data` stays unread, for `read_json` to take in one piece."""
-    if len(body) < _LARGE_BODY:
-        return parse(body)
-    try:
-        try:
-            document = (_shared_parser if len(body) <= _MOST_FOR_SHARED_PARSER else simdjson.Parser()).parse(body)
-        except RuntimeError:
-            # A failed request's traceback may still hold the shared parser's last document.
-            document = simdjson.Parser().parse(body)
-        request = _opened(document, keep="inputs")
-        if isinstance(request, dict) and isinstance(request.get("inputs"), simdjson.Array):
-            request["inputs"] = [_opened(tensor, keep="data") for tensor in request["inputs"]]
-    except (ValueError, RuntimeError, KeyError, RecursionError):
-        # simdjson refuses bare NaN, and cannot look up a key that holds a NUL.
-        return parse(body)
-    return request
-
-
-def _opened(element: Any, keep: str = "") -> Any:
-    """A simdjson element as Python objects, except for an array under the key `keep`."""
-    if isinstance(element, simdjson.Array):
-        return element.as_list()
-    if not isinstance(element, simdjson.Object):
-        return element
-    members = {key: element[key] for key in element}
-    return {k: v if k == keep and isinstance(v, simdjson.Array) else _opened(v) for k, v in members.items()}
 
 
 def read_json(incoming: Incoming, data: Any) -> Array:
@@ -92,10 +39,9 @@ def read_json(incoming: Incoming, data: Any) -> Array:
                 return _packed(incoming, data)
             except (struct.error, OverflowError):
                 pass
-    elif isinstance(data, simdjson.Array):
-        with suppress(TypeError, ValueError, FloatingPointError, OverflowError):
-            return _read_in_one_piece(incoming, data)
-        return read_json(incoming, _opened(data))
+    elif type(data) is Numbers and (array := read_numbers(incoming.tensor, incoming.datatype, data)) is not None:
+        incoming.check_count(array.size)
+        return array.reshape(incoming.shape)
     return _read_carefully(incoming, data)
 
 
@@ -105,29 +51,35 @@ def _packed(incoming: Incoming, values: list[Any]) -> Array:
     if incoming.datatype == "BF16":
         wide = np.frombuffer(raw, np.float32)
         if len(past := np.flatnonzero(np.isfinite(wide) & (np.abs(wide) >= _PAST_BF16))):
-            raise _misfit(incoming, values[past[0]], past[0])
+            raise _misfit(incoming.tensor, incoming.datatype, shown(values[past[0]]), past[0])
         return wide.astype(incoming.dtype).reshape(incoming.shape)
     return np.ndarray(incoming.shape, incoming.dtype, raw)
 
 
-def _read_in_one_piece(incoming: Incoming, data: Any) -> Array:
-    kind = incoming.dtype.kind
-    if kind not in "fiu":
-        raise TypeError
-    wide = np.frombuffer(data.as_buffer(of_type="d" if kind == "f" else kind), f"{kind}8")
-    incoming.check_count(wide.size)
-    with np.errstate(over="raise"):
-        array = wide.astype(incoming.dtype, casting="same_kind", copy=False)
-    if kind != "f" and array is not wide and (array != wide).any():
-        raise OverflowError
-    return array.reshape(incoming.shape)
+def read_numbers(tensor: TensorInfo, datatype: str, numbers: Numbers) -> Array | None:
+    """The numbers as a tensor of their own shape, or None if they have to be read one by one."""
+    if datatype in ("BOOL", "BYTES"):
+        return None
+    dtype = dtype_of(datatype)
+    try:
+        wide = numbers.as_array(np.dtype(np.float32) if datatype == "BF16" else dtype)
+    except Misfit as misfit:
+        raise _misfit(tensor, datatype, misfit.text, misfit.index) from None
+    if wide is None or wide.dtype == dtype:
+        return wide
+    with np.errstate(over="ignore"):
+        array = wide.astype(dtype)
+    changed = array != wide if dtype.kind in "iu" else np.isfinite(array) != np.isfinite(wide)
+    if changed.any():
+        raise _misfit(tensor, datatype, shown(wide.item(index := int(changed.argmax()))), index)
+    return array
 
 
 def _read_carefully(incoming: Incoming, data: Any) -> Array:
     """The slow path, for nested lists, quoted NaN and text. It also finds and names a wrong value."""
     values = features.listed(incoming.tensor, data) if type(data) is list else [data]
     for _ in range(MOST_AXES):
-        if not values or any(type(value) is not list for value in values):
+        if not (values := opened(values)) or any(type(value) is not list for value in values):
             break
         values = list(chain.from_iterable(values))
     values = features.with_missing(incoming.tensor, values)
@@ -141,15 +93,15 @@ def _read_carefully(incoming: Incoming, data: Any) -> Array:
             if incoming.datatype != "BYTES":
                 struct.pack(f"<{_STRUCT_CODES[incoming.datatype]}", values[index])
         except (ValueError, KeyError, TypeError, struct.error, OverflowError):
-            raise _misfit(incoming, value, index) from None
+            raise _misfit(incoming.tensor, incoming.datatype, shown(value), index) from None
     incoming.check_count(len(values))
     return (
         np.array(values, object).reshape(incoming.shape) if incoming.datatype == "BYTES" else _packed(incoming, values)
     )
 
 
-def _misfit(incoming: Incoming, value: Any, index: int) -> BadRequest:
-    return incoming.error(f"has {shown(value)} at index {index}, which is no {incoming.datatype} value")
+def _misfit(tensor: TensorInfo, datatype: str, value: str, index: int) -> BadRequest:
+    return BadRequest(f"input '{tensor.name}' has {value} at index {index}, which is no {datatype} value")
 
 
 def _as_float(value: Any) -> float:
@@ -183,6 +135,13 @@ def json_data(name: str, array: Array) -> Any:
             raise BadRequest(f"output '{name}' is not UTF-8, so JSON cannot hold it; ask for binary data") from None
         return np.array(texts, object).reshape(array.shape).tolist()
     return array.astype(np.float32) if array.itemsize == 2 and array.dtype.kind not in "iu" else array
+
+
+def flat_data(name: str, array: Array) -> Any:
+    """`json_data` of a flattened tensor. A large one is written now, a piece at a time."""
+    if array.size <= ELEMENTS_A_PIECE:
+        return json_data(name, array.ravel())
+    return orjson.Fragment(dump_array(array.ravel(), lambda piece: dump(json_data(name, piece))))
 
 
 def dump(document: Any) -> bytes:

@@ -30,9 +30,10 @@ def _best_classes(array: Array, wanted: RequestedOutput, per_row: bool) -> Array
         rows = rows.astype(np.float64)
     # Negating would overflow the lowest integer and wrap unsigned ones.
     best = np.argsort(~rows if integers else -rows, axis=1, kind="stable")[:, : wanted.classes]
-    labels, texts = wanted.tensor.labels, np.empty(best.shape, object)
-    for at, index in np.ndenumerate(best):
-        value = rows[at[0], index].item()
-        label = f":{labels[int(index)]}" if index < len(labels) and labels[int(index)] else ""
-        texts[at] = f"{value if integers else format(value, 'f')}:{index}{label}".encode()
-    return texts if per_row else texts.reshape(-1)
+    labels, texts, form = wanted.tensor.labels, np.empty(best.size, object), "d" if integers else "f"
+    values, indexes = np.take_along_axis(rows, best, axis=1).ravel(), best.ravel()
+    for at in range(best.size):
+        index = indexes.item(at)
+        label = f":{labels[index]}" if index < len(labels) and labels[index] else ""
+        texts[at] = f"{values.item(at):{form}}:{index}{label}".encode()
+    return texts.reshape(best.shape) if per_row else texts

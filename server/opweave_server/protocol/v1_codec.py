@@ -13,6 +13,7 @@ from opweave_server.protocol import features, json_tensors
 from opweave_server.protocol.base64_text import decode_base64
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest, shown
+from opweave_server.protocol.json_text import ELEMENTS_A_PIECE, Numbers, Text, dump_array, opened, parse
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import MOST_AXES, Signature, TensorInfo
 
@@ -20,9 +21,9 @@ _TF_TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BYTES": "STRING
 DEFAULT_SIGNATURE = "serving_default"
 
 
-def decode(request: Request, signature: Signature, body: bytes) -> bool:
+def decode(request: Request, signature: Signature, body: Text) -> bool:
     """Returns whether the request came as rows, and so must be answered in rows."""
-    document = json_tensors.parse(body)
+    document = parse(body, keeps_numbers=True)
     if not isinstance(document, dict) or ("instances" in document) == ("inputs" in document):
         raise BadRequest("the request must be a JSON object with exactly one of 'instances' and 'inputs'")
     if (name := document.get("signature_name") or DEFAULT_SIGNATURE) not in (
@@ -41,6 +42,9 @@ def decode(request: Request, signature: Signature, body: bytes) -> bool:
     request.inputs, request.wanted = {}, signature.all_outputs()
     for name, data in tensors.items():
         port = signature.input(name)
+        if (array := _from_numbers(port, data)) is not None:
+            signature.add_input(request.inputs, signature.incoming(name, port.datatype, list(array.shape)), array)
+            continue
         shape, values = _flattened(name, features.listed(port, data))
         incoming = signature.incoming(name, port.datatype, shape)
         if port.datatype == "BYTES":
@@ -52,11 +56,23 @@ def decode(request: Request, signature: Signature, body: bytes) -> bool:
     return in_rows
 
 
+def _from_numbers(port: TensorInfo, data: Any) -> Array | None:
+    """The tensor, if it or each of its rows is a long array of numbers."""
+    if type(data) is Numbers:
+        return json_tensors.read_numbers(port, port.datatype, data)
+    if type(data) is not list or not data or any(type(row) is not Numbers for row in data):
+        return None
+    rows = [array for row in data if (array := _from_numbers(port, row)) is not None]
+    return np.stack(rows) if len(rows) == len(data) and len({row.shape for row in rows}) == 1 else None
+
+
 def _is_named(value: Any) -> bool:
     return isinstance(value, dict) and list(value) != ["b64"]
 
 
 def _columns(rows: Any) -> Any:
+    if type(rows) is Numbers:
+        return rows
     if not isinstance(rows, list) or not rows:
         raise BadRequest("'instances' must be a list with at least one row")
     if not _is_named(rows[0]):
@@ -69,7 +85,7 @@ def _columns(rows: Any) -> Any:
 def _flattened(name: str, data: Any) -> tuple[list[int], list[Any]]:
     shape: list[int] = []
     values = [data]
-    while values and type(values[0]) is list and len(shape) <= MOST_AXES:
+    while (values := opened(values)) and type(values[0]) is list and len(shape) <= MOST_AXES:
         shape.append(len(values[0]))
         if any(type(value) is not list or len(value) != shape[-1] for value in values):
             raise BadRequest(f"input '{name}' has lists of different lengths on axis {len(shape) - 1}")
@@ -94,13 +110,36 @@ def encode(request: Request, answers: Mapping[str, Array], in_rows: bool) -> byt
         raise BadRequest("the outputs differ in their first size, so they have no rows; send 'inputs' instead")
     if in_rows and (scalars := [name for name, array in arrays.items() if not array.ndim]):
         raise BadRequest(f"output '{scalars[0]}' is a scalar, so it has no rows; send 'inputs' instead")
+    if sum([array.size for array in arrays.values()]) > ELEMENTS_A_PIECE:
+        return _dump_large(arrays, in_rows)
     result: Any = {name: _nested(name, array) for name, array in arrays.items()}
     if len(result) == 1:
         (result,) = result.values()
     elif in_rows:
         result = [dict(zip(result, row, strict=True)) for row in zip(*result.values(), strict=True)]
+    return _dump({"predictions" if in_rows else "outputs": result})
+
+
+def _dump(value: Any) -> bytes:
     # Unlike orjson, this writes NaN and the infinities bare, as TF Serving does.
-    return json.dumps({"predictions" if in_rows else "outputs": result}, separators=(",", ":")).encode()
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _dump_large(arrays: Mapping[str, Array], in_rows: bool) -> bytes:
+    """The same text as for a small answer, written a piece at a time."""
+
+    def tensor(name: str, array: Array) -> bytes:
+        return dump_array(array, lambda piece: _dump(_nested(name, piece)))
+
+    def by_name(index: Any) -> bytes:
+        return b"{%s}" % b",".join([_dump(name) + b":" + tensor(name, each[index]) for name, each in arrays.items()])
+
+    name, first = next(iter(arrays.items()))
+    if len(arrays) == 1:
+        text = tensor(name, first)
+    else:
+        text = b"[%s]" % b",".join([by_name((row, ...)) for row in range(len(first))]) if in_rows else by_name(...)
+    return b"".join((b'{"predictions":' if in_rows else b'{"outputs":', text, b"}"))
 
 
 def _nested(name: str, array: Array) -> Any:

@@ -30,7 +30,7 @@ def setup(tmp_path_factory):
     save_text(root / "rows.onnxtxt", ROWS % gate.node)
     save_text(root / "masked.onnxtxt", MASKED % gate.node)
     save_text(root / "other.onnxtxt", "g (float[k] x) => (y) { y = test.negated(x) }")
-    with Server(root, *PLUGIN, "--threads", "1") as server:
+    with Server(root, *PLUGIN, "--threads", "1", "--max-queue-seconds", "1e6") as server:
         yield server, gate, root
 
 

@@ -15,6 +15,7 @@ extern PyMethodDef recurrent_methods[];
 extern PyMethodDef detection_methods[];
 extern PyMethodDef forest_methods[];
 extern PyMethodDef frames_methods[];
+extern PyMethodDef json_methods[];
 extern PyMethodDef numbers_methods[];
 extern PyMethodDef rows_methods[];
 
@@ -23,6 +24,7 @@ static PyMethodDef *const tables[] = {
     detection_methods,
     forest_methods,
     frames_methods,
+    json_methods,
     numbers_methods,
     rows_methods,
 };

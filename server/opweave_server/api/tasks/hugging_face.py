@@ -9,7 +9,7 @@ from opweave_server.api.calls import Call, Reply
 from opweave_server.api.routes import Role, RouteGroup
 from opweave_server.api.tasks.running import chosen_model, run_task
 from opweave_server.protocol.errors import BadRequest, shown
-from opweave_server.protocol.json_tensors import parse
+from opweave_server.protocol.json_text import parse
 from opweave_server.scheduling.middleware.jobs import Job
 from opweave_server.tasks.task import Task
 

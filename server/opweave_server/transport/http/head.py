@@ -37,7 +37,7 @@ class Head(NamedTuple):
     reply_encoding: str | None
     cors: bytes
     binary_lengths: tuple[int, int] | None
-    """Of the body and of its JSON, if it takes the short path with enough binary data to be worth reading in place."""
+    """Of the body and of the JSON before its binary tensors, if it is large enough to be worth reading in place."""
     is_unusual: bool
     """Whether the connection must act before the body comes: on Expect, on Upgrade, or on too large a length."""
     is_last: bool
@@ -63,9 +63,7 @@ def read_head(parser: httptools.HttpRequestParser, url: bytes, raw_headers: dict
     # The parser allows any number of leading zeros, and `int` does not.
     length = int(headers.get("content-length", "").lstrip("0") or 0)
     json_length = headers.get("inference-header-content-length", "")
-    in_place = (
-        length > _LEAST_READ_IN_PLACE and codec and codec.reads_in_place and re.fullmatch("[0-9]{1,9}", json_length)
-    )
+    in_place = length > _LEAST_READ_IN_PLACE and codec and codec.reads_in_place
     return Head(
         method,
         url,
@@ -76,7 +74,7 @@ def read_head(parser: httptools.HttpRequestParser, url: bytes, raw_headers: dict
         codec,
         encoding,
         cors,
-        (length, int(json_length)) if in_place else None,
+        (length, int(json_length) if re.fullmatch("[0-9]{1,9}", json_length) else 0) if in_place else None,
         "expect" in headers or "upgrade" in headers or method == b"CONNECT" or length > site.limit,
         # An HTTP/1.0 client only keeps a connection if the reply says so, and ours do not.
         not parser.should_keep_alive() or parser.get_http_version() == "1.0",
