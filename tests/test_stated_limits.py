@@ -19,6 +19,7 @@ from opweave_server.protocol import signature
 from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.tasks import text
 from opweave_server.tasks.pictures import decoding, inputs
+from opweave_server.tasks.pictures.task import MOST_PICTURES
 from opweave_server.transport.grpc.native import floods
 from opweave_server.transport.grpc.settings import MOST_OPEN_CALLS
 from tests.support.server import ROOT
@@ -37,6 +38,7 @@ ENFORCED = {
     "Product of a shape's sizes": signature._MOST_ELEMENTS,
     "Texts in a request": text.MOST_TEXTS,
     "Bytes of text": text.MOST_TEXT_BYTES,
+    "Pictures in a request": MOST_PICTURES,
     "Pixels of a picture": decoding.MOST_PICTURE_PIXELS,
     "Bytes of a request's images": inputs.MOST_RESULT_BYTES,
     "Elements of a fill": MOST_ELEMENTS,

@@ -14,7 +14,7 @@ from opweave.errors import ModelError, UnknownTensorError, one_line, reading
 from opweave.formats import Selection, SourceModel, folders
 from opweave.formats.onnx_claims import check_claims
 from opweave.formats.onnx_graph import GraphReader, domain_of
-from opweave.formats.onnx_wire import parse_without_weights
+from opweave.formats.onnx_wire import parse_metadata, parse_without_weights
 from opweave.graph.ir import Graph, Value
 from opweave.graph.limits import MOST_NESTING
 from opweave.graph.protos import ModelProto, Proto
@@ -47,7 +47,11 @@ def read_text(file: Path, selection: Selection) -> OnnxModel:
 
 def read_metadata(file: Path) -> dict[str, str]:
     """The `metadata_props` of a binary file, in which exporters note such things as the names of classes."""
-    return {str(entry.key): str(entry.value) for entry in _parse(file, _mapped(file)).metadata_props}
+    try:
+        with file.open("rb") as stream:
+            return {str(entry.key): str(entry.value) for entry in parse_metadata(stream).metadata_props}
+    except (DecodeError, OSError):
+        raise ModelError(f"{file} is truncated, damaged or not an ONNX model") from None
 
 
 def companions(file: Path) -> list[str]:

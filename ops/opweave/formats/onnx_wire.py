@@ -4,6 +4,8 @@ Protobuf copies whatever it parses. So the bytes of each large tensor are first 
 in the file is written there instead.
 """
 
+from typing import BinaryIO
+
 from google.protobuf.message import DecodeError
 
 from opweave.graph.protos import INLINE_BYTES, ModelProto, Proto, TensorProto
@@ -20,12 +22,31 @@ _PATHS = {
 }
 # `raw_data`, and `float_data`, whose packed form is the same bytes.
 _DATA_FIELDS = (9, 4)
+_METADATA_FIELD = 14
+_LONGEST_VARINT = 10
 # Protobuf's own limit.
 _DEEPEST = 100
 
 
 def parse_without_weights(content: memoryview) -> Proto:
     return ModelProto.FromString(_without_weights(content, 0, len(content), "model", 0))
+
+
+def parse_metadata(stream: BinaryIO) -> Proto:
+    """A model that only has its `metadata_props`. The graph is skipped, not read."""
+    kept, position = [], 0
+    while head := memoryview(stream.read(2 * _LONGEST_VARINT)):
+        tag, end = _varint(head, 0)
+        if tag & 7 in _FIXED_BYTES:
+            end += _FIXED_BYTES[tag & 7]
+        else:
+            number, end = _varint(head, end)
+            end += 0 if tag & 7 == _VARINT else number
+        if tag >> 3 == _METADATA_FIELD:
+            stream.seek(position)
+            kept.append(stream.read(end))
+        position = stream.seek(position + end)
+    return ModelProto.FromString(b"".join(kept))
 
 
 def _without_weights(content: memoryview, start: int, end: int, message: str, depth: int) -> bytes:
@@ -63,7 +84,7 @@ def _without_weights(content: memoryview, start: int, end: int, message: str, de
 def _varint(content: memoryview, position: int) -> tuple[int, int]:
     """A number, and the position after it."""
     number = 0
-    for index, byte in enumerate(content[position : position + 10]):
+    for index, byte in enumerate(content[position : position + _LONGEST_VARINT]):
         number |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return number, position + index + 1

@@ -136,6 +136,12 @@ class Signature:
             raise BadRequest(f"unknown input {shown(name)}; model '{self.name}' has {_names(self.inputs)}")
         return self._inputs[name]
 
+    def unnamed_input(self, holds_strings: bool) -> TensorInfo:
+        """The input that a v1 request means if it names none."""
+        if len(required := [each for each in self.inputs if not each.optional]) != 1:
+            raise BadRequest(f"model '{self.name}' has {len(required)} inputs, so the request must name them")
+        return required[0]
+
     def add_input(self, inputs: dict[str, Array], incoming: Incoming, array: Array) -> None:
         tensor = incoming.tensor
         if tensor.name in inputs:

@@ -35,10 +35,7 @@ def decode(request: Request, signature: Signature, body: Text) -> bool:
     given = features.from_v1(signature.inputs, document["instances" if in_rows else "inputs"], in_rows)
     tensors = _columns(given) if in_rows else given
     if not _is_named(tensors):
-        required = [port for port in signature.inputs if not port.optional]
-        if len(required) != 1:
-            raise BadRequest(f"model '{signature.name}' has {len(required)} inputs, so the request must name them")
-        tensors = {required[0].name: tensors}
+        tensors = {signature.unnamed_input(_holds_strings(tensors)).name: tensors}
     request.inputs, request.wanted = {}, signature.all_outputs()
     for name, data in tensors.items():
         port = signature.input(name)
@@ -68,6 +65,12 @@ def _from_numbers(port: TensorInfo, data: Any) -> Array | None:
 
 def _is_named(value: Any) -> bool:
     return isinstance(value, dict) and list(value) != ["b64"]
+
+
+def _holds_strings(data: Any) -> bool:
+    while type(data) is list and data:
+        data = data[0]
+    return isinstance(data, str | dict)
 
 
 def _columns(rows: Any) -> Any:

@@ -91,6 +91,10 @@ class TaskSignature(Signature):
         self._outputs = {info.name: info for info in self.task.unlisted_outputs} | self._outputs
         self._unlisted = {info.name for info in self.task.unlisted_inputs}
 
+    def unnamed_input(self, holds_strings: bool) -> TensorInfo:
+        unlisted = self.task.unlisted_inputs
+        return unlisted[0] if holds_strings and unlisted else super().unnamed_input(holds_strings)
+
     def check_complete(self, inputs: Collection[str]) -> None:
         if self._unlisted.isdisjoint(inputs):
             return super().check_complete(inputs)

@@ -16,6 +16,7 @@ from tests.server.tasks.test_text import ENCODER, TABLE, TOKENIZER
 from tests.support.browser import chromium
 from tests.support.models import save_text
 from tests.support.odd_names import BROKEN, MODEL, TENSOR, write_odd_models
+from tests.support.pictures import CASES
 from tests.support.server import PLUGIN, ROOT, Server, adder, ask, index, parameters, row, unavailable, write_files
 
 THREE = ROOT / "models/digit_picture/three.png"
@@ -45,7 +46,7 @@ def site(tmp_path_factory):
     root = write_odd_models(write_files(tmp_path_factory.mktemp("models"), files))
     save_text(root / "words/1/model.onnx", ENCODER, table=TABLE)
     (root / "words/config.pbtxt").write_text(parameters(text_pooling="mean"))
-    with Server(root, ROOT / "models", *PLUGIN) as running:
+    with Server(root, ROOT / "models", CASES / "models/tiny-resnet", *PLUGIN) as running:
         yield running
 
 
@@ -189,6 +190,14 @@ def test_a_picture_goes_as_a_file(site, visit, tmp_path):
     assert send(page) == run_curl(page, tmp_path)
     expect(page.locator(".output pre").first).to_have_text("3")
     expect(page.locator(".classes li").first).to_contain_text("class 3")
+
+
+def test_a_picture_model_shows_its_task_and_takes_a_file(site, visit):
+    page = visit(site, "tiny-resnet")
+    expect(card(page, "Task")).to_contain_text("image-classification, 8 labels: short side to")
+    page.get_by_label("File for picture").set_input_files(CASES / "tall.jpg")
+    send(page)
+    expect(page.locator(".classes li").first).to_contain_text("harp")
 
 
 @pytest.mark.parametrize("model", ["planes", "pixels", "frames"])

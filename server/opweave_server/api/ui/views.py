@@ -7,6 +7,8 @@ from opweave_server.protocol.errors import encodable
 from opweave_server.protocol.signature import TensorInfo
 from opweave_server.repository.entry import Entry
 from opweave_server.repository.states import State
+from opweave_server.tasks.pictures.task import PICTURE, PictureTask
+from opweave_server.tasks.task import Task
 from opweave_server.tasks.text.task import TEXT, TextTask
 
 
@@ -51,10 +53,15 @@ def _version(version: Version) -> dict[str, Any]:
         "inputs": list(map(_tensor, signature.inputs)),
         "outputs": list(map(_tensor, signature.outputs)),
         "text": _tensor(signature.input(TEXT)) if isinstance(version.task, TextTask) else None,
+        "picture": _tensor(PICTURE) if _takes_pictures(version.task) else None,
         "image_format": config.parameters["image_format"].string_value if "image_format" in config.parameters else "",
         "ops": [{"name": encodable(str(op)), "runs": op.runs, "count": count} for op, count in ops],
         "steps": [step.model_name for step in config.ensemble_scheduling.step],
     }
+
+
+def _takes_pictures(task: Task | None) -> bool:
+    return isinstance(task, PictureTask) and bool(task.unlisted_inputs)
 
 
 def _tensor(port: TensorInfo) -> dict[str, Any]:

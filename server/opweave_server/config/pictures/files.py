@@ -20,7 +20,7 @@ Step = TypeVar("Step")
 CONFIG, PREPROCESSOR, PROCESSOR = "config.json", "preprocessor_config.json", "processor_config.json"
 PICTURE_FILES = (CONFIG, PREPROCESSOR, PROCESSOR, paddle.DETECTION_FILE, paddle.PADDLEX_FILE)
 # What a reader raises when a field is missing, or holds the wrong kind of value.
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, ModelError)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, OSError, ModelError)
 
 
 def describe(own: OwnFiles, spec: TensorSpec, layout: Layout, outputs: Sequence[TensorInfo]) -> Description:

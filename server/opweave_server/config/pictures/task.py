@@ -17,8 +17,8 @@ from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.signature import TensorInfo
 from opweave_server.tasks.pictures.heads import Head
 from opweave_server.tasks.pictures.inputs import COMPANIONS, ImageInput
-from opweave_server.tasks.pictures.task import PICTURE, PictureTask, UnknownSteps
-from opweave_server.tasks.task import Task
+from opweave_server.tasks.pictures.task import PICTURE, PictureTask
+from opweave_server.tasks.task import Task, UnknownTask
 
 
 def picture_task(
@@ -36,21 +36,21 @@ def picture_task(
     described = describe(files, specs[0], layouts[0], outputs)
     if not (given.are_set or described.before or layouts[0].depth):
         return None
+    # Pictures are decoded side by side, which could change the order of a sequence.
+    unlisted = [] if given.format or config.sequences or PICTURE.name in [spec.name for spec in inputs] else [PICTURE]
     try:
         images = [image_input(given, described, spec, layout) for spec, layout in zip(specs, layouts, strict=True)]
     except Undecided as error:
         if given.format:
             raise config.parameter_error(error.parameter, error.problem) from None
-        return UnknownSteps(f"to take pictures, the parameter {error}")
+        return UnknownTask(f"to take pictures, the parameter {error}", unlisted)
     if len(images) == 1 and len(rest) == len(companions):
         head = _head(config, given, described, images[0], inputs, outputs)
     else:
         head = "the model needs more inputs than one picture, so use /v2/models/NAME/infer"
     source = "" if given.describe_all or isinstance(described.before, str) else described.source
     task = PictureTask(images, companions, head, {each.name: each for each in outputs}, source, bool(given.format))
-    # Pictures are decoded side by side, which could change the order of a sequence.
-    if not (given.format or config.sequences or PICTURE.name in [spec.name for spec in inputs]):
-        task.unlisted_inputs = [PICTURE]
+    task.unlisted_inputs = unlisted
     return task
 
 

@@ -17,25 +17,14 @@ from opweave_server.scheduling.pipeline import Answers
 from opweave_server.tasks.options import choice, count, share
 from opweave_server.tasks.pictures.geometry import Placement
 from opweave_server.tasks.pictures.heads import Classifier, Head, Options
-from opweave_server.tasks.pictures.inputs import ImageInput, prepare_images
+from opweave_server.tasks.pictures.inputs import MOST_RESULT_BYTES, ImageInput, prepare_images
 from opweave_server.tasks.scores import ACTIVATIONS
-from opweave_server.tasks.task import Task, UnknownTask
+from opweave_server.tasks.task import Task
 
 PICTURE = TensorInfo("picture", "BYTES", None)
 """The unlisted input by which v1 and v2 send files to a model that also takes its tensors."""
 MOST_PICTURES = 64
 _PICTURES_IN_A_ROUND = 8
-
-
-class UnknownSteps(UnknownTask):
-    """Stands in where nothing says how a picture becomes the model's input."""
-
-    unlisted_inputs = (PICTURE,)
-
-    def translate(self, request: Request) -> MakeJob | None:
-        if PICTURE.name in request.inputs and request.inputs[PICTURE.name].dtype == object:
-            raise BadRequest(f"the model only takes tensors: {self.reason}")
-        return None
 
 
 @dataclass(eq=False)
@@ -101,6 +90,8 @@ class PictureTask(Task):
             part, (placement,) = self._tensors(np.array([content], object))
             parts.append(part)
             placements.append(placement)
+            if sum(array.nbytes for each in parts for array in each.values()) > MOST_RESULT_BYTES:
+                raise BadRequest(f"the pictures would take more than {MOST_RESULT_BYTES} bytes once resized")
         indexes = range(len(parts))
         rounds = [indexes[start : start + _PICTURES_IN_A_ROUND] for start in indexes[::_PICTURES_IN_A_ROUND]]
         finish = partial(self._result, head, options)

@@ -18,7 +18,8 @@ export function inputField(port, version, onChange) {
   const isFloat = datatype.includes("F");
   const layout = pictureLayout(port, version);
   const modes = isText ? ["Text", "File"] : ["Values", "Random", ...(layout ? ["Picture"] : [])];
-  if (isText ? version.image_format === "picture" : layout && !layout.bare) modes.unshift(modes.pop());
+  const takesFiles = version.image_format === "picture" || port === version.picture;
+  if (isText ? takesFiles : layout && !layout.bare) modes.unshift(modes.pop());
   let [mode, file, canvas, problem, random] = [modes[0], null, null, null, []];
 
   const freeSize = (axis) => (isText || (axis === 0 && layout?.height !== 0) ? 1 : FREE_SIZE);

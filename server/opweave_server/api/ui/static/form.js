@@ -12,7 +12,11 @@ const ONE_STEP_SEQUENCE = '{"sequence_id": 1, "sequence_start": true, "sequence_
 export function requestForm(name, version, isHighest) {
   const path = `${modelPath(name)}${isHighest ? "" : `/versions/${version.version}`}/infer`;
   const fieldsOf = (ports) => ports.map((port) => inputField(port, version, update));
-  const kinds = { ...(version.text && { Text: fieldsOf([version.text]) }), Tensors: fieldsOf(version.inputs) };
+  const kinds = {
+    ...(version.text && { Text: fieldsOf([version.text]) }),
+    ...(version.picture && { Picture: fieldsOf([version.picture]) }),
+    Tensors: fieldsOf(version.inputs),
+  };
   let [fields, request] = [[], null];
 
   const inputs = h("div", { class: "stack" });
@@ -71,7 +75,7 @@ export function requestForm(name, version, isHighest) {
   const more = h("details", { open: version.in_sequences }, h("summary", {}, "Parameters"), parameters);
   const actions = h("div", { class: "inline" }, send, advice);
   const form = h("form", { class: "stack", onsubmit: submit }, inputs, more, actions);
-  const kind = version.text && choice("Kind of input", Object.keys(kinds), showKind);
+  const kind = (version.text || version.picture) && choice("Kind of input", Object.keys(kinds), showKind);
   return card("Send a request", kind, h("div", { class: "stack" }, form, answer, curl));
 }
 

@@ -1,7 +1,6 @@
 """Inputs that arrive as camera frames, or as JPEG and PNG files."""
 
 import base64
-import io
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +15,9 @@ from scripts import build_digit_picture
 from scripts.build_digits import held_out_split
 from tests.support import ovx
 from tests.support.models import assert_same, save_text
+from tests.support.pictures import noise, saved
 from tests.support.server import ROOT, Server, parameters
 
-RNG = np.random.default_rng(0)
 MEAN, SCALE = np.float32([10, 20, 30]), np.float32([1 / 2, 1 / 4, 1 / 8])
 NORMALISED = {"image_mean": "10, 20, 30", "image_scale": "1/2,0.25,1/8"}
 MODELS = {
@@ -63,18 +62,8 @@ def images(tmp_path_factory):
         yield server
 
 
-def saved(pixels, kind="PNG", **options):
-    file = io.BytesIO()
-    (pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)).save(file, kind, **options)
-    return file.getvalue()
-
-
 def as_tensor(*files):
     return np.array(files, object)
-
-
-def noise(*shape):
-    return RNG.integers(0, 256, shape, np.uint8)
 
 
 def levels_of(planar):
