@@ -95,7 +95,7 @@ plugin_option = click.option(
 )
 
 
-def _key_value_pairs(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> dict[str, str]:
+def key_value_pairs(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> dict[str, str]:
     pairs = [value.partition("=") for value in values]
     if wrong := [key for key, equals, _ in pairs if not (key and equals)]:
         raise click.BadParameter(f"'{wrong[0]}' is not KEY=VALUE", ctx, param)
@@ -108,7 +108,7 @@ parameter_option = click.option(
     metavar="KEY=VALUE",
     multiple=True,
     envvar="OPWEAVE_PARAMETER",
-    callback=_key_value_pairs,
+    callback=key_value_pairs,
     help="Set one of config.pbtxt's parameters, for each model whose config does not. Repeatable.",
 )
 

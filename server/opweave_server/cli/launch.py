@@ -4,7 +4,8 @@ import logging
 import os
 import resource
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,17 +39,14 @@ DEFAULT_MAX_REQUEST_BYTES = "256MiB"
 _DEFAULT_CACHE_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
-class Launch:
+@dataclass(frozen=True, kw_only=True)
+class Hosting:
+    """Which models to load, and what they may use. `opweave run` needs only this."""
+
     paths: Sequence[str]
-    network: Network
-    control: ControlSettings
-    max_request_bytes: int
-    drain_seconds: float
-    access: Access
-    allow_python: bool
-    allow_shared_memory: bool
-    drain_delay: float = 0
+    control: ControlSettings = field(default_factory=ControlSettings)
+    allow_python: bool = False
+    allow_shared_memory: bool = False
     threads: int | None = None
     providers: Sequence[str] | None = None
     max_memory: int | None = None
@@ -57,16 +55,34 @@ class Launch:
     memory_budget: int | None = None
     plan_cache: Path | None = None
     cache_bytes: int = _DEFAULT_CACHE_BYTES
-    strict_readiness: bool = False
     like_triton: bool = False
     parameters: Mapping[str, str] = field(default_factory=dict)
     exit_on_error: bool | None = None
     """If a model fails at start. None exits only if that leaves nothing to serve, now or later."""
-    logs: LogSettings = field(default_factory=LogSettings)
     tracer: Tracer = field(default_factory=Tracer)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Launch(Hosting):
+    network: Network
+    max_request_bytes: int
+    drain_seconds: float
+    access: Access
+    drain_delay: float = 0
+    strict_readiness: bool = False
+    logs: LogSettings = field(default_factory=LogSettings)
+
+
 def launch(settings: Launch) -> None:
+    with hosted(settings) as control:
+        service = Service(control, settings.logs, settings.max_request_bytes, settings.strict_readiness)
+        server = Server(service, settings.network, settings.access, settings.drain_delay, settings.drain_seconds)
+        uvloop.run(_serve(server, control.repository, settings))
+
+
+@contextmanager
+def hosted(settings: Hosting) -> Iterator[Control]:
+    """The models, found and not yet loaded. Their worker processes end with the block."""
     if settings.control.at_start and settings.control.mode not in ("explicit", "lazy"):
         raise click.UsageError("--load-model needs the control mode explicit or lazy")
     # The usual soft limit of 1,024 files is less than one full queue's connections.
@@ -95,9 +111,7 @@ def launch(settings: Launch) -> None:
         if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
             found = (refusals.explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
             raise Error(f"there is no model in {', '.join(settings.paths)}. {next(filter(None, found), supported())}")
-        service = Service(control, settings.logs, settings.max_request_bytes, settings.strict_readiness)
-        server = Server(service, settings.network, settings.access, settings.drain_delay, settings.drain_seconds)
-        uvloop.run(_serve(server, repository, settings))
+        yield control
     finally:
         supervisor.stop()
 

@@ -2,9 +2,9 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from zipfile import ZipFile
+from zipfile import ZipFile, is_zipfile
 
 import click
 import numpy as np
@@ -17,7 +17,7 @@ from opweave.runtime.profile import Place, Profiler
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine.precision import precision_of
 from opweave_server.backends.samples import read_samples
-from opweave_server.cli.common import echo_table, locate, model_options
+from opweave_server.cli.common import Located, echo_table, key_value_pairs, locate, model_options
 
 _PROFILED_RUNS = 10
 _SLOWEST_NODES = 10
@@ -25,8 +25,17 @@ _SLOWEST_NODES = 10
 
 @click.command("run")
 @model_options
-@click.argument("inputs", metavar="INPUT.npz", type=click.Path(path_type=Path))
-@click.option("-o", "--output", metavar="OUTPUT.npz", type=click.Path(path_type=Path), help="Save the answers here.")
+@click.argument("inputs", metavar="[INPUT]...", nargs=-1, type=click.Path(path_type=Path))
+@click.option("--text", "texts", metavar="TEXT", multiple=True, help="A text for the model's task. Repeatable.")
+@click.option(
+    "--option",
+    "options",
+    metavar="KEY=VALUE",
+    multiple=True,
+    callback=key_value_pairs,
+    help="An option of the task, such as top_k=3 or threshold=0.3. Repeatable.",
+)
+@click.option("-o", "--output", metavar="OUTPUT.npz", type=click.Path(path_type=Path), help="Save the tensors here.")
 @click.option(
     "--profile", is_flag=True, help=f"Run {_PROFILED_RUNS} times on one thread, and show where the time goes."
 )
@@ -35,15 +44,38 @@ def command(
     outputs: list[str] | None,
     signature: str | None,
     parameters: dict[str, str],
-    inputs: Path,
+    inputs: Sequence[Path],
+    texts: Sequence[str],
+    options: dict[str, str],
     output: Path | None,
     profile: bool,
 ) -> None:
-    """Run a model once, with no server.
+    """Run a model with no server, on pictures, texts or tensors.
 
-    The arrays in INPUT.npz are named NAME or in:NAME. Those named out:NAME are passed over.
+    An INPUT is a picture, a folder, or a file of lines (- for the standard input), and each answer is printed as a
+    line of JSON. Or it is one .npz file, whose arrays are named NAME or in:NAME; those named out:NAME are passed over.
     """
-    located = locate(model, outputs, signature, parameters)
+    if not inputs and not texts:
+        raise click.UsageError("give an INPUT or --text")
+    if missing := [path for path in inputs if str(path) != "-" and not path.exists()]:
+        raise Error(f"cannot read {missing[0]}: there is no such file or folder")
+    if any(path.suffix.lower() == ".npz" or (path.is_file() and is_zipfile(path)) for path in inputs):
+        if len(inputs) > 1 or texts or options:
+            raise click.UsageError("an .npz file must be the only input, and takes no --option")
+        return _run_tensors(locate(model, outputs, signature, parameters), inputs[0], output, profile)
+    if outputs or output or profile:
+        raise click.UsageError("--outputs, --output and --profile need an .npz file as the input")
+    # Imported only now, because tensors need none of the server.
+    from opweave_server.cli.run_task import run_task
+
+    if failures := run_task(
+        model, parameters | ({"signature": signature} if signature else {}), inputs, texts, options
+    ):
+        raise Error(f"{failures} of the inputs failed; their lines hold the errors")
+    return None
+
+
+def _run_tensors(located: Located, inputs: Path, output: Path | None, profile: bool) -> None:
     feeds = read_samples(inputs).inputs
     with tempfile.TemporaryDirectory() as scratch:
         profiler = Profiler(Path(scratch)) if profile else None

@@ -161,11 +161,13 @@ def command(**flags: Any) -> None:
     access, tls, timeouts = take_access(flags)
     launch(
         Launch(
-            flags["paths"],
-            Network(addresses, tls, timeouts, _grpc_settings(flags), _opt_in(_pairs(flags["metrics_config"]))),
-            ControlSettings(flags["model_control_mode"].lower(), flags["repository_poll_secs"], flags["load_model"]),
-            flags["http_max_input_size"],
-            flags["exit_timeout_secs"],
+            paths=flags["paths"],
+            network=Network(addresses, tls, timeouts, _grpc_settings(flags), _opt_in(_pairs(flags["metrics_config"]))),
+            control=ControlSettings(
+                flags["model_control_mode"].lower(), flags["repository_poll_secs"], flags["load_model"]
+            ),
+            max_request_bytes=flags["http_max_input_size"],
+            drain_seconds=flags["exit_timeout_secs"],
             access=access,
             allow_python=True,
             allow_shared_memory=flags["allow_client_shm"],

@@ -23,7 +23,7 @@ async def own_task(call: Call) -> Reply:
 
     def plan(task: Task) -> Job[Any]:
         inputs, parameters = _inputs_and_parameters(call)
-        return task.call(inputs, {key: _typed(value) for key, value in call.query.items()} | dict(parameters))
+        return task.call(inputs, {key: typed(value) for key, value in call.query.items()} | dict(parameters))
 
     return await run_task(call, chosen_model(call, call.params.get("name"), lambda task: True), plan)
 
@@ -34,7 +34,7 @@ def _inputs_and_parameters(call: Call) -> tuple[Any, Mapping[str, Any]]:
         form = call.form()
         if "inputs" not in form:
             raise BadRequest("the form has no field 'inputs'")
-        return form.pop("inputs"), {key: _typed(value.decode(errors="replace")) for key, value in form.items()}
+        return form.pop("inputs"), {key: typed(value.decode(errors="replace")) for key, value in form.items()}
     if call.body and not _STARTS_LIKE_JSON.match(call.body):
         return call.body, {}
     document = call.json()
@@ -47,7 +47,7 @@ def _inputs_and_parameters(call: Call) -> tuple[Any, Mapping[str, Any]]:
     return inputs, document | parameters
 
 
-def _typed(text: str) -> Any:
+def typed(text: str) -> Any:
     """A value from a query or a form, where `5` and `true` mean what they do in JSON."""
     with suppress(BadRequest):
         return parse(text.encode())
