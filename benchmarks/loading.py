@@ -1,8 +1,10 @@
-"""Load time and memory of TFLite models, each in a fresh process. Linux only. From the repository's root:
+"""Load time and memory of models, each in a fresh process. Linux only. From the repository's root:
 
     python -m benchmarks.loading [MODEL...]
+    python -m benchmarks.loading --tensorflow PYTHON_WITH_TENSORFLOW
 
-With no model it writes 4 MB conv nets with float32, float16 and int8 weights.
+With no model it writes 4 MB TFLite conv nets with float32, float16 and int8 weights. With --tensorflow it saves a dense
+and a convolutional Keras model of 100 MB.
 `seconds` is the CPU time of a process's first `opweave.load`, with the imports that it triggers. `peak_mb` is how far
 loading raises the peak of resident memory once those imports are done, and `ort_mb` is the same for onnxruntime alone
 on the converted model. `extra` is their difference over the file's size.
@@ -22,6 +24,14 @@ import onnxruntime
 import opweave
 
 MEGABYTE = 1e6
+_SAVE_KERAS = """
+import sys, keras
+dense = [keras.Input([1024]), *(keras.layers.Dense(1024, "relu") for _ in range(24))]
+block = lambda: [keras.layers.Conv2D(256, 3, padding="same"), keras.layers.BatchNormalization(), keras.layers.ReLU()]
+conv = [keras.Input([16, 16, 256]), *(layer for _ in range(42) for layer in block())]
+for name, layers in ("dense", dense), ("conv", conv):
+    keras.Sequential(layers).export(f"{sys.argv[1]}/{name}", verbose=False)
+"""
 
 
 def write_net(file: Path, dtype: type) -> Path:
@@ -58,7 +68,7 @@ def measure(what: str, file: str) -> float:
         onnxruntime.InferenceSession(file, options)
         return memory("VmHWM") - before
     unimported = memory("VmRSS")
-    for module in "loading.lowered", "loading.lowering", "formats.tflite", "dialects.tflite":
+    for module in "loading.lowered", "loading.lowering", "formats.tflite", "dialects.tflite", "dialects.tf":
         import_module(f"opweave.{module}")
     import_module("onnx.defs").get_all_schemas()
     before = memory("VmRSS")
@@ -79,7 +89,10 @@ def main(models: list[Path], scratch: Path) -> None:
     dtypes = np.float32, np.float16, np.int8
     print(f"{'model':40}{'file_mb':>9}{'seconds':>9}{'peak_mb':>9}{'ort_mb':>9}{'extra':>9}")
     for file in models or [write_net(scratch / f"{dtype.__name__}.tflite", dtype) for dtype in dtypes]:
-        size, peak = file.stat().st_size / MEGABYTE, in_fresh_process("peak", file)
+        size, peak = (
+            sum(path.stat().st_size for path in (file, *file.rglob("*"))) / MEGABYTE,
+            in_fresh_process("peak", file),
+        )
         seconds = min(in_fresh_process("seconds", file) for _ in range(3))
         try:
             convert(file, scratch / "plain.onnx", Selection())
@@ -95,4 +108,8 @@ if __name__ == "__main__":
         print(measure(*sys.argv[2:]))
     else:
         with tempfile.TemporaryDirectory() as folder:
-            main(list(map(Path, sys.argv[1:])), Path(folder))
+            models = list(map(Path, sys.argv[1:]))
+            if sys.argv[1:2] == ["--tensorflow"]:
+                subprocess.run([sys.argv[2], "-c", _SAVE_KERAS, folder], check=True)
+                models = sorted(Path(folder).iterdir())
+            main(models, Path(folder))

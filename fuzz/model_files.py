@@ -12,8 +12,7 @@ import onnx
 
 import opweave
 from fuzz.samples import Sample, clean_refusals
-from opweave.formats import model_files
-from opweave.formats.savedmodel.signatures import read_signatures
+from opweave.formats import identify, model_files
 from tests.support import graphdef, nd4j, ovx, saved_models
 from tests.support.models import floats, parse, save_one_op, save_ort, save_text
 
@@ -35,7 +34,7 @@ def _load_and_run(model: Path, file: Path, feeds: dict, content: bytes, signatur
     try:
         with clean_refusals():
             if signature:
-                read_signatures(model)
+                identify(model).signature_groups(model)
             opweave.load(model, signature=signature, threads=1).run(feeds)
     finally:
         file.write_bytes(whole)

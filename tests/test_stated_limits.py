@@ -13,10 +13,12 @@ from opweave.graph import limits
 from opweave.kernels.detection import regions, single_shot
 from opweave.kernels.images import frames
 from opweave.kernels.limits import MOST_ELEMENTS
+from opweave.kernels.strings import elements
 from opweave_server.backends.samples import MOST_SAMPLE_BYTES
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES
 from opweave_server.protocol import signature
 from opweave_server.protocol.request import MOST_HEADER_BYTES
+from opweave_server.protocol.tf_serving import examples, tensors
 from opweave_server.tasks import text
 from opweave_server.tasks.pictures import decoding, inputs
 from opweave_server.tasks.pictures.task import MOST_PICTURES
@@ -34,6 +36,9 @@ def number(written):
 ENFORCED = {
     "Bytes in a body": number(DEFAULT_MAX_REQUEST_BYTES),
     "Bytes of HTTP headers": MOST_HEADER_BYTES,
+    "Bytes that TensorProtos": tensors.MOST_REPEATED_BYTES,
+    "Bytes of a context": examples.MOST_CONTEXT_BYTES,
+    "Bytes of text that one": elements.MOST_BYTES,
     "Axes of a tensor": signature.MOST_AXES,
     "Product of a shape's sizes": signature._MOST_ELEMENTS,
     "Texts in a request": text.MOST_TEXTS,

@@ -16,6 +16,7 @@ spec:
     # KServe's own runtimes claim these, so a service that wants opweave for them says `runtime: opweave`.
     - {name: onnx, version: "1"}
     - {name: paddle, version: "2"}
+    - {name: tensorflow, version: "2"}
     - {name: triton, version: "2"}
   protocolVersions: [v2, grpc-v2, v1]
   containers:

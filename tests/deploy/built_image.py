@@ -81,7 +81,7 @@ def test_it_answers_and_stops(inside, config, monkeypatch, way):
     triton += [
         flag for name, port in PORTS.items() for flag in (f"--{name}-address=127.0.0.1", f"--{name}-port={port}")
     ]
-    line = config["Entrypoint"] + (config["Cmd"] if way == "default" else triton)
+    line = config["Entrypoint"] + ([] if way == "default" else triton)
     command, *arguments = triton if way.endswith("command") else line
     health = [*inside, *config["Healthcheck"]["Test"][1:]]
     monkeypatch.setattr(support, "OPWEAVE", inside)

@@ -10,6 +10,7 @@ from typing import Any
 from opweave.errors import ModelError, reading
 from opweave.formats import folders, refusals
 from opweave.graph.ir import Graph, Value
+from opweave.graph.signatures import SignatureDef
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,12 @@ class Format:
     """A regular expression for file names that the framework gives to every model, so that the folder names it."""
     shared_suffixes: tuple[str, ...] = ()
     """Suffixes that other files have too. A file with one of them is a model only if it begins like one."""
+    signatures: str = ""
+    """`module:function`, from a file to its SignatureDefs by name, in groups that compute the same."""
+
+    def signature_groups(self, file: Path) -> Sequence[Mapping[str, SignatureDef]]:
+        with reading(file):
+            return _imported(self.signatures)(file) if self.signatures else ()
 
     def fits_name(self, name: str) -> bool:
         return Path(name).suffix.lower() in self.suffixes or bool(self.names and re.fullmatch(self.names, name))
@@ -132,6 +139,7 @@ FORMATS = (
         "opweave.formats.savedmodel.reader:read",
         r"saved_model\.c?pb",
         companions="opweave.formats.savedmodel.files:companions",
+        signatures="opweave.formats.savedmodel.signatures:read_signatures",
         default_names=r"saved_model\.c?pb",
     ),
     ONNX,
@@ -179,6 +187,7 @@ FORMATS = (
         "opweave.formats.savedmodel.reader:read",
         r"saved_model\.pbtxt",
         companions="opweave.formats.savedmodel.files:companions",
+        signatures="opweave.formats.savedmodel.signatures:read_signatures",
         default_names=r"saved_model\.pbtxt",
     ),
     Format(

@@ -9,7 +9,7 @@ import click
 # Before NumPy is imported: its own threads would compete with the workers that --threads counts.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-_COMMANDS = ["serve", "inspect", "run", "convert", "ops", "tritonserver"]
+_COMMANDS = ["serve", "inspect", "run", "convert", "ops", "tritonserver", "tensorflow_model_server"]
 
 
 class _Commands(click.Group):

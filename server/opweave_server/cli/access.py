@@ -1,4 +1,4 @@
-"""The options that say who may connect, how and for how long, which `serve` and `tritonserver` share."""
+"""The options that say who may connect, how and for how long, which all commands that serve share."""
 
 import re
 from collections.abc import Sequence

@@ -1,10 +1,10 @@
-"""Starts the server. `serve` and `tritonserver` only differ in how they fill in `Launch`."""
+"""Starts the server. The commands that do so only differ in how they fill in `Launch`."""
 
 import logging
 import os
 import resource
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,7 @@ from opweave.runtime.session import Settings, resolve_providers
 from opweave_server.api.service import Service
 from opweave_server.backends.version import Resources
 from opweave_server.cli.common import echo_table, imported_plugins, warn_if_no_c
+from opweave_server.config.tf_serving import ListedModel
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.traces import Tracer
 from opweave_server.protocol.memory import MemoryAccount
@@ -47,6 +48,8 @@ class Hosting:
     control: ControlSettings = field(default_factory=ControlSettings)
     allow_python: bool = False
     allow_shared_memory: bool = False
+    listed_models: Callable[[], Sequence[ListedModel]] = tuple
+    """Further models, which may change from scan to scan."""
     threads: int | None = None
     providers: Sequence[str] | None = None
     max_memory: int | None = None
@@ -107,7 +110,9 @@ def hosted(settings: Hosting) -> Iterator[Control]:
     supervisor.fork()
     try:
         repository = Repository(resources, settings.tracer, settings.memory_budget)
-        control = Control(repository, Sources(settings.paths, scratch), settings.control, scratch)
+        control = Control(
+            repository, Sources(settings.paths, scratch, settings.listed_models), settings.control, scratch
+        )
         if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
             found = (refusals.explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
             raise Error(f"there is no model in {', '.join(settings.paths)}. {next(filter(None, found), supported())}")

@@ -32,6 +32,8 @@ class Request:
     parameters: Mapping[str, Any] = {}
     inputs: dict[str, Array]
     wanted: Sequence[RequestedOutput]
+    chosen: Signature | None = None
+    """The signature that it names, in the APIs that can name one."""
 
     # Filled in by the pipeline.
     decoded: float
@@ -68,6 +70,11 @@ class Request:
 
     def decode(self, signature: Signature) -> None:
         raise NotImplementedError
+
+    def choose(self, signature: Signature, name: Any) -> Signature:
+        """For `decode`: turn to the version's signature of this name."""
+        self.chosen = signature.called(name)
+        return self.chosen
 
     def encode(self, signature: Signature, answers: Mapping[str, Array]) -> Any:
         raise NotImplementedError

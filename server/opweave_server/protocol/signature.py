@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opweave.errors import quoted
+from opweave.graph.signatures import DEFAULT_SIGNATURE, SignatureDef
 from opweave.graph.types import Array, DType, Quantization, shapes_agree
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import BadRequest, shown
@@ -34,6 +35,10 @@ class TensorInfo:
     @property
     def dims(self) -> list[int]:
         return [-1] if self.shape is None else [-1 if size is None else size for size in self.shape]
+
+    def takes(self, datatype: object) -> bool:
+        """A quantised input also takes the real numbers that its integers stand for."""
+        return datatype == self.datatype or (datatype == "FP32" and self.quantization is not None)
 
     def metadata(self) -> dict[str, Any]:
         described: dict[str, Any] = {"name": self.name, "datatype": self.datatype, "shape": self.dims}
@@ -89,6 +94,9 @@ class Signature:
     """The config's max_batch_size, or 0 for no limit."""
     decoupled: bool = False
     file_signature: str = ""
+    """The config's parameter `signature`."""
+    named: Mapping[str, "NamedSignature"] = field(default_factory=dict)
+    """All the signatures of a SavedModel, this one included."""
 
     def __post_init__(self) -> None:
         outputs = self.outputs
@@ -97,6 +105,18 @@ class Signature:
             [RequestedOutput(tensor, tensor.name, binary) for tensor in outputs] for binary in (False, True)
         ]
         self._passed: dict[tuple[Any, ...], Incoming] = {}
+
+    def called(self, name: Any) -> "Signature":
+        """The signature of this version that a request names. No name is the default one."""
+        name = name or DEFAULT_SIGNATURE
+        if not self.named and name in (DEFAULT_SIGNATURE, self.file_signature):
+            return self
+        if not isinstance(name, str) or name not in self.named:
+            served = quoted([key for key, each in self.named.items() if each.served] or [DEFAULT_SIGNATURE])
+            raise BadRequest(f"model '{self.name}' is not served under the signature {shown(name)}, only {served}")
+        if (signature := self.named[name].served) is None:
+            raise BadRequest(f"model '{self.name}' cannot serve its signature '{name}': {self.named[name].problem}")
+        return signature
 
     def incoming(self, name: Any, datatype: Any, shape: Any) -> Incoming:
         """Check an input's header, as a client sent it. Most requests repeat one, so the result is cached."""
@@ -119,7 +139,7 @@ class Signature:
 
     def _check(self, name: Any, datatype: Any, shape: Any) -> Incoming:
         tensor = self.input(name)
-        if datatype != tensor.datatype and not (datatype == "FP32" and tensor.quantization):
+        if not tensor.takes(datatype):
             raise BadRequest(f"input '{name}' has datatype {shown(datatype)}, and the model takes {tensor.datatype}")
         if not isinstance(shape, list) or len(shape) > MOST_AXES or any(type(n) is not int or n < 0 for n in shape):
             raise BadRequest(f"input '{name}' has shape {shown(shape)}, not a list of up to {MOST_AXES} sizes")
@@ -182,6 +202,13 @@ class Signature:
         return RequestedOutput(
             tensor, name, flags["binary_data"], classes, flags["dequantize"], self.regions.span(name, parameters)
         )
+
+
+class NamedSignature(NamedTuple):
+    declared: SignatureDef
+    served: Signature | None
+    problem: str = ""
+    """Why it is not served."""
 
 
 def _by_name(tensors: Sequence[TensorInfo]) -> dict[str, TensorInfo]:

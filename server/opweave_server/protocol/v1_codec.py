@@ -17,20 +17,13 @@ from opweave_server.protocol.json_text import ELEMENTS_A_PIECE, Numbers, Text, d
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import MOST_AXES, Signature, TensorInfo
 
-_TF_TYPES = {"FP16": "HALF", "FP32": "FLOAT", "FP64": "DOUBLE", "BYTES": "STRING", "BF16": "BFLOAT16"}
-DEFAULT_SIGNATURE = "serving_default"
-
 
 def decode(request: Request, signature: Signature, body: Text) -> bool:
     """Returns whether the request came as rows, and so must be answered in rows."""
     document = parse(body, keeps_numbers=True)
     if not isinstance(document, dict) or ("instances" in document) == ("inputs" in document):
         raise BadRequest("the request must be a JSON object with exactly one of 'instances' and 'inputs'")
-    if (name := document.get("signature_name") or DEFAULT_SIGNATURE) not in (
-        DEFAULT_SIGNATURE,
-        signature.file_signature,
-    ):
-        raise BadRequest(f"model '{signature.name}' is not served under the signature {shown(name)}")
+    signature = request.choose(signature, document.get("signature_name"))
     in_rows = "instances" in document
     given = features.from_v1(signature.inputs, document["instances" if in_rows else "inputs"], in_rows)
     tensors = _columns(given) if in_rows else given
@@ -45,7 +38,7 @@ def decode(request: Request, signature: Signature, body: Text) -> bool:
         shape, values = _flattened(name, features.listed(port, data))
         incoming = signature.incoming(name, port.datatype, shape)
         if port.datatype == "BYTES":
-            array = np.array([_string(name, value) for value in values], object).reshape(shape)
+            array = np.array([read_string(name, value) for value in values], object).reshape(shape)
         else:
             array = json_tensors.read_json(incoming, values)
         signature.add_input(request.inputs, incoming, array)
@@ -98,7 +91,7 @@ def _flattened(name: str, data: Any) -> tuple[list[int], list[Any]]:
     return shape, values
 
 
-def _string(name: str, value: Any) -> bytes:
+def read_string(name: str, value: Any) -> bytes:
     if isinstance(value, dict) and "b64" in value:
         return decode_base64(value["b64"], f"a 'b64' of input '{name}'")
     try:
@@ -151,16 +144,3 @@ def _nested(name: str, array: Array) -> Any:
         return np.array(items, object).reshape(array.shape).tolist()
     data = json_tensors.json_data(name, array)
     return data.tolist() if isinstance(data, np.ndarray) else data
-
-
-def signature_def(signature: Signature) -> dict[str, Any]:
-    def tensor(port: TensorInfo) -> dict[str, Any]:
-        sizes = [] if port.shape is None else [{"size": str(size), "name": ""} for size in port.dims]
-        shape = {"dim": sizes, "unknown_rank": port.shape is None}
-        return {"dtype": f"DT_{_TF_TYPES.get(port.datatype, port.datatype)}", "tensor_shape": shape, "name": port.name}
-
-    return {
-        "inputs": {port.name: tensor(port) for port in signature.inputs},
-        "outputs": {port.name: tensor(port) for port in signature.outputs},
-        "method_name": "tensorflow/serving/predict",
-    }

@@ -6,7 +6,7 @@ from pathlib import Path
 from opweave import ModelError
 from opweave.formats import model_files
 from opweave_server.backends import warmup
-from opweave_server.backends.engine.loading import load_graph_model
+from opweave_server.backends.engine.signatures import load_with_signatures
 from opweave_server.backends.ensemble.loading import load_ensemble
 from opweave_server.backends.python.loading import load_python_model
 from opweave_server.backends.samples import SAMPLES_FILE
@@ -41,7 +41,7 @@ async def load_version(
         version = await admit(lambda: load_python_model(request, path))
     else:
         # Only this step waits for memory. An ensemble's steps, and models that a warm-up calls, make their own room.
-        version = await admit(lambda: load_graph_model(request, path))
+        version = await admit(lambda: load_with_signatures(request, path))
     try:
         await warmup.warm_up(version.pipeline, config)
         # A bare file's folder is not its own, so an io.npz there may be about another model.

@@ -166,7 +166,7 @@ class Repository:
         entry.versions = {n: each for n, each in entry.versions.items() if each.serving or n in location.versions}
         try:
             config, numbers = await asyncio.to_thread(_plan, location, entry.config_override, self.resources)
-            labels = _version_labels(config)
+            labels = _version_labels(config) | dict(location.labels)
         except Exception as error:
             entry.config_failure = _reason(entry, error)
             return
@@ -286,6 +286,7 @@ def _plan(location: ModelLocation, override: str | None, resources: Resources) -
     folder, parameters = location.folder, resources.parameters
     config = read_spec(folder, parameters) if override is None else parse_spec(override, folder, parameters)
     config = replace(config, download=location.download)
+    config = replace(config, versions=location.policy or config.versions)
     # An ensemble's version folder is empty, so git loses it.
     present = _versions_present(location, resources.like_triton) or [1] * config.is_ensemble
     numbers = config.versions.choose(present)

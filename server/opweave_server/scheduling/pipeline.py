@@ -124,6 +124,11 @@ class Pipeline:
         self._decoding, self._encoding = Offloader(workers, keeps_order), Offloader(workers, keeps_order)
         stage.attach(self, self)
 
+    def put_in_front(self, layer: Layer) -> None:
+        """Add a layer around the outermost stage, before the first request."""
+        self._stage, self.stages = layer, [layer, *self.stages]
+        layer.attach(self, self)
+
     def submit(self, request: Request) -> None:
         self.in_flight += 1
         self._requests += 1

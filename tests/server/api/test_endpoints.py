@@ -183,7 +183,12 @@ def test_our_proto_matches_tritonclients_field_by_field(module):
 @pytest.mark.parametrize(
     ("source", "compiled"),
     [
-        ("inference.proto health.proto reflection_v1alpha.proto", "server/opweave_server/protocol/inference.desc"),
+        (
+            "inference.proto health.proto reflection_v1alpha.proto tf_serving.proto",
+            "server/opweave_server/protocol/inference.desc",
+        ),
+        ("saved_model.proto", "ops/opweave/formats/savedmodel/saved_model.desc"),
+        ("example.proto", "ops/opweave/kernels/strings/example.desc"),
         ("onnx_subset.proto", "ops/opweave/graph/onnx_subset.desc"),
     ],
 )

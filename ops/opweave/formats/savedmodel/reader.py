@@ -10,16 +10,10 @@ from opweave.formats.graphdef.nodes import Nodes
 from opweave.formats.graphdef.schema import dtype_of, tensor_name
 from opweave.formats.savedmodel.files import asset_files, serving_meta_graph
 from opweave.formats.savedmodel.reach import needed_nodes, node_of, refuse_effects
-from opweave.formats.savedmodel.signatures import (
-    DEFAULT_SIGNATURE,
-    INIT_SIGNATURE,
-    SignatureDef,
-    SignatureTensor,
-    default_signature,
-    signatures_of,
-)
+from opweave.formats.savedmodel.signatures import INIT_SIGNATURE, signatures_of
 from opweave.formats.savedmodel.state import State
 from opweave.graph.ir import Graph, Value
+from opweave.graph.signatures import DEFAULT_SIGNATURE, SignatureDef, SignatureTensor, default_signature
 
 
 def read(file: Path, selection: Selection) -> SourceModel:

@@ -1,39 +1,18 @@
-"""The signatures that a SavedModel declares, with all that TF Serving's metadata says of them."""
+"""Reads a SavedModel's signatures, and finds those that compute the same."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opweave.errors import ModelError, reading
+from opweave.errors import ModelError
 from opweave.formats.graphdef.schema import functions_of, shape_of, tensor_name
 from opweave.formats.savedmodel.files import serving_meta_graph
 from opweave.formats.savedmodel.reach import needed_nodes
 from opweave.graph.limits import check_nesting
-from opweave.graph.types import Shape
+from opweave.graph.signatures import SignatureDef, SignatureTensor
 
-DEFAULT_SIGNATURE = "serving_default"
 INIT_SIGNATURE, _TRAIN_SIGNATURE = "__saved_model_init_op", "__saved_model_train_op"
-
-
-@dataclass(frozen=True)
-class SignatureTensor:
-    name: str
-    """The tensor in TensorFlow's graph, such as `StatefulPartitionedCall:0`. Empty for a sparse or ragged one."""
-    dtype: int
-    """TensorFlow's number for the type."""
-    shape: Shape | None
-
-
-@dataclass(frozen=True)
-class SignatureDef:
-    """One entry point of a model. Clients name its inputs and outputs by their keys."""
-
-    method: str
-    """Such as `tensorflow/serving/predict`, `tensorflow/serving/classify` or `tensorflow/serving/regress`."""
-    inputs: Mapping[str, SignatureTensor]
-    outputs: Mapping[str, SignatureTensor]
 
 
 def signatures_of(meta_graph: Any) -> dict[str, SignatureDef]:
@@ -55,21 +34,15 @@ def _tensors(infos: Mapping[str, Any]) -> dict[str, SignatureTensor]:
     return {key: tensor(info) for key, info in sorted(infos.items())}
 
 
-def default_signature(names: Sequence[str]) -> str | None:
-    """The one that a caller gets who names none."""
-    return names[0] if len(names) == 1 else DEFAULT_SIGNATURE if DEFAULT_SIGNATURE in names else None
-
-
 def read_signatures(file: Path) -> list[dict[str, SignatureDef]]:
     """A model's signatures, grouped by what they compute, so that a server need only load one of each group.
 
     Keras 3 exports each model twice, as `serve` and `serving_default`, and an Estimator its default head too.
     """
-    with reading(file):
-        meta_graph, groups = serving_meta_graph(file), dict[bytes, dict[str, SignatureDef]]()
-        signatures, digests = signatures_of(meta_graph), _Digests(meta_graph.graph_def)
-        for name, signature in signatures.items():
-            groups.setdefault(digests.of_signature(signature) if len(signatures) > 1 else b"", {})[name] = signature
+    meta_graph, groups = serving_meta_graph(file), dict[bytes, dict[str, SignatureDef]]()
+    signatures, digests = signatures_of(meta_graph), _Digests(meta_graph.graph_def)
+    for name, signature in signatures.items():
+        groups.setdefault(digests.of_signature(signature) if len(signatures) > 1 else b"", {})[name] = signature
     return list(groups.values())
 
 

@@ -3,35 +3,46 @@
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from opweave_server.config.tf_serving import ListedModel
 from opweave_server.repository.sources import hub
-from opweave_server.repository.sources.disk import ModelLocation, Place, discover
+from opweave_server.repository.sources.disk import ModelLocation, Place, discover, model_folder
 from opweave_server.repository.sources.stores import Mirror, is_remote
 
 
 class Sources:
-    def __init__(self, addresses: Sequence[str], scratch: Path) -> None:
+    def __init__(
+        self, addresses: Sequence[str], scratch: Path, listed: Callable[[], Sequence[ListedModel]] = tuple
+    ) -> None:
         """Models on the hub are downloaded now. Object stores are copied under `scratch` at each scan."""
-        self._mirrors: list[Mirror] = []
-        self._places: list[tuple[str, Place]] = []
+        self._scratch, self._listed = scratch, listed
+        self._mirrors: dict[str, Mirror] = {}
         self._scanning = threading.Lock()
-        for index, (name, address) in enumerate(map(_split_name, addresses)):
-            if address.startswith(hub.PREFIX):
-                self._places.append((name, hub.download(address)))
-            elif is_remote(address):
-                scratch.mkdir(0o700, exist_ok=True)
-                self._mirrors.append(Mirror(address, scratch / f"remote{index}"))
-                self._places.append((name, self._mirrors[-1].folder))
-            else:
-                self._places.append((name, Path(address)))
+        self._addresses: list[tuple[str, str | Place]] = [
+            (name, hub.download(address) if address.startswith(hub.PREFIX) else address)
+            for name, address in map(_split_name, addresses)
+        ]
 
     def scan(self) -> dict[str, ModelLocation]:
         with self._scanning:
-            for mirror in self._mirrors:
-                mirror.update()
-            return discover(self._places)
+            places = [(name, self._local(at) if isinstance(at, str) else at) for name, at in self._addresses]
+            for model in self._listed():
+                location = model_folder(self._local(model.base_path), model.name)
+                places.append(("", replace(location, policy=model.policy, labels=model.labels)))
+            return discover(places)
+
+    def _local(self, address: str) -> Path:
+        """The path itself, or an up-to-date copy of what is in an object store."""
+        if not is_remote(address):
+            return Path(address)
+        if address not in self._mirrors:
+            self._scratch.mkdir(0o700, exist_ok=True)
+            self._mirrors[address] = Mirror(address, self._scratch / f"remote{len(self._mirrors)}")
+        self._mirrors[address].update()
+        return self._mirrors[address].folder
 
 
 def _split_name(address: str) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from opweave import ModelError
 from opweave.formats import hub_model_file, identify, is_model_file, is_named_by_its_folder, model_files
 from opweave_server.backends.version import Fingerprint
 from opweave_server.config.source import CONFIG_FILE
-from opweave_server.config.spec import Download
+from opweave_server.config.spec import Download, VersionPolicy
 from opweave_server.protocol.errors import encodable
 
 
@@ -30,6 +30,9 @@ class ModelLocation:
     uploaded: bool = False
     zero_padded: Sequence[Path] = ()
     """Its version folders whose names have leading zeros."""
+    policy: VersionPolicy | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """Like `policy`, from TF Serving's list of models. Both count over the model's own config."""
     download: Download = field(default_factory=Download)
 
 
@@ -122,7 +125,10 @@ def fingerprint(location: ModelLocation, version: int | None = None) -> Fingerpr
     if not location.folder:
         return _bare_file_states(location.versions[1])
     others = [path for number, path in location.versions.items() if version not in (None, number)]
-    return tuple(_file_states(location.folder, others, depth=8))
+    files = tuple(_file_states(location.folder, others, depth=8))
+    # A change to the list of models picks other versions, and is no reason to load one of them again.
+    is_listed = version is None and (location.policy or location.labels)
+    return (*files, (repr((location.policy, location.labels)), 0, 0, 0)) if is_listed else files
 
 
 _listings: dict[Path, tuple[list[Path], Fingerprint]] = {}

@@ -1,0 +1,1 @@
+"""What TF Serving's gRPC and REST APIs exchange: tensors, Examples, and the descriptions of signatures."""
