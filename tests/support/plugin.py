@@ -1,6 +1,7 @@
 """A user's ops, as `--plugin` loads them."""
 
-import threading
+import ctypes
+import os
 import time
 from pathlib import Path
 
@@ -73,10 +74,21 @@ def gate(x: Array, *, folder: str) -> Array:
 
 
 @test.kernel(returns=like("x", same_shape=True))
-def thread_id(x: Array) -> Array:
-    return np.full_like(x, threading.get_native_id())
+def process_id(x: Array) -> Array:
+    return np.full_like(x, os.getpid())
 
 
-@test.kernel(returns=like("x"))
-def out_of_memory(x: Array) -> Array:
-    raise MemoryError
+@test.kernel(returns=like("x", same_shape=True))
+def fragile(x: Array) -> Array:
+    """The value -11 is a segmentation fault, and -99 a hang that nothing but a signal ends."""
+    if (x == -11).any():
+        ctypes.string_at(0)
+    if (x == -99).any():
+        time.sleep(600)
+    return x
+
+
+@test.lowering
+def fatal(x: Value) -> Value:
+    """Crashes whichever process loads it."""
+    os.abort()

@@ -14,7 +14,7 @@ from opweave.errors import ModelError, UnknownTensorError, one_line, reading
 from opweave.formats import Selection, SourceModel, folders
 from opweave.formats.onnx_claims import check_claims
 from opweave.formats.onnx_graph import GraphReader, domain_of
-from opweave.formats.onnx_wire import parse_metadata, parse_without_weights
+from opweave.formats.onnx_wire import FileBytes, parse_metadata, parse_without_weights
 from opweave.graph.ir import Graph, Value
 from opweave.graph.limits import MOST_NESTING
 from opweave.graph.protos import ModelProto, Proto
@@ -38,7 +38,7 @@ class OnnxModel(SourceModel):
 
 def read(file: Path, selection: Selection) -> OnnxModel:
     content = _mapped(file)
-    return source_model(_parse(file, content), content, file, selection)
+    return source_model(_parse(file, content.data), content, file, selection)
 
 
 def read_text(file: Path, selection: Selection) -> OnnxModel:
@@ -55,7 +55,9 @@ def read_metadata(file: Path) -> dict[str, str]:
 
 
 def companions(file: Path) -> list[str]:
-    return _external_locations(_parse(file, _mapped(file)), file)
+    # The server's front asks for this, and a mapped file that someone shortens would end it with SIGBUS.
+    with file.open("rb") as stream:
+        return _external_locations(_parse(file, FileBytes(stream)), file)
 
 
 def companions_of_text(file: Path) -> list[str]:
@@ -67,9 +69,9 @@ def _mapped(file: Path) -> Array:
     return np.asarray(np.memmap(file, mode="r"))
 
 
-def _parse(file: Path, content: Array) -> Proto:
+def _parse(file: Path, content: memoryview | FileBytes) -> Proto:
     try:
-        model = parse_without_weights(content.data)
+        model = parse_without_weights(content)
     except DecodeError:
         raise ModelError(f"{file} is truncated, damaged, nested too deeply or not an ONNX model") from None
     if not model.HasField("graph") or (not model.opset_import and model.ir_version >= 3):

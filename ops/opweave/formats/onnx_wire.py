@@ -4,6 +4,7 @@ Protobuf copies whatever it parses. So the bytes of each large tensor are first 
 in the file is written there instead.
 """
 
+import os
 from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
@@ -28,7 +29,21 @@ _LONGEST_VARINT = 10
 _DEEPEST = 100
 
 
-def parse_without_weights(content: memoryview) -> Proto:
+class FileBytes:
+    """An open file that can be sliced like bytes. Only the slices are read."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+
+    def __len__(self) -> int:
+        return os.fstat(self._stream.fileno()).st_size
+
+    def __getitem__(self, place: slice) -> bytes:
+        self._stream.seek(place.start)
+        return self._stream.read(place.stop - place.start)
+
+
+def parse_without_weights(content: memoryview | FileBytes) -> Proto:
     return ModelProto.FromString(_without_weights(content, 0, len(content), "model", 0))
 
 
@@ -49,7 +64,7 @@ def parse_metadata(stream: BinaryIO) -> Proto:
     return ModelProto.FromString(b"".join(kept))
 
 
-def _without_weights(content: memoryview, start: int, end: int, message: str, depth: int) -> bytes:
+def _without_weights(content: memoryview | FileBytes, start: int, end: int, message: str, depth: int) -> bytes:
     if depth > _DEEPEST:
         raise DecodeError
     parts: list[bytes | memoryview] = []
@@ -81,7 +96,7 @@ def _without_weights(content: memoryview, start: int, end: int, message: str, de
     return bytes(content[start:end]) if cuts > 1 else b"".join([*parts, content[copied:end]])
 
 
-def _varint(content: memoryview, position: int) -> tuple[int, int]:
+def _varint(content: memoryview | FileBytes, position: int) -> tuple[int, int]:
     """A number, and the position after it."""
     number = 0
     for index, byte in enumerate(content[position : position + _LONGEST_VARINT]):

@@ -1,5 +1,6 @@
 """onnxruntime's arena, from which all of a process's sessions take the memory for their runs."""
 
+import threading
 from functools import cache
 
 import numpy as np
@@ -8,12 +9,24 @@ import onnxruntime as ort
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.protos import model_proto
 
+_POWERS_OF_TWO, _SAME_AS_REQUESTED = 0, 1
+_first_call = threading.Lock()
+_is_shared = False
 
-@cache
-def share_one_arena() -> None:
-    """Without this, each session keeps its own high-water mark of memory."""
-    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(memory, None)
+
+def share_one_arena(grows_exactly: bool = False) -> None:
+    """Without this, each session keeps its own high-water mark of memory. Only the first call counts.
+
+    By default the arena doubles, and so may reserve twice what it needs, which a process under a limit cannot afford.
+    """
+    global _is_shared
+    with _first_call:
+        if _is_shared:
+            return
+        _is_shared = True
+        memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+        strategy = _SAME_AS_REQUESTED if grows_exactly else _POWERS_OF_TWO
+        ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": strategy}))
 
 
 def release_unused_memory() -> None:

@@ -54,6 +54,8 @@ class Settings:
     packing: bool = False
     """Whether an encoder may skip the padded tokens, and so give other values in their places."""
     precision: str = "float32"
+    maps_weights: bool = True
+    """Whether onnxruntime may go on reading external weights from their files, rather than copy them."""
 
 
 @dataclass(frozen=True)
@@ -198,7 +200,7 @@ def _open(source: Source, settings: Settings) -> Any:
         options.profile_file_prefix = str(profiler.folder / str(len(profiler.sessions)))
     # The options only point at these buffers, so they must live until the session has copied them.
     weights = [ort.OrtValue.ortvalue_from_numpy(np.require(a, requirements="C")) for a in source.weights.values()]
-    external = {} if isinstance(source.model, Path) else source.external_files
+    external = {} if isinstance(source.model, Path) and settings.maps_weights else source.external_files
     files = {name: np.memmap(path, mode="r") for name, path in external.items()}
     try:
         if weights:

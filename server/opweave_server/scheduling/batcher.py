@@ -30,7 +30,9 @@ class Batcher(Scheduler):
         self._runner, runner.batcher, self.is_blocked = runner, self, runner.is_blocked
         self._max_run_seconds = max_run_seconds
         self._recovery = Recovery(runner.is_graph, max_run_seconds)
-        self._running = 0
+        self._running: dict[Run, float] = {}
+        """Each with the time at which it is overdue, the oldest first."""
+        self._watchdog: asyncio.TimerHandle | None = None
         self._isolated: Run | None = None
         """A run that must have the model's process to itself."""
         self._seconds_per_byte = 1.0
@@ -50,7 +52,7 @@ class Batcher(Scheduler):
         return True
 
     def room(self) -> int:
-        return 0 if self._isolated or self._recovery.waiting else self._runner.room(self._running)
+        return 0 if self._isolated or self._recovery.waiting else self._runner.room(len(self._running))
 
     def dispatch(self) -> None:
         waiting = self._recovery.waiting
@@ -59,7 +61,7 @@ class Batcher(Scheduler):
             isolates = attempts.needs_isolation and self._runner.is_graph
             if is_unwanted(request):
                 self.outer.fail(waiting.popleft()[0], Cancelled("the client has gone"))
-            elif (isolates and self._running) or not self._runner.room(self._running):
+            elif (isolates and self._running) or not self._runner.room(len(self._running)):
                 break
             else:
                 run = Run([[waiting.popleft()[0]]], attempts.needs_memory)
@@ -89,27 +91,33 @@ class Batcher(Scheduler):
                 self.outer.fail(request, final)
 
     def finish(self, run: Run) -> None:
-        self._running -= 1
-        if run.timer:
-            run.timer.cancel()
+        del self._running[run]
         if run is self._isolated:
             self._isolated = None
 
     async def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.cancel()
         await self._runner.close()
 
     def _start(self, run: Run) -> None:
-        self._running += 1
-        run.timer = asyncio.get_running_loop().call_later(self._max_run_seconds, self._interrupt, run)
+        self._running[run] = perf_counter() + self._max_run_seconds
+        self._watchdog = self._watchdog or asyncio.get_running_loop().call_later(self._max_run_seconds, self._watch)
         self._runner.start(run)
 
-    def _interrupt(self, run: Run) -> None:
-        run.is_overdue = True
-        self._runner.interrupt(run)
+    def _watch(self) -> None:
+        """One timer serves all runs, because setting and cancelling one for each would slow short runs down."""
+        now, self._watchdog = perf_counter(), None
+        overdue = [run for run, due in self._running.items() if due <= now and not run.is_overdue]
+        if later := [due for due in self._running.values() if due > now]:
+            self._watchdog = asyncio.get_running_loop().call_later(later[0] - now, self._watch)
+        for run in overdue:
+            run.is_overdue = True
+            self._runner.interrupt(run)
 
     def _followers(self, batch: list[Request]) -> Iterator[list[Request]]:
         if self._cost.steady and self.depth:
-            by_queue = self.depth // (len(batch) * (self._running + 1) * _WAITING_FOR_EACH)
+            by_queue = self.depth // (len(batch) * (len(self._running) + 1) * _WAITING_FOR_EACH)
             for _ in range(int(min(by_queue, _IN_A_ROW_SECONDS / (_size(batch) * self._seconds_per_byte))) - 1):
                 if follower := self.take_another(2 * batch[0].size):
                     yield follower

@@ -1,6 +1,5 @@
 """What the batcher needs from a backend: somewhere for a batch to run."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,7 +16,6 @@ class Run:
     needs_memory: bool = False
     """Whether it has failed with an ordinary run's share of memory."""
     is_overdue: bool = False
-    timer: asyncio.TimerHandle | None = None
 
 
 class RunListener(Protocol):

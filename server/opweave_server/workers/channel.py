@@ -1,8 +1,8 @@
 """Messages between the front and one child: pickles on a socket, with their large arrays in shared memory.
 
 The shared memory is an anonymous file (`memfd_create`), which needs no room in /dev/shm. Each direction has one half.
-A receiver copies arrays out as they come, and each message tells the other side how many of its messages have been
-read, so that it can use its half again. An array that finds no room there follows its message through the socket.
+A message's large arrays share one block of it, and later messages in the other direction say which blocks are free
+again. Arrays that find no room there follow their message through the socket.
 """
 
 import mmap
@@ -10,8 +10,11 @@ import os
 import pickle
 import socket
 import struct
+import weakref
+from array import array
 from collections import deque
 from collections.abc import Generator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,10 +23,11 @@ import numpy as np
 Message = tuple[Any, ...]
 _HALF_BYTES = 8 << 20
 _LEAST_SHARED_BYTES = 16 << 10
-# The size of the pickle, the number of arrays outside it, and the number of messages that the sender has read.
+_ALIGNMENT = 64
+# The size of the pickle, the number of arrays outside it, and the number of blocks that the sender has finished with.
+# Then come the size and the offset of each array, the offset of each such block, and the pickle.
 _HEADER = struct.Struct("<QQQ")
-# An array's size, and its offset in the shared memory.
-_PLACE = struct.Struct("<qq")
+_NUMBER_BYTES = 8
 _IN_SOCKET = -1
 _MOST_PIECES_AT_ONCE = 64
 
@@ -38,19 +42,24 @@ def new_shared_memory() -> int:
 class Channel:
     """One end. It works on a blocking socket and on a non-blocking one. One thread may write while another reads."""
 
-    def __init__(self, connection: socket.socket, shared_memory: int, is_front: bool) -> None:
-        self.socket = connection
+    def __init__(self, connection: socket.socket, shared_memory: int, is_front: bool, borrows: bool = False) -> None:
+        """An end that `borrows` does not copy arrays out, and their block stays taken for as long as they live."""
+        self.socket, self._borrows = connection, borrows
         self._shared = mmap.mmap(shared_memory, 2 * _HALF_BYTES)
-        self._start = self._free = 0 if is_front else _HALF_BYTES
-        self._written = self._read = self._read_by_peer = self._last_sharing = 0
+        self._start = 0 if is_front else _HALF_BYTES
+        self._taken: dict[int, int] = {}
+        """The start and the end of each block of ours that the other side still has."""
+        self._finished = deque[int]()
+        """The other side's blocks that it has yet to be told are free."""
+        self._borrowed: dict[int, weakref.ref[Any]] = {}
         self._unsent = deque[memoryview]()
         self._decoder = self._decode()
         self._unfilled = next(self._decoder)
 
     @classmethod
-    def of_child(cls, connection: int, shared_memory: int) -> "Channel":
+    def of_child(cls, connection: int, shared_memory: int, borrows: bool = False) -> "Channel":
         """A child's end, from the descriptors that it was given."""
-        channel = cls(socket.socket(fileno=connection), shared_memory, is_front=False)
+        channel = cls(socket.socket(fileno=connection), shared_memory, False, borrows)
         channel.socket.set_inheritable(False)
         os.close(shared_memory)
         return channel
@@ -65,19 +74,37 @@ class Channel:
             return view.nbytes < _LEAST_SHARED_BYTES
 
         pickled = pickle.dumps(message, 5, buffer_callback=is_small)
-        self._written += 1
-        head, rest = _HEADER.pack(len(pickled), len(arrays), self._read), []
-        if self._read_by_peer >= self._last_sharing:
-            self._free = self._start
-        for array in arrays:
-            if (end := self._free + len(array)) <= self._start + _HALF_BYTES:
-                self._shared[self._free : end] = array
-                head += _PLACE.pack(len(array), self._free)
-                self._free, self._last_sharing = end, self._written
-            else:
-                head += _PLACE.pack(len(array), _IN_SOCKET)
-                rest.append(array)
+        numbers, rest = self._share(arrays)
+        finished = [self._finished.popleft() for _ in range(len(self._finished))]
+        head = _HEADER.pack(len(pickled), len(arrays), len(finished)) + array("q", numbers + finished)
         self._unsent += memoryview(head), memoryview(pickled), *rest
+
+    def _share(self, arrays: list[memoryview]) -> tuple[list[int], list[memoryview]]:
+        """Copy what fits into one block. Returns each array's size and offset, and the arrays that are left."""
+        if not arrays:
+            return [], []
+        start, limit = self._find_room(sum(map(len, arrays)) + _ALIGNMENT * len(arrays))
+        numbers, rest, offset = list[int](), [], start
+        for data in arrays:
+            if (end := offset + len(data)) <= limit:
+                self._shared[offset:end] = data
+                numbers += len(data), offset
+                offset = end + -end % _ALIGNMENT
+            else:
+                numbers += len(data), _IN_SOCKET
+                rest.append(data)
+        if offset > start:
+            self._taken[start] = offset
+        return numbers, rest
+
+    def _find_room(self, size: int) -> tuple[int, int]:
+        """The first gap that is large enough, so that few pages are ever touched, or else the last gap."""
+        start = self._start
+        for taken, end in sorted(self._taken.copy().items()):
+            if taken - start >= size:
+                return start, taken
+            start = end
+        return start, self._start + _HALF_BYTES
 
     def flush(self) -> bool:
         """Send some of what is queued. Returns whether that was all."""
@@ -114,34 +141,45 @@ class Channel:
 
     def release_pages(self) -> None:
         """Give this end's shared memory back to the system, unless a message in it may still be unread."""
-        if self._read_by_peer >= self._last_sharing:
+        if not self._taken and self.socket.fileno() >= 0:
             self._shared.madvise(mmap.MADV_REMOVE, self._start, _HALF_BYTES)
 
     def close(self) -> None:
         self.socket.close()
-        self._shared.close()
         self._unsent.clear()
         self._decoder.close()
         self._unfilled = ()
+        # It closes itself once no array points into it.
+        del self._shared
 
     def _decode(self) -> Generator[memoryview | Message]:
         """Yields each buffer that the socket must fill, and each message once it is whole."""
         header = memoryview(bytearray(_HEADER.size))
         while True:
             yield header
-            size, count, read_by_peer = _HEADER.unpack(header)
-            yield (yield from self._decode_body(size, count, read_by_peer))
+            yield (yield from self._decode_body(*_HEADER.unpack(header)))
 
-    def _decode_body(self, size: int, count: int, read_by_peer: int) -> Generator[memoryview, None, Message]:
-        body = memoryview(bytearray(count * _PLACE.size + size))
+    def _decode_body(self, size: int, count: int, finished: int) -> Generator[memoryview, None, Message]:
+        body = memoryview(bytearray((2 * count + finished) * _NUMBER_BYTES + size))
         yield body
-        arrays = []
-        for length, offset in _PLACE.iter_unpack(body[:-size]):
+        numbers = body[:-size].cast("q").tolist() if count or finished else []
+        for offset in numbers[2 * count :]:
+            del self._taken[offset]
+        arrays, block, start = [], None, 0
+        for length, offset in zip(numbers[: 2 * count : 2], numbers[1 : 2 * count : 2], strict=True):
             if offset == _IN_SOCKET:
                 arrays.append(np.empty(length, np.uint8))
                 yield arrays[-1].data
-            else:
-                arrays.append(np.frombuffer(self._shared, np.uint8, length, offset).copy())
-        self._read, self._read_by_peer = self._read + 1, read_by_peer
+                continue
+            if block is None:
+                block, start = np.frombuffer(self._shared, np.uint8, offset=offset), offset
+                self._borrowed[start] = weakref.ref(block, partial(self._on_block_unused, start))
+            arrays.append(
+                block[offset - start :][:length] if self._borrows else block[offset - start :][:length].copy()
+            )
         message: Message = pickle.loads(body[-size:], buffers=arrays)
         return message
+
+    def _on_block_unused(self, start: int, _: object) -> None:
+        del self._borrowed[start]
+        self._finished.append(start)

@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 
 MOST_MESSAGE_BYTES = 1 << 16
 # From <linux/prctl.h>.
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
+_SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
 # How long an idle Python model gets to finalise once the front has gone.
 _ORPHAN_SECONDS = 1
 _libc = ctypes.CDLL(None)
@@ -46,6 +46,8 @@ class _ForkServer:
     def serve(self) -> None:
         # In a session of its own, so that Ctrl-C reaches only the front, which then drains the workers.
         os.setsid()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        _libc.prctl(_SET_NAME, b"opweave-fork", 0, 0, 0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         # The front's log may need a thread, which a fork does not copy. Plain standard error reaches that log.
         logging.getLogger().handlers.clear()
@@ -76,7 +78,7 @@ class _ForkServer:
             raise EOFError
         module, preload = pickle.loads(data)
         try:
-            for name in preload:
+            for name in module, *preload:
                 import_module(name)
             # The collector would otherwise write to every object in each child, and so copy the pages that they share.
             gc.freeze()
@@ -95,6 +97,7 @@ class _ForkServer:
     def _be_worker(self, parent: int, module: str, descriptors: Sequence[int]) -> None:
         os.setsid()
         _libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL, 0, 0, 0)
+        _libc.prctl(_SET_NAME, b"opweave-worker", 0, 0, 0)
         if os.getppid() != parent:
             return
         signal.set_wakeup_fd(-1)

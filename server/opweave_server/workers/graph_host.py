@@ -12,27 +12,31 @@ import gc
 import mmap
 import os
 import re
+import select
 import threading
 import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from opweave.batching.merging import Tensors
 from opweave.errors import EngineError, Error, InputError, ModelError, one_line
-from opweave.runtime.arena import release_unused_memory
+from opweave.runtime.arena import release_unused_memory, share_one_arena
 from opweave.runtime.cancel import Cancellation
 from opweave_server.workers.channel import Channel
-from opweave_server.workers.pool import MOST_THREADS
+from opweave_server.workers.tensors import Packed, pack, unpack
 
 RunBatch: TypeAlias = Callable[[Sequence[Tensors], Sequence[str]], Sequence[Tensors]]
 """A loaded model: from each request's inputs, and the names of the outputs, to each request's answers."""
 Load: TypeAlias = Callable[[int], tuple[RunBatch, Any]]
 """Loads a model whose runs may use so many threads. Its second result goes to the front. It must be picklable."""
-Batch: TypeAlias = tuple[Sequence[Tensors], Sequence[str]]
+Batch: TypeAlias = tuple[Sequence[Packed], Sequence[str]]
+Execution: TypeAlias = tuple[Sequence[Packed] | Exception, float, float]
+"""What became of a batch, and when it started and ended, by `perf_counter`, which all processes share."""
 
 OUT_OF_MEMORY_STATUS = 12
 """The exit status of a worker that had no memory left to take a message or to answer it."""
@@ -40,91 +44,99 @@ _FAILED_ALLOCATION = re.compile(r"Failed to allocate memory|std::bad_alloc|Avail
 # From <malloc.h>.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAPPED_WHILE_LOADING, _MAPPED_WHILE_RUNNING = 64 << 10, 16 << 20
+_ONE_READER = select.EPOLLIN | select.EPOLLONESHOT
+# Reading its own size costs as much as a small run, and in this time a worker cannot touch much new memory.
+_MEASURE_SECONDS = 0.02
 _libc = ctypes.CDLL(None)
 
 
-class Execution(NamedTuple):
-    """What became of one batch. The times are `perf_counter`'s, which all processes share."""
-
-    outcome: Sequence[Tensors] | Exception
-    started: float
-    ended: float
-
-
 def serve(connection: int, shared_memory: int) -> None:
-    _Host(Channel.of_child(connection, shared_memory)).listen()
+    _Host(Channel.of_child(connection, shared_memory, borrows=True)).listen()
 
 
 class _Host:
-    """The main thread reads messages. Loads take turns on one more thread, and each run has a thread to itself."""
+    """Several threads wait for a message. The one that gets a run does it itself, and leaves the channel to the others.
+
+    That saves each run a hand-over between threads. Loads take turns on a thread of their own.
+    """
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self._sending = channel, threading.Lock()
         self._models: dict[int, RunBatch] = {}
         self._cancellations: dict[int, list[Cancellation]] = {}
+        """One for each batch of each run that is going on."""
         self._loader = ThreadPoolExecutor(1, "opweave-load", _yield_to_other_threads)
-        self._runners = ThreadPoolExecutor(MOST_THREADS, "opweave-run")
+        self._readable, self._listeners = select.epoll(), 1
+        self._readable.register(channel.socket, _ONE_READER)
         self._statm = os.open("/proc/self/statm", os.O_RDONLY)
-        # The arena never gives its first block back, so this small run must be the one that makes it.
-        release_unused_memory()
+        self._data_bytes, self._measured = 0, 0.0
+        share_one_arena(grows_exactly=True)
 
     def listen(self) -> None:
         try:
-            with suppress(EOFError, ConnectionError):
-                while True:
-                    self._take(*self._channel.receive())
-        except (MemoryError, RuntimeError):
-            # The second is a thread that cannot start, for want of memory for its stack.
-            os._exit(OUT_OF_MEMORY_STATUS)
+            while True:
+                if self._readable.poll(maxevents=1):
+                    self._take_message()
+        except BaseException as error:
+            _exit(error)
 
-    def _take(self, kind: str, number: int, *arguments: Any) -> None:
-        match kind, *arguments:
-            case "run", key, batches, most_bytes:
-                self._cancellations[number] = [Cancellation() for _ in batches]
-                self._runners.submit(self._reply, number, self._run, number, key, batches, most_bytes)
-            case "cancel", _:
-                if cancellations := self._cancellations.get(number):
-                    cancellations[arguments[0]].cancel()
-            case "load", key, load, threads:
-                self._loader.submit(self._reply, number, self._load, key, load, threads)
-            case "unload", key:
-                self._loader.submit(self._reply, number, self._unload, key)
-            case _:
-                self._reply(number, self._trim)
+    def _take_message(self) -> None:
+        """No other thread reads until the channel is armed again, so a `cancel` always finds its run."""
+        kind, number, *arguments = self._channel.receive()
+        if kind == "run":
+            self._cancellations[number] = [Cancellation() for _ in arguments[1]]
+            if len(self._cancellations) >= self._listeners:
+                self._add_listener()
+        elif kind == "cancel":
+            if cancellations := self._cancellations.get(number):
+                cancellations[arguments[0]].cancel()
+        elif kind == "trim":
+            self._reply(number, self._trim)
+        else:
+            self._loader.submit(
+                self._reply, number, partial(self._load if kind == "load" else self._unload, *arguments)
+            )
+        self._readable.modify(self._channel.socket, _ONE_READER)
+        if kind == "run":
+            self._reply(number, partial(self._run, number, *arguments), _MEASURE_SECONDS)
 
-    def _reply(self, number: int, work: Callable[..., Any], *arguments: Any) -> None:
+    def _add_listener(self) -> None:
+        try:
+            threading.Thread(target=self.listen, name="opweave-run").start()
+        except RuntimeError as error:
+            # Its stack counts against the limit.
+            raise MemoryError from error
+        self._listeners += 1
+
+    def _reply(self, number: int, work: Callable[[], Any], measure_seconds: float = 0) -> None:
         try:
             try:
-                result = work(*arguments)
+                result = work()
             except Exception as error:
                 result = _portable(error)
             with self._sending:
-                self._channel.send((number, result, self._statm_bytes(5)))
+                if (now := perf_counter()) >= self._measured + measure_seconds:
+                    self._data_bytes = int(os.pread(self._statm, 256, 0).split()[5]) * mmap.PAGESIZE
+                    self._measured = now
+                self._channel.send((number, result, self._data_bytes))
                 # Freed before the lock is, so that a trim which follows this reply finds the memory unused.
                 del result
-        except MemoryError:
-            os._exit(OUT_OF_MEMORY_STATUS)
-        except ConnectionError:
-            os._exit(0)
-        except BaseException:
-            # The front would wait for the reply for ever. It does notice a death.
-            traceback.print_exc()
-            os._exit(1)
+        except BaseException as error:
+            _exit(error)
 
     def _run(self, number: int, key: int, batches: Sequence[Batch], most_bytes: int) -> list[Execution]:
-        executions = []
+        executions: list[Execution] = []
         for (inputs, outputs), cancellation in zip(batches, self._cancellations[number], strict=True):
             started = perf_counter()
-            outcome: Sequence[Tensors] | Exception
             try:
                 with cancellation:
-                    outcome = self._models[key](inputs, outputs)
+                    answers = self._models[key](list(map(unpack, inputs)), outputs)
                 # The front's copy of the answers exists at the same time as ours.
-                if 2 * sum([getattr(a, "nbytes", 0) for answers in outcome for a in answers.values()]) > most_bytes:
-                    outcome = MemoryError()
+                if 2 * sum([getattr(a, "nbytes", 0) for each in answers for a in each.values()]) > most_bytes:
+                    raise MemoryError
+                executions.append((list(map(pack, answers)), started, perf_counter()))
             except Exception as error:
-                outcome = _portable(error)
-            executions.append(Execution(outcome, started, perf_counter()))
+                executions.append((_portable(error), started, perf_counter()))
         del self._cancellations[number]
         return executions
 
@@ -154,13 +166,17 @@ class _Host:
             self._channel.release_pages()
         release_unused_memory()
 
-    def _statm_bytes(self, field: int) -> int:
-        return int(os.pread(self._statm, 256, 0).split()[field]) * mmap.PAGESIZE
-
     def _resident_bytes(self) -> int:
         """Only its own pages, without those that it shares with the fork server."""
         with Path("/proc/self/smaps_rollup").open("rb") as sizes:
             return sum(int(line.split()[1]) << 10 for line in sizes if line.startswith(b"Private_"))
+
+
+def _exit(error: BaseException) -> NoReturn:
+    """The front would wait for ever for a reply that a thread failed to send. It does notice a death."""
+    if not isinstance(error, EOFError | ConnectionError | MemoryError):
+        traceback.print_exception(error)
+    os._exit(OUT_OF_MEMORY_STATUS if isinstance(error, MemoryError) else 1)
 
 
 def _yield_to_other_threads() -> None:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from opweave import ModelError
 from opweave_server.workers import graph_host
 from opweave_server.workers.graph_host import Batch, Execution, Load
 from opweave_server.workers.run_memory import RunMemory
 from opweave_server.workers.supervisor import Process, Supervisor, WorkerDied
+
+_Done: TypeAlias = Callable[[list[Execution] | Exception], None]
 
 # A worker costs a few megabytes, so small models share these once each of them has a model.
 _MOST_SHARED = 8
@@ -70,12 +72,16 @@ class GraphWorker:
         await answered.wait()
 
     def run(
-        self, key: int, batches: Sequence[Batch], wanted_bytes: int, done: Callable[[list[Execution] | Exception], None]
+        self, key: int, batches: Sequence[Batch], input_bytes: int, wanted_bytes: int, done: _Done
     ) -> tuple[int, int]:
         """Returns the number that `cancel` takes, and the bytes that the run may use."""
-        grant = self._memory.grant(wanted_bytes)
-        allowed = grant + self._kept
-        return self._call(partial(self._after_run, grant, done), grant, "run", key, batches, allowed), allowed
+        grant = self._memory.grant(max(wanted_bytes, 2 * input_bytes))
+        allowed, after = grant + self._kept, partial(self._after_run, grant, done)
+        if input_bytes > grant:
+            # A worker that cannot even read a message has to exit.
+            asyncio.get_running_loop().call_soon(after, MemoryError())
+            return next(self._numbers), allowed
+        return self._call(after, grant, "run", key, batches, allowed), allowed
 
     def cancel(self, number: int, index: int) -> None:
         if number in self._calls:
@@ -117,7 +123,7 @@ class GraphWorker:
             self._keep(0)
         self._at_rest = self._data_bytes - self._kept
 
-    def _after_run(self, grant: int, done: Callable[[Any], None], result: Any) -> None:
+    def _after_run(self, grant: int, done: _Done, result: Any) -> None:
         self._memory.granted -= grant
         if self._kept > _TRIM_BYTES and self._memory.keeps_too_much:
             self._trim()
@@ -130,6 +136,7 @@ class GraphWorker:
             self._trim_timer.cancel()
         self._trim_timer = None
         if self.tenants:
+            self.process.channel.release_pages()
             self._call(lambda _: None if self._allowed else self._settle(), 0, "trim")
 
 

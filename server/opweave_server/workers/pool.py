@@ -11,8 +11,8 @@ Result = TypeVar("Result")
 _Job: TypeAlias = tuple[Callable[[], Any], Callable[[Any], None]]
 # Once every running job is this old, a model that has none running goes past the budget rather than wait for them.
 SLOW_SECONDS = 0.1
-MOST_THREADS = 1024
-"""For a pool of threads that only grows on demand, and whose users keep to the budget themselves."""
+# Threads are only started on demand, and the budget bounds that.
+_MOST_THREADS = 1024
 
 
 class Workers:
@@ -20,7 +20,7 @@ class Workers:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._threads = ThreadPoolExecutor(MOST_THREADS, "opweave-compute")
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, "opweave-compute")
         self._started: dict[object, float] = {}
         """When each running job began, the oldest first."""
         self._backlog: deque[_Job] = deque()

@@ -54,6 +54,7 @@ class Process:
         self.ended: asyncio.Future[int] = self._loop.create_future()
         """Its exit status."""
         self._is_writing, self._is_open = False, True
+        self._memory_limit = 0
         self._descriptor = channel.socket.fileno()
         self._loop.add_reader(self._descriptor, self._read)
 
@@ -71,6 +72,9 @@ class Process:
 
     def limit_memory(self, size: int) -> None:
         """Make its allocations fail once `data_bytes` would pass this size."""
+        if size == self._memory_limit:
+            return
+        self._memory_limit = size
         limit = size if _HARD_DATA_LIMIT == resource.RLIM_INFINITY else min(size, _HARD_DATA_LIMIT)
         with suppress(ProcessLookupError):
             resource.prlimit(self.pid, resource.RLIMIT_DATA, (limit, _HARD_DATA_LIMIT))

@@ -59,6 +59,7 @@ def load_and_describe(
 ) -> tuple[RunBatch, Description]:
     """The first load of a version. `folder` gets the copy of its files."""
     snapshot = Snapshot.take(find_model_file(path), folder)
+    settings = replace(settings, maps_weights=snapshot.copy is not None)
     with snapshot.file() as file:
         examined = examine(config, file, replace(settings, threads=threads), frees_unasked)
     model, subject, verdict = examined.model, examined.subject, examined.verdict

@@ -58,9 +58,9 @@ async def load_graph_model(request: LoadRequest, path: Path) -> Version:
 
 
 def _libraries(path: Path, settings: Settings) -> list[str]:
-    """Lowering takes a second to import. The fork server does that once, so that each worker need not."""
+    """What the fork server should import, so that each worker need not. Lowering alone takes a second."""
     is_plain = find_model_file(path).suffix.lower() == ".onnx"
-    return [] if is_plain or settings.plan_cache else ["opweave.loading.lowering"]
+    return [load_and_describe.__module__, *([] if is_plain or settings.plan_cache else ["opweave.loading.lowering"])]
 
 
 def _assemble(request: LoadRequest, path: Path, model: Description, runner: GraphRunner) -> Version:

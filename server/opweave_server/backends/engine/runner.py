@@ -3,11 +3,10 @@
 import asyncio
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from opweave_server.backends.engine.hosting import Reloader
 from opweave_server.backends.version import LoadRequest
@@ -19,6 +18,7 @@ from opweave_server.workers.graph_host import Execution, Load, RunBatch
 from opweave_server.workers.graph_workers import GraphWorker, Placement
 from opweave_server.workers.instance import Instance
 from opweave_server.workers.supervisor import describe_exit
+from opweave_server.workers.tensors import pack, unpack
 
 # A batch that goes on this long after one of its clients has left may be held up by that client's request.
 _ABANDONED_SECONDS = 1
@@ -28,8 +28,7 @@ _STOP_SECONDS = 1
 _HUNGRY_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class _Sent:
+class _Sent(NamedTuple):
     """A run that is in a worker."""
 
     worker: GraphWorker
@@ -56,11 +55,12 @@ class GraphRunner(Runner):
         self._has_killed = self._is_serving = False
         self._early_death: int | None = None
         self._hungry_until = 0.0
+        self._preload: Sequence[str] = ()
 
     async def load(self, load: Load, preload: Sequence[str]) -> tuple[Any, int]:
         """The first load. Returns what `load` has for the front, and the bytes that the model takes."""
         placement, facts = await self._workers.load(load, self._disk_bytes, False, self._on_death, preload)
-        self._instance.running = placement
+        self._instance.running, self._preload = placement, preload
         return facts, placement.resident_bytes
 
     async def prepare(self, reloader: Reloader, inline_rows: int) -> None:
@@ -100,11 +100,12 @@ class GraphRunner(Runner):
         if not (placement := self._instance.running):
             self._unsent.append(run)
             return self._send_unsent() if self._instance.problem else self._instance.start()
-        batches = [([request.inputs for request in batch], _outputs(batch)) for batch in run.batches]
+        batches = [([pack(request.inputs) for request in batch], _outputs(batch)) for batch in run.batches]
+        size = sum([array.nbytes for batch in run.batches for request in batch for array in request.inputs.values()])
         wanted = self._workers.memory.limit if run.needs_memory or monotonic() < self._hungry_until else 0
         self._budget.occupy(run)
-        worker = placement.worker
-        self._sent[run] = _Sent(worker, *worker.run(placement.key, batches, wanted, partial(self._on_done, run)))
+        worker, done = placement.worker, partial(self._on_done, run)
+        self._sent[run] = _Sent(worker, *worker.run(placement.key, batches, size, wanted, done))
         for index, batch in enumerate(run.batches):
             on_abandon = partial(self._on_abandon, run, index)
             for request in batch:
@@ -118,7 +119,7 @@ class GraphRunner(Runner):
             return self.batcher.dispatch()
         for index in range(len(run.batches)):
             self._cancel(run, index)
-        run.timer = asyncio.get_running_loop().call_later(_STOP_SECONDS, self._sent[run].worker.process.kill)
+        asyncio.get_running_loop().call_later(_STOP_SECONDS, self._kill_for, run)
         return None
 
     async def why_not_ready(self) -> str | None:
@@ -136,7 +137,8 @@ class GraphRunner(Runner):
             await self._workers.unload(placement)
 
     async def _reload(self) -> Placement:
-        return (await self._workers.load(self._reloader, self._disk_bytes, self._has_killed, self._on_death))[0]
+        loading = self._workers.load(self._reloader, self._disk_bytes, self._has_killed, self._on_death, self._preload)
+        return (await loading)[0]
 
     def _on_attempt(self) -> None:
         if self._is_serving:
@@ -173,11 +175,15 @@ class GraphRunner(Runner):
         if sent := self._sent.get(run):
             sent.worker.cancel(sent.number, index)
 
+    def _kill_for(self, run: Run) -> None:
+        if sent := self._sent.get(run):
+            sent.worker.process.kill()
+
     def _on_done(self, run: Run, executions: list[Execution] | Exception) -> None:
         allowed_bytes = self._sent.pop(run).allowed_bytes
         self.batcher.finish(run)
         if isinstance(executions, Exception):
-            executions = [Execution(executions, 0, 0)] * len(run.batches)
+            executions = [(executions, 0, 0)] * len(run.batches)
         try:
             for batch, (outcome, started, ended) in zip(run.batches, executions, strict=True):
                 if isinstance(outcome, MemoryError) and run.needs_memory:
@@ -187,7 +193,7 @@ class GraphRunner(Runner):
                     continue
                 if run.needs_memory:
                     self._hungry_until = monotonic() + _HUNGRY_SECONDS
-                self.batcher.answer(batch, outcome, started, ended)
+                self.batcher.answer(batch, list(map(unpack, outcome)), started, ended)
         finally:
             # Models that were already waiting for a thread come first.
             self._budget.when_free(self.batcher.dispatch)

@@ -64,6 +64,7 @@ class PythonRunner(Runner):
         self._ragged, self._controls, self._most_rows = config.ragged_tensors, controls, most_rows
         # Such a model has lost state with its process, or may have sent some of its responses.
         self._can_repeat = not (config.sequences or config.decoupled)
+        self._has_sequences = bool(config.sequences)
         self._seats = [_Seat() for _ in processes]
         for seat, (process, start) in zip(self._seats, processes.items(), strict=True):
             seat.instance = Instance(name, process, start, partial(self._adopt, seat))
@@ -97,8 +98,8 @@ class PythonRunner(Runner):
 
     def _usable_seats(self) -> list[_Seat]:
         """A broken instance only takes requests that no other could serve."""
-        has_sequences_or_no_other = not self._can_repeat or all(seat.instance.problem for seat in self._seats)
-        return [seat for seat in self._seats if seat.is_free and (seat.instance.running or has_sequences_or_no_other)]
+        takes_any = self._has_sequences or all(seat.instance.problem for seat in self._seats)
+        return [seat for seat in self._seats if seat.is_free and (seat.instance.running or takes_any)]
 
     def start(self, run: Run) -> None:
         (batch,), usable = run.batches, self._usable_seats()
