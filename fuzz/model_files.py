@@ -169,7 +169,7 @@ TARGETS = {
     "onnxtxt": onnx_texts,
     "ort": ort_files,
     "ops": source_ops,
-    "tflite": partial(_recorded, "tflite", ".tflite"),
+    "tflite": partial(_recorded, "tflite", ".tflite,.task"),
     "paddle": partial(_recorded, "paddle", ".pdmodel,"),
     "paddle-lite": partial(_recorded, "paddle", ".nb"),
     "pir": partial(_recorded, "paddle", ".json"),

@@ -70,6 +70,31 @@ def assigned(x):
     return [paddle.static.setitem(x * 1, np.s_[:, 1:3], 7.0), paddle.static.setitem(x * 2, np.s_[:, 0], x[:, 2])]
 
 
+def pooled_volumes(x):
+    last = x.transpose([0, 2, 3, 4, 1])
+    results = [F.adaptive_avg_pool3d(x, [2, 3, 2]), F.adaptive_avg_pool3d(last, 1, "NDHWC")]
+    results.append(F.max_pool3d(last, 3, 2, 1, data_format="NDHWC"))
+    for form in (3, 2, 1), ([2, 3, 2], [1, 2, 3], [0, 1, 1]), (2, 2, "SAME"):
+        for ceil in (False, True):
+            results += [F.max_pool3d(x, *form, ceil_mode=ceil)]
+            results += [F.avg_pool3d(x, *form, ceil_mode=ceil, exclusive=flag) for flag in (False, True)]
+    return results
+
+
+def put(x, i):
+    x, i = x.reshape([3, 5]), i.reshape([4])
+    rows, ways = i.tile([3, 1]), ("add", "mul", "mean", "amax", "amin")
+    results = [x.put_along_axis(rows, x * 3, 1, way, own, broadcast=False) for way in ways for own in (True, False)]
+    results += [x.put_along_axis(rows[:, :2], x[:, 3:], -1, broadcast=False), x.index_put([x > 0], x[0, :1])]
+    results += [x.index_put([i, i - 1], x[0, :4], True), x.index_put([i[:2].unsqueeze(1), i[:3]], x[0, :3])]
+    return [*results, x.index_put([i], x[1], True), x.index_put([x[:, 0] > -9, i[:1]], x[:, 1])]
+
+
+def shuffled(x):
+    last = x.transpose([0, 2, 3, 1])
+    return [f(y, 2, form) for f in (F.channel_shuffle, F.pixel_unshuffle) for y, form in ((x, "NCHW"), (last, "NHWC"))]
+
+
 def branched(x):
     return [paddle.static.nn.cond(flag, lambda: x * 2, lambda: x.tanh()) for flag in (x.sum() > 0, x.sum() <= 0)]
 
@@ -208,6 +233,19 @@ MODELS = {
         np.int32([[40, 50], [60, 30]]),
     ),
     "priors": (lambda x, y: ops.prior_box(x, y, [2.0], [4.0], [2.0], flip=True), floats(1, 1, 2, 3), IMAGE),
+    "volumes": (pooled_volumes, floats(1, 2, 4, 5, 6)),
+    "put": (put, MATRIX, np.int64([2, 0, 1, 0])),
+    "shuffled": (shuffled, floats(2, 6, 4, 6)),
+    "repeated": (
+        lambda x, n: [x.repeat_interleave(2), x.repeat_interleave(3, -2), x.repeat_interleave(n, 2)],
+        CUBE,
+        np.int32([2, 0, 1, 3]),
+    ),
+    "logsumexp": (
+        lambda x: [(x * 200).logsumexp(), x.logsumexp([0, -1], True), x.logsumexp(1), F.selu(x), F.selu(x, 1.5, 0.5)],
+        CUBE,
+    ),
+    "nms": (lambda b, s: [ops.nms(b, 0.3), ops.nms(b * 50, 0.5, s)], corners(30), chances(30)),
 }
 
 

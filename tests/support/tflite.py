@@ -40,6 +40,7 @@ class Op:
     outputs: list
     options: dict = field(default_factory=dict)
     custom_options: bytes = b""
+    intermediates: list = field(default_factory=list)
 
 
 @dataclass
@@ -92,7 +93,11 @@ def save(file, *subgraphs, **options):
 
 
 def _add_subgraph(model, subgraph, old_codes):
-    used = [*subgraph.inputs, *(t for op in subgraph.ops for t in (*op.inputs, *op.outputs)), *subgraph.outputs]
+    used = [
+        *subgraph.inputs,
+        *(t for op in subgraph.ops for t in (*op.inputs, *op.outputs, *op.intermediates)),
+        *subgraph.outputs,
+    ]
     numbers = {tensor: index for index, tensor in enumerate(dict.fromkeys(filter(None, used)))}
 
     def indices(tensors):
@@ -107,6 +112,7 @@ def _add_subgraph(model, subgraph, old_codes):
             table("OperatorCode", customCode=custom, version=1 + op.name.startswith("BROADCAST_TO"), **codes)
         )
         edges = {"inputs": indices(op.inputs), "outputs": indices(op.outputs)}
+        edges["intermediates"] = indices(op.intermediates) or None
         operators.append(table("Operator", opcodeIndex=len(model.operatorCodes) - 1, **edges, **_options(op)))
     tensors = [_tensor(model, tensor) for tensor in numbers]
     edges = {"inputs": indices(subgraph.inputs), "outputs": indices(subgraph.outputs)}

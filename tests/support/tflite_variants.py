@@ -7,8 +7,27 @@ from dataclasses import replace
 import numpy as np
 from flatbuffers import flexbuffers
 
-from tests.support.tflite import Tensor, const, type_code
-from tests.support.variants import F32, I8, I16, I32, I64, U8, VARIANTS, add, f, like, n, out, q, qb, qw, state, w
+from tests.support.tflite import Op, Tensor, const, type_code
+from tests.support.variants import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    U8,
+    VARIANTS,
+    Variant,
+    add,
+    f,
+    like,
+    n,
+    out,
+    q,
+    qb,
+    qw,
+    state,
+    w,
+)
 
 __all__ = ["VARIANTS"]
 
@@ -415,8 +434,56 @@ def _recurrent():
     )
 
 
+def quantized_lstm(name, shape, units, coupled=0, peepholes=0, projected=0, normed=0, cell_bits=4, **options):
+    """Its answers must be exact: over a long sequence, one rounding that differs would show."""
+    batch, outputs = shape[options.get("timeMajor", 0)], units // 2 if projected else units
+    gates, first = range(4 - coupled), [None] * coupled
+    x, hidden = q(I8, *shape), state(batch, outputs, dtype=I8, scale=0.008, zero_point=-3)
+
+    def each(make):
+        return [*first, *(make() for _ in gates)]
+
+    def vector(scale):
+        return q(I16, units, scale=scale, name="")
+
+    looks = [*first, *(vector(0.004) for _ in gates[1:])] if peepholes else [None] * 3
+    projection = [qw(outputs, units), const(n(I32, outputs, low=-999, high=999))] if projected else [None] * 2
+    operands = [*each(lambda: qw(units, shape[-1])), *each(lambda: qw(units, outputs)), *looks]
+    operands += [*each(lambda: const(n(I32, units, low=-9999, high=29999))), *projection, hidden]
+    operands += [state(batch, units, dtype=I16, scale=2.0 ** (cell_bits - 15))]
+    operands += each(lambda: vector(0.01)) if normed else [None] * 4
+    inner = Tensor(I8, scale=0.007, zero_point=6) if projected else like(hidden)
+    intermediates = [*(Tensor(I16, scale=3e-4 + 1e-5 * gate) for gate in range(4)), inner]
+    op = Op(name, [x, *operands], [like(hidden)], {"fusedActivationFunction": 4} | options, intermediates=intermediates)
+    return Variant(op, 0.5, ("fixed",), "reference")
+
+
+def _quantized_recurrent():
+    forms = [{"cell_bits": bits} for bits in range(7)] + [{"coupled": 1}, {"peepholes": 1, "cellClip": 0.7}]
+    forms += [{"projected": 1, "projClip": 0.3}, {"normed": 1}, {"normed": 1, "peepholes": 1, "coupled": 1}]
+    for index, form in enumerate(forms):
+        shape, major = ((2, 100, 5), False) if index % 2 else ((100, 2, 5), True)
+        VARIANTS[f"int8_sequence_lstm_{index}"] = quantized_lstm(
+            "UNIDIRECTIONAL_SEQUENCE_LSTM", shape, 8, timeMajor=major, **form
+        )
+    for index, form in enumerate([{}, {"projected": 1, "normed": 1}]):
+        VARIANTS[f"int8_lstm_{index}"] = quantized_lstm("LSTM", (40, 5), 8, **form)
+    x, hidden = (q(U8, 30, width, scale=1 / 128, zero_point=128) for width in (3, 4))
+    weights, cell = qw(16, 7, dtype=U8), q(I16, 30, 4, scale=2**-3)
+    results = [like(hidden), like(cell), like(x), Tensor(I16, scale=2**-12)]
+    add(
+        "LSTM",
+        [x, hidden, weights, qb(x, weights, 16), cell],
+        results,
+        kernelType=1,
+        fusedActivationFunction=4,
+        atol=0.5,
+    )
+
+
 _windows()
 _arithmetic()
 _movement()
 _lookups()
 _recurrent()
+_quantized_recurrent()

@@ -152,6 +152,7 @@ FORMATS = (
     ),
     Format("ort", (".ort",), rb"(?s).{4}ORTM", "opweave.formats.ort_file:read"),
     Format("tflite", (".tflite",), rb"(?s).{4}TFL3", "opweave.formats.tflite:read"),
+    Format("task", (".task",), rb"\x00{2}PK\x03\x04", "opweave.formats.tflite.bundle:read"),
     Format("circle", (".circle",), rb"(?s).{4}CIR0", "opweave.formats.tflite:read"),
     Format(
         "paddle",
@@ -298,6 +299,12 @@ def identify(file: Path) -> Format:
         if known.fits_name(file.name):
             return known
     raise ModelError(f"{file} is not in a format that opweave reads. {supported()}")
+
+
+def member_names(bundle: Path) -> list[str]:
+    """The models in a MediaPipe bundle. Each name is the `signature` that picks that model."""
+    with reading(bundle):
+        return list(_imported("opweave.formats.tflite.bundle:members")(bundle))
 
 
 def supported() -> str:

@@ -32,11 +32,18 @@ class OwnFiles:
     homes: tuple[Path, ...]
     problem: str = ""
     """Why some files may be missing. Nothing may then be concluded from their absence."""
+    signature: str = ""
+    """Picks the model, where the main file is a bundle."""
 
     @classmethod
     def of(cls, config: ModelSpec, model_file: Path) -> "OwnFiles":
         homes = [*homes_of(model_file.absolute()), config.folder, config.download.source]
-        return cls(model_file, tuple(dict.fromkeys(filter(None, homes))), config.download.problem)
+        return cls(
+            model_file,
+            tuple(dict.fromkeys(filter(None, homes))),
+            config.download.problem,
+            config.parameter("signature"),
+        )
 
     def find(self, name: str) -> Path | None:
         if self.problem:

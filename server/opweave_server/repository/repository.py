@@ -283,7 +283,9 @@ def _plan(location: ModelLocation, override: str | None, resources: Resources) -
     """A model's spec, and the versions that should serve."""
     if location.problem:
         raise ModelError(location.problem)
-    folder, parameters = location.folder, resources.parameters
+    folder, parameters = location.folder, dict(resources.parameters)
+    if location.member:
+        parameters["signature"] = location.member
     config = read_spec(folder, parameters) if override is None else parse_spec(override, folder, parameters)
     config = replace(config, download=location.download)
     config = replace(config, versions=location.policy or config.versions)

@@ -124,3 +124,13 @@ def test_priors_of_a_fixed_size_fold(tmp_path, name):
     file = file if file.exists() else file.with_name("__model__")
     lowered = read_and_lower(file, identify(file), Selection(), Target())
     assert {node.op for node in lowered.graph.nodes} <= {"Identity"}
+
+
+def test_a_lite_input_takes_two_levels_of_lod(tmp_path):
+    case = unpack_cases(tmp_path, "net_tagger-0-arm") / "net_tagger-0-arm"
+    (feeds, wanted), model = recorded(case), opweave.load(case)
+    nested = feeds | {"words.lod": np.int64([0, 1, len(feeds["words.lod"]) - 1]), "words.lod1": feeds["words.lod"]}
+    for name, answer in model.run(nested).items():
+        # Pooling uses up the finer level, and leaves the other.
+        is_pooled = name.endswith(".lod") and not np.array_equal(wanted[name], feeds["words.lod"])
+        np.testing.assert_allclose(answer, nested["words.lod"] if is_pooled else wanted[name], atol=1e-5)

@@ -243,14 +243,19 @@ def test_a_wrong_file_is_refused_with_its_cause(file, content, message):
 def test_all_unsupported_ops_are_listed_with_advice(file):
     x, listed, y, z = Tensor(name="x"), Tensor("variant"), Tensor(), Tensor(name="z")
     ops = [
-        Op("FlexTensorListReserve", [x], [listed]),
-        Op("FlexPrintV2", [x], []),
+        Op("FlexCTCLoss", [x], [listed]),
+        Op("FlexXlaSort", [x], []),
         Op("edgetpu-custom-op", [listed], [y], custom_options=b"\xff" * 9),
         Op("Mystery", [y], [z]),
     ]
     with pytest.raises(MissingOpsError) as error:
         opweave.load(save(file, Subgraph([x], [z], ops)))
-    for words in *(op.name for op in ops), "export without the delegate", "edgetpu_compiler", "write a plugin":
+    for words in (
+        *(op.name.replace("Flex", "tf.") for op in ops),
+        "export without the delegate",
+        "edgetpu_compiler",
+        "write a plugin",
+    ):
         assert words in str(error.value)
 
 

@@ -22,6 +22,9 @@ FOREST = [
     np.int32([[1, 0]]),
     np.uint32([1, 2]),
 ]
+# Two rows of two steps, with two units that are projected to three outputs.
+LSTM_FORMS = "h228 d38 i38 i38 d23 i33 h i7 b23 h22 b223"
+LSTM = [np.ones([*map(int, form[1:])] or (3, 1 << 16), form[0]) for form in LSTM_FORMS.split()]
 # For each function: sound arguments, the positions that it writes to, and (position, axis) of sizes that are free.
 CALLS = {
     "gru": ([f(3, 6), OFFSETS, f(2, 4), f(2, 2), f(2, 2), f(3, 2), 1, 2, 0, 0, 0], [5], []),
@@ -29,6 +32,7 @@ CALLS = {
     "non_max_suppression": ([f(3, 4), f(3), 0.5, 0.0, IDS], [4], [(4, 0)]),
     "combine_rows": ([f(3, 2), IDS, f(3, 2), 1], [0], [(0, 0)]),
     "sum_leaves": ([f(3, 2), *FOREST, np.ones((3, 1)), np.zeros((3, 1))], [6], [(2, 0), (4, 0)]),
+    "lstm_steps": (LSTM, [8, 9, 10], []),
     "count_ids": ([IDS, np.int64([0, 0, 0])], [1], [(0, 0), (1, 0)]),
     "group_rows": ([IDS, np.ones((3, 4), "B"), OFFSETS, np.ones((3, 4), "B")], [2, 3], [(2, 0)]),
     "number_keys": ([IDS, IDS, IDS, np.zeros(12, np.uint32)], [1, 2, 3], []),

@@ -77,6 +77,11 @@ def elu(X: Value, *, alpha: float = 1) -> Value:
 
 
 @operator(shares="X")
+def selu(X: Value, *, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772) -> Value:
+    return op.Selu(X, alpha=alpha, gamma=scale)
+
+
+@operator(shares="X")
 def hard_sigmoid(X: Value, *, slope: float = 0.2, offset: float = 0.5) -> Value:
     return op.HardSigmoid(X, alpha=slope, beta=offset)
 

@@ -7,10 +7,16 @@ import numpy as np
 from opweave.dialects.paddle.schema import PACKED, Values, operator
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
+from opweave.kernels import HAS_C
 from opweave.kernels.detection import regions, selection
 
 _COUNTS = typed(np.int32, [None])
 _INDICES = typed(np.int32, [None, 1])
+
+
+@operator(gives="KeepBoxesIdxs", runs="c")
+def nms(Boxes: Value, *, iou_threshold: float = 1) -> Values:
+    return call(selection.in_order, [Boxes], typed(np.int64, [None]), runs="c" if HAS_C else "numpy", iou=iou_threshold)
 
 
 def _register(name: str, placeholder: bool) -> None:

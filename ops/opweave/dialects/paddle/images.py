@@ -15,14 +15,14 @@ from opweave.families.window import Window, channels_first, channels_last, pad_s
 from opweave.graph.ir import Value
 
 
-@operator("pool2d", "max_pool2d_with_index", shares="X")
-def pool2d(
+@operator("pool2d", "pool3d", "max_pool2d_with_index", shares="X")
+def pool(
     X: Value,
     *,
     pooling_type: Literal["max", "avg"] = "max",
     ksize: Sequence[int],
-    strides: Sequence[int] = (1, 1),
-    paddings: Sequence[int] = (0, 0),
+    strides: Sequence[int] = (),
+    paddings: Sequence[int] = (),
     global_pooling: bool = False,
     adaptive: bool = False,
     exclusive: bool = True,
@@ -30,10 +30,11 @@ def pool2d(
     padding_algorithm: str = "EXPLICIT",
     data_format: str = "NCHW",
 ) -> Value:
-    largest = pooling_type == "max"
+    largest, ones, zeros = pooling_type == "max", [1] * (X.rank - 2), [0] * (X.rank - 2)
+    strides, paddings = strides or ones, paddings or zeros
     if global_pooling or adaptive:
-        layout = Window([1, 1], [0, 0], [0, 0], data_format == "NHWC")
-        return layout.leave(pooling.adaptive_pool(layout.enter(X), [1, 1] if global_pooling else ksize, largest))
+        layout = Window(ones, zeros, zeros, data_format in ("NHWC", "NDHWC"))
+        return layout.leave(pooling.adaptive_pool(layout.enter(X), ones if global_pooling else ksize, largest))
     given = window = window_of(X, ksize, strides, paddings, padding_algorithm, data_format)
     lengths = window.lengths(X)
     counts = [
@@ -51,7 +52,7 @@ def pool2d(
             # Paddle counts padding at the far end only as far as that at the near end reaches.
             room = lengths[index] + 2 * given.before[index] - sizes.count_to(X, counts[index]) * strides[index]
             counted = cast(op.Min(room, ksize[index]), X.dtype)
-            y = y * op.Reshape(ksize[index] / counted, [-1, *[1] * (3 - axis)])
+            y = y * op.Reshape(ksize[index] / counted, [-1, *[1] * (X.rank - 1 - axis)])
     return y
 
 

@@ -1,6 +1,7 @@
 """Ops that pick or set cells by index."""
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ import numpy as np
 from opweave.builder.op import cast, op
 from opweave.dialects.paddle.schema import Values, dtype_of, listed, operator
 from opweave.families import indexing, shapes, sizes
+from opweave.families.calls import call, typed
 from opweave.families.sizes import extent, extents
 from opweave.graph.ir import Value
+from opweave.kernels.indexing import segments
 
 
 @operator(shares="Ids")
@@ -54,6 +57,75 @@ def index_sample(X: Value, Index: Value) -> Value:
 @operator(gives="Result")
 def take_along_axis(Input: Value, Index: Value, *, Axis: int) -> Value:
     return op.GatherElements(Input, Index, axis=Axis)
+
+
+_REDUCTIONS = {
+    "assign": "none",
+    "add": "add",
+    "mean": "add",
+    "mul": "mul",
+    "multiply": "mul",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+@operator(gives="Result")
+def put_along_axis(
+    Input: Value, Index: Value, Value: Value, *, Axis: int, Reduce: str = "assign", Include_self: bool = True
+) -> Value:
+    """Without `Include_self`, a cell that is written to combines only its updates."""
+    if Reduce not in _REDUCTIONS:
+        raise ValueError(f"its reduction is {Reduce!r}, not one of {', '.join(_REDUCTIONS)}")
+    reduction, shape = _REDUCTIONS[Reduce], op.Shape(Index)
+    updates = op.Slice(cast(Value, Input.dtype), [0] * Index.rank, shape)
+    put = partial(op.ScatterElements, axis=Axis)
+    start = Input
+    if reduction == "add" and not Include_self:
+        start = put(Input, Index, op.Expand(np.zeros((), Input.dtype), shape))
+    elif reduction == "mul" and not Include_self:
+        start = put(Input, Index, op.Expand(np.ones((), Input.dtype), shape))
+    elif not Include_self:
+        start = put(Input, Index, updates)
+    y = put(start, Index, updates, reduction=reduction)
+    if Reduce != "mean":
+        return y
+    counted = op.Expand(np.array(Include_self, Input.dtype), op.Shape(Input))
+    return y / op.Max(put(counted, Index, op.Expand(np.ones((), Input.dtype), shape), reduction="add"), 1)
+
+
+@operator(gives="out")
+def index_put(x: Value, indices: Values, value: Value, *, accumulate: bool = False) -> Value:
+    """`x[indices] = value`, or `+=`. The indices broadcast against each other, and a mask stands for its true cells."""
+    coordinates: list[Value] = []
+    for index in indices:
+        is_mask = index.dtype == bool
+        coordinates += shapes.unstack(op.NonZero(index), index.rank, 0) if is_mask else [cast(index, np.int64)]
+    shape = op.Shape(reduce(op.Add, coordinates))
+    stacked = op.Concat(*(op.Unsqueeze(op.Expand(each, shape), [-1]) for each in coordinates), axis=-1)
+    return _assigned(x, op.GatherND(_cell_numbers(x), stacked), value, "add" if accumulate else "none")
+
+
+def _cell_numbers(x: Value) -> Value:
+    return sizes.reshape(sizes.count_to(x, sizes.product(extents(x))), extents(x))
+
+
+def _assigned(x: Value, places: Value, value: Value, reduction: str = "none") -> Value:
+    """`x` with `value` broadcast into the cells of these numbers."""
+    updates = op.Reshape(op.Expand(cast(value, x.dtype), op.Shape(places)), [-1])
+    flat = op.ScatterElements(op.Reshape(x, [-1]), op.Reshape(places, [-1]), updates, reduction=reduction)
+    return sizes.reshape(flat, extents(x))
+
+
+@operator()
+def repeat_interleave(X: Value, RepeatsTensor: Value | None = None, *, Repeats: int = 1, dim: int = 0) -> Value:
+    axis, shape = X.axis(dim), extents(X)
+    if RepeatsTensor:
+        result = typed(X.dtype, [*shape[:axis], None, *shape[axis + 1 :]])
+        return call(segments.repeat, [X, RepeatsTensor], result, axis=axis)[0]
+    copies = sizes.bounded([*shape[: axis + 1], Repeats, *shape[axis + 1 :]])
+    shape[axis] *= Repeats
+    return sizes.reshape(sizes.expand(op.Unsqueeze(X, [axis + 1]), copies), shape)
 
 
 @operator()
@@ -117,8 +189,5 @@ def set_value(
         axis: (start, extent(Input, axis) if axis in decrease_axes and start == -1 else end, step)
         for axis, start, end, step in zip(axes, *bounds, strict=True)
     }
-    whole = extents(Input)
-    places = shapes.slice_axes(sizes.reshape(sizes.count_to(Input, sizes.product(whole)), whole), ranges)
-    places = op.Squeeze(places, list(decrease_axes)) if decrease_axes else places
-    updates = op.Reshape(op.Expand(cast(ValueTensor, Input.dtype), op.Shape(places)), [-1])
-    return sizes.reshape(op.ScatterElements(op.Reshape(Input, [-1]), op.Reshape(places, [-1]), updates), whole)
+    places = shapes.slice_axes(_cell_numbers(Input), ranges)
+    return _assigned(Input, op.Squeeze(places, list(decrease_axes)) if decrease_axes else places, ValueTensor)

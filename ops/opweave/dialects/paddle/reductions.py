@@ -50,6 +50,16 @@ def mean(X: Value, *, saved_by: int = 0) -> Value:
     return _ranked(op.ReduceMean(X, keepdims=0), saved_by)
 
 
+@operator()
+def logsumexp(
+    X: Value, *, axis: Sequence[int] = (), keepdim: bool = False, reduce_all: bool = False, saved_by: int = 0
+) -> Value:
+    if not X.rank:
+        return X
+    axes = sorted(set(map(X.axis, axis))) if axis and not reduce_all else list(range(X.rank))
+    return _ranked(op.ReduceLogSumExp(X, axes, keepdims=keepdim), saved_by)
+
+
 def _register_search(name: str, search: Callable[..., Value]) -> None:
     @operator(name, shares="X")
     def find(

@@ -311,6 +311,22 @@ def pixel_shuffle(X: Value, *, upscale_factor: int = 1, data_format: str = "NCHW
     return channels_last(y, 4) if last else y
 
 
+@operator()
+def pixel_unshuffle(X: Value, *, downscale_factor: int = 1, data_format: str = "NCHW") -> Value:
+    """ONNX's SpaceToDepth puts the place within a block before the channel, and Paddle puts it after."""
+    last = data_format == "NHWC"
+    y = op.SpaceToDepth(channels_first(X, 4) if last else X, blocksize=downscale_factor)
+    y = shuffle_channel(y, group=downscale_factor**2)
+    return channels_last(y, 4) if last else y
+
+
+@operator()
+def channel_shuffle(X: Value, *, groups: int, data_format: str = "NCHW") -> Value:
+    if data_format == "NHWC":
+        return channels_last(shuffle_channel(channels_first(X, 4), group=groups), 4)
+    return shuffle_channel(X, group=groups)
+
+
 @operator("shape")
 def shape_(Input: Value, *, out_dtype: int = 2) -> Value:
     return cast(op.Shape(Input), dtype_of(out_dtype))

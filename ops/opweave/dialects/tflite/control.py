@@ -19,8 +19,13 @@ def WHILE(*initial: Value, cond: control.Body, body: control.Body, site: Site) -
     return control.while_loop(site.builder, initial, cond, body)
 
 
-@tflite.lowering(name="ASSIGN_VARIABLE", quantized="stored")
 @tflite.lowering(quantized="stored")
+def STABLEHLO_COMPOSITE(*arguments: Value, decomposition: control.Body) -> list[Value]:
+    """Whatever its name, a composite means its decomposition."""
+    return list(decomposition(*arguments))
+
+
+@tflite.lowering(aliases=["ASSIGN_VARIABLE"], quantized="stored")
 def READ_VARIABLE(value: Value | None = None) -> Value:
     if value is None:
         raise ValueError("its variable has no value yet; one that only another signature sets cannot be read")
@@ -32,8 +37,7 @@ def HASHTABLE_IMPORT(keys: Value, values: Value) -> list[Value]:
     return [keys, values]
 
 
-@tflite.lowering(name="HASHTABLE", aliases=["CALL_ONCE"])
-@tflite.lowering
+@tflite.lowering(aliases=["HASHTABLE", "CALL_ONCE"])
 def VAR_HANDLE() -> list[Value]:
     """Only an op that takes a handle as a tensor keeps one of these in the graph."""
     raise ValueError("its handle is used as a tensor")

@@ -9,6 +9,8 @@ import numpy as np
 from opweave.builder.binding import Group
 from opweave.builder.op import multi_op, op
 from opweave.builder.quantization import folded
+from opweave.dialects.tflite import integer_lstm
+from opweave.dialects.tflite.integer_lstm import Intermediates, has_type
 from opweave.dialects.tflite.options import Fused, tflite, weights_for
 from opweave.families import recurrent
 from opweave.families.convolution import dense_rows
@@ -25,10 +27,14 @@ def _settings(*, activation: Fused, cell_clip: float, proj_clip: float) -> dict[
 Settings = Annotated[dict[str, Any], Group(_settings)]
 
 
-def _floats(x: Value, operands: Operands, count: int) -> list[Any]:
-    """Exactly `count` operands, with weights as floats. An empty tensor stands for an absent one."""
+def _present(operands: Operands, count: int) -> list[Value | None]:
+    """Exactly `count` operands. An empty tensor stands for an absent one."""
     given = [value if value and 0 not in (value.shape or ()) else None for value in operands]
-    return [value and folded(weights_for(x, value)) for value in given] + [None] * (count - len(given))
+    return given + [None] * (count - len(given))
+
+
+def _floats(x: Value, operands: Operands, count: int) -> list[Any]:
+    return [value and folded(weights_for(x, value)) for value in _present(operands, count)]
 
 
 def _layer(operands: Operands, settings: dict[str, Any], norms: Operands = (), auxiliary: Operands = ()) -> Lstm:
@@ -50,18 +56,40 @@ def _one_way(sequence: Value, x: Value, operands: Operands, settings: dict[str, 
     return recurrent.lstm(sequence, layer, weights[17], weights[18])
 
 
+def _is_integer(x: Value, intermediates: Intermediates) -> bool:
+    """LiteRT tells its int8 kernel with an int16 cell by the number of intermediate tensors."""
+    return has_type(x, np.int8) and len(intermediates) == 5
+
+
+def _in_integers(
+    x: Value, operands: Operands, settings: dict[str, Any], intermediates: Intermediates, time_major: bool
+) -> list[Value]:
+    assert x.stored
+    rows = op.Unsqueeze(x.stored, [1]) if x.rank == 2 else steps_first(x.stored, not time_major)
+    rows.quantization = x.stored.quantization
+    clips = settings["cell_clip"], settings["projection_clip"]
+    y, *state = integer_lstm.lstm(rows, _present(operands, 23), intermediates, *clips)
+    return [op.Squeeze(y, [1]) if x.rank == 2 else steps_first(y, not time_major), *state]
+
+
 @tflite.lowering
 def UNIDIRECTIONAL_SEQUENCE_LSTM(
-    x: Value, *operands: Value | None, settings: Settings, time_major: bool
+    x: Value, *operands: Value | None, settings: Settings, time_major: bool, intermediates: Any = ()
 ) -> list[Value]:
+    if _is_integer(x, intermediates):
+        return _in_integers(x, operands, settings, intermediates, time_major)
     y, *state = _one_way(steps_first(x, time_major), x, operands, settings)
     return [steps_first(y, time_major), *state]
 
 
 @tflite.lowering
-def LSTM(x: Value, *operands: Value | None, settings: Settings, kernel_type: str) -> list[Value]:
+def LSTM(
+    x: Value, *operands: Value | None, settings: Settings, kernel_type: str, intermediates: Any = ()
+) -> list[Value]:
     if kernel_type == "BASIC":
-        return _basic_lstm(x, *filter(None, operands))
+        return (integer_lstm.basic_lstm if has_type(x, np.uint8) else _basic_lstm)(x, *filter(None, operands))
+    if _is_integer(x, intermediates):
+        return _in_integers(x, operands, settings, intermediates, time_major=True)
     y, *state = _one_way(op.Unsqueeze(x, [0]) if x.rank == 2 else x, x, operands, settings)
     return [op.Squeeze(y, [0]) if x.rank == 2 else y, *state]
 

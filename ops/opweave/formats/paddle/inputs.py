@@ -10,9 +10,9 @@ from opweave.formats.paddle.program import Op, Program, Variable
 from opweave.graph.ir import Value
 
 _CONVOLUTIONS = {"conv2d", "depthwise_conv2d", "conv2d_transpose"}
-_PRIORS = {"prior_box", "density_prior_box", "anchor_generator"}
 _COPIES = {"calib", "io_copy", "layout", "scale", "assign", "reshape", "reshape2", "unsqueeze2", "squeeze2"}
-_NESTED = {"sequence_pool", "sequence_expand", "beam_search", "beam_search_decode"}
+# A request may give fewer.
+_LITE_LEVELS = 2
 _INTEGER_SLOTS = {
     **dict.fromkeys(("Ids", "I", "pre_ids", "ids", "Length", "RoisLod"), np.int64),
     **dict.fromkeys(("ImgSize", "OutSize", "SizeTensor", "Shape", "ShapeTensor", "ShapeTensorList", "K"), np.int32),
@@ -53,9 +53,8 @@ def input_value(program: Program, name: str) -> Value:
         return Value(declared.dtype, shape, name=name)
     readers = _readers(program, name, {"calib", "io_copy", "layout", "scale", "elementwise_sub", "elementwise_mul"})
     if any(op.type in _CONVOLUTIONS and slot == "Input" for op, slot in readers):
-        # Lite takes an image of any size, whatever the model was declared with. Fixed priors are worth more, though.
-        fixed = shape and any(op.type in _PRIORS for op in program.blocks[0].ops)
-        shape = shape if fixed else (None, shape[1] if shape else None, None, None)
+        # Lite takes an image of any size, whatever the model was declared with.
+        shape = (None, shape[1] if shape else None, None, None)
     return Value(_dtype(program, name) if declared.dtype is None else declared.dtype, shape, name=name)
 
 
@@ -73,6 +72,6 @@ def lod_levels(program: Program, value: Value, uses: Uses, reaches_output: bool)
     if declared or not program.lite:
         return declared or int(bool(needed))
     if needed or (taken and rank < 4):
-        return 2 if needed & _NESTED else 1
+        return _LITE_LEVELS
     free_rows = value.shape is None or (0 < rank <= 2 and value.shape[0] is None and None not in value.shape[1:])
-    return int(reaches_output and free_rows)
+    return _LITE_LEVELS * (reaches_output and free_rows)

@@ -69,6 +69,7 @@ group_norm group_norm X Scale Bias > Y data_format:data_layout
 hardsigmoid hard_sigmoid X
 hardswish hard_swish X
 hardtanh brelu X
+index_put index_put x indices value > out
 index_sample index_sample X Index
 index_select index_select X Index axis:dim
 instance_norm instance_norm X Scale Bias > Y
@@ -83,15 +84,20 @@ matrix_nms matrix_nms BBoxes Scores > Out Index RoisNum
 max_pool2d_with_index max_pool2d_with_index X kernel_size:ksize
 mish mish X lambda:threshold
 multiclass_nms3 multiclass_nms3 BBoxes Scores RoisNum > Out Index NmsRoisNum
+nms nms Boxes > KeepBoxesIdxs threshold:iou_threshold
 nonzero where_index Condition
 numel size Input
 one_hot one_hot_v2 X depth_tensor=depth
 pad pad X value_tensor=pad_value
 pad3d pad3d X Paddings=paddings pad_value:value
 pool2d pool2d X ksize_tensor=ksize
+pool3d pool3d X kernel_size:ksize
 pow pow X y:factor
 prelu prelu X Alpha
 prior_box prior_box Input Image > Boxes Variances
+put_along_axis put_along_axis Input Index Value > Result axis:Axis reduce:Reduce include_self:Include_self
+repeat_interleave repeat_interleave X repeats:Repeats axis:dim
+repeat_interleave_with_tensor_index repeat_interleave X RepeatsTensor axis:dim
 reshape reshape2 X ShapeTensor=shape
 rnn rnn Input PreState WeightList SequenceLength - > Out - State
 roi_align roi_align X ROIs RoisNum

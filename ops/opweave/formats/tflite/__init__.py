@@ -15,7 +15,10 @@ _DEFAULT_SIGNATURE = "serving_default"
 
 
 def read(file: Path, selection: Selection) -> SourceModel:
-    content = file.read_bytes()
+    return read_content(file.read_bytes(), selection)
+
+
+def read_content(content: bytes, selection: Selection) -> SourceModel:
     if content[4:8] not in (b"TFL3", b"CIR0"):
         raise DamageError("it lacks the identifier TFL3 or CIR0")
     model = Table(memoryview(content))
@@ -87,9 +90,8 @@ def _picked(names: Sequence[str], scope: Scope, aliases: dict[str, str]) -> list
 
 
 def _advice(missing: Sequence[str]) -> str:
-    steps = []
-    if any(name.startswith("Flex") for name in missing):
-        steps.append("Flex ops need TensorFlow: export without the delegate, that is, without SELECT_TF_OPS.")
-    if "edgetpu-custom-op" in missing:
-        steps.append("For the Edge TPU op, export without the delegate: use the file from before edgetpu_compiler.")
-    return " ".join([*steps, "Export the model without these ops, or write a plugin that adds them."])
+    edge_tpu = "For the Edge TPU op, export without the delegate: use the file from before edgetpu_compiler. "
+    return (
+        edge_tpu * ("edgetpu-custom-op" in missing)
+        + "Export the model without these ops, or write a plugin that adds them."
+    )

@@ -129,6 +129,7 @@ _OPTIONS: dict[str, list[Option | None] | list[Option]] = {
     "BIDIRECTIONAL_SEQUENCE_LSTM": [*_LSTM, _MERGE, Option("time_major", "?", default=True)],
     "IF": _each("i", "then_subgraph_index else_subgraph_index"),
     "WHILE": _each("i", "cond_subgraph_index body_subgraph_index"),
+    "STABLEHLO_COMPOSITE": [None, Option("decomposition_subgraph_index")],
     "CALL_ONCE": [Option("init_subgraph_index")],
     "VAR_HANDLE": _each("s", "container shared_name"),
     "HASHTABLE": [Option("table_id")],

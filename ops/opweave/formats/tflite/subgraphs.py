@@ -21,6 +21,7 @@ from opweave.graph.limits import Claims, check_nesting
 from opweave.graph.types import Array
 
 DOMAIN = "tflite"
+_FLEX = "Flex"
 _RECURRENT = ("LSTM", "RNN", "SVDF")
 # Such an op holds a whole network as the NPU's own commands.
 _COMPILED = {
@@ -83,11 +84,23 @@ class SubgraphReader:
 
     def read(self, scope: Scope, index: int) -> Value:
         if index not in scope.values:
-            value = tensors.constant(scope.tensor(index), scope.name(index), self.buffers, self._claims)
+            tensor, name = scope.tensor(index), scope.name(index)
+            if blocks := tensors.blocks_of(tensor, self._circle):
+                scales, zeros = (self._block_parameters(scope, blocks.number(field, "i")) for field in (0, 1))
+                value = tensors.constant(tensor, name, self.buffers, self._claims, in_blocks=True)
+                value = value and tensors.dequantized_blocks(value, scales, zeros, blocks.number(2, "i"))
+            else:
+                value = tensors.constant(tensor, name, self.buffers, self._claims)
             if value is None:
                 raise DamageError(f"the tensor '{scope.name(index)}' has no data, and no op writes it before its use")
             scope.values[index] = value
         return scope.values[index]
+
+    def _block_parameters(self, scope: Scope, index: int) -> Array | None:
+        value = (
+            None if index < 0 else tensors.constant(scope.tensor(index), scope.name(index), self.buffers, self._claims)
+        )
+        return value.const if value else None
 
     def run(self, scope: Scope) -> list[Value]:
         """Add the subgraph's nodes to the scope, whose inputs are set, and give its outputs."""
@@ -107,13 +120,18 @@ class SubgraphReader:
         outputs = [None if index == -1 else scope.write(index) for index in written]
         label = node_label(DOMAIN, name, next((value.name for value in (*outputs, *inputs) if value), name))
         node = Node(DOMAIN, name, inputs, outputs, self._options(name, operator), label)
-        if name in ("WHILE", "IF"):
+        if name.startswith(_FLEX):
+            self._flex(node, operator)
+        elif name in ("WHILE", "IF", "STABLEHLO_COMPOSITE"):
             self._control(node)
         elif name == "CALL_ONCE":
             self.run(self.open(node.attributes.pop("init_subgraph_index"), scope.nodes))
             self._initial.update(self._variables)
         elif name.endswith(_RECURRENT) and name in schema.OPTIONS:
             self._update_in_place(scope, node, read)
+            if name.endswith("LSTM") and not name.startswith("BI"):
+                described = (tensors.described(scope.tensor(i), scope.name(i)) for i in operator.integers(8))
+                node.attributes["intermediates"] = tuple(value.quantization for value in described)
         else:
             self._resource(node)
         scope.nodes.append(node)
@@ -122,14 +140,33 @@ class SubgraphReader:
         definition = None if name in schema.OP_NAMES.values() else find_op(DOMAIN, name)
         if definition is None:
             return schema.builtin_options(name, operator)
-        offset = operator.number(9, "Q")
-        raw = bytes(span(self._file, offset, operator.number(10, "Q")) if offset > 1 else operator.array(5, "B"))
+        raw = self._custom_options(operator)
         if "custom_options" in inspect.signature(definition.function).parameters:
             return {"custom_options": raw}
         try:
             return dict(flexbuffers.GetRoot(raw).AsMap.Value) if raw else {}
         except Exception as error:
             raise DamageError(f"the options of {name} are not a FlexBuffer map: {one_line(error)}") from error
+
+    def _custom_options(self, operator: Table) -> bytes:
+        offset = operator.number(9, "Q")
+        return bytes(span(self._file, offset, operator.number(10, "Q")) if offset > 1 else operator.array(5, "B"))
+
+    def _flex(self, node: Node, operator: Table) -> None:
+        """`FlexNAME` is TensorFlow's op NAME. Its options are a FlexBuffer of that name and a serialised NodeDef."""
+        # Imported only now, since few files need TensorFlow's schema.
+        from opweave.formats.graphdef.schema import NodeMessage, attributes_of
+
+        node.domain, node.op = "tf", node.op.removeprefix(_FLEX)
+        if find_op(node.domain, node.op) is None:
+            return
+        try:
+            proto = NodeMessage.FromString(
+                flexbuffers.GetRoot(self._custom_options(operator)).AsVector[1].AsStringBytes
+            )
+        except Exception as error:
+            raise DamageError(f"the options of {node.label} hold no NodeDef: {one_line(error)}") from error
+        node.attributes = attributes_of(proto)
 
     def _update_in_place(self, scope: Scope, node: Node, read: list[int]) -> None:
         """A recurrent op's new state follows its outputs, in the order of the inputs that held the old."""
@@ -171,8 +208,8 @@ class SubgraphReader:
                 node.inputs = [*self._tables.get(key, [None, None]), *operands]
 
     def _control(self, node: Node) -> None:
-        is_loop = node.op == "WHILE"
-        arguments = node.inputs if is_loop else node.inputs[1:]
+        is_if = node.op == "IF"
+        arguments = node.inputs[1:] if is_if else node.inputs
         before, results = dict(self._variables), {}
         for option, index in node.attributes.items():
             results[option.removesuffix("_subgraph_index")] = self._body(index, arguments, before)
@@ -191,7 +228,7 @@ class SubgraphReader:
         self._variables = before | {key: after[key] for key in changed}
         node.inputs = [*self._tensors(node.inputs), *before.values()]
         node.outputs = [*self._tensors(node.outputs), *after.values()]
-        node.attributes = {kind if is_loop else f"{kind}_branch": body for kind, (body, *_) in results.items()}
+        node.attributes = {f"{kind}_branch" if is_if else kind: body for kind, (body, *_) in results.items()}
 
     def _body(
         self, index: int, arguments: Sequence[Value | None], variables: dict[str, Value]

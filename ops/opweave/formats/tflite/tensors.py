@@ -45,7 +45,7 @@ def input_shape(tensor: Table) -> Shape:
     return tuple(None if size < 0 else size for size in tensor.integers(7) or tensor.integers(0))
 
 
-def described(tensor: Table, name: str) -> Value:
+def described(tensor: Table, name: str, in_blocks: bool = False) -> Value:
     """The tensor without its data. Without a shape signature only its rank is believed: sizes may be placeholders."""
     kind = TYPE_NAMES.get(tensor.number(1, "b"))
     if kind is None:
@@ -54,14 +54,18 @@ def described(tensor: Table, name: str) -> Value:
         return Value(name=name)
     dtype = np.dtype(getattr(ml_dtypes, kind) if "float8" in kind or kind == "bfloat16" else _HELD_AS.get(kind, kind))
     shape = input_shape(tensor) if tensor.integers(7) else (None,) * len(tensor.integers(0))
-    return Value(dtype, shape or None, quantization=_quantization(tensor, dtype, name), name=name)
+    return Value(
+        dtype, shape or None, quantization=None if in_blocks else _quantization(tensor, dtype, name), name=name
+    )
 
 
-def constant(tensor: Table, name: str, buffers: Sequence[Array], claims: Claims) -> Value | None:
+def constant(
+    tensor: Table, name: str, buffers: Sequence[Array], claims: Claims, in_blocks: bool = False
+) -> Value | None:
     """The tensor as the file stores it, or None if it gets its value at run time."""
     if tensor.number(10, "B"):
         raise ModelError(f"the tensor '{name}' is compressed or kept in another file; export with plain weights")
-    index, value = tensor.number(2, "I"), described(tensor, name)
+    index, value = tensor.number(2, "I"), described(tensor, name, in_blocks)
     if index >= max(len(buffers), 1):
         raise DamageError(f"the tensor '{name}' is in buffer {index}, and there are {len(buffers)}")
     content = buffers[index] if buffers else np.empty(0, np.uint8)
@@ -80,6 +84,24 @@ def constant(tensor: Table, name: str, buffers: Sequence[Array], claims: Claims)
         value.const = np.full(shape, value.quantization.zero_point if value.quantization else 0, value.dtype)
     value.shape = shape
     return value
+
+
+def blocks_of(tensor: Table, circle: bool) -> Table | None:
+    """A tensor's BlockwiseQuantization. The two schemas number that member of the union differently."""
+    table = tensor.table(4)
+    return table.table(5) if table and table.number(4, "B") == (3 if circle else 2) else None
+
+
+def dequantized_blocks(stored: Value, scales: Array | None, zero_points: Array | None, size: int) -> Value:
+    """Weights with a scale for each block, as float32. Blocks run along the last axis, whichever the file names."""
+    assert stored.const is not None
+    if scales is None or size < 1 or stored.size(-1) % size or scales.size * size != stored.const.size:
+        raise DamageError(f"the scales of '{stored.name}' do not fit its blocks of {size}")
+    real = stored.const.reshape(-1, size).astype(np.float32)
+    if zero_points is not None:
+        real -= zero_points.reshape(-1, 1).astype(np.float32)
+    real *= scales.reshape(-1, 1).astype(np.float32)
+    return Value(real.dtype, stored.shape, real.reshape(stored.const.shape), name=stored.name)
 
 
 def _elements(tensor: Table, value: Value, content: Array, count: int) -> Array:
@@ -110,7 +132,9 @@ def _quantization(tensor: Table, dtype: DType, name: str) -> Quantization | None
     if table is None or dtype.kind not in "iu":
         return None
     if table.number(4, "B"):
-        raise ModelError(f"the tensor '{name}' has blockwise or custom quantisation; export it per tensor or channel")
+        raise ModelError(
+            f"the tensor '{name}' has a quantisation that opweave does not read; export it per tensor or channel"
+        )
     scale, zero_point = table.array(2, np.float32), table.array(3, np.int64)
     if not scale.any():
         return None

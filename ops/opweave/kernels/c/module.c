@@ -16,6 +16,7 @@ extern PyMethodDef detection_methods[];
 extern PyMethodDef forest_methods[];
 extern PyMethodDef frames_methods[];
 extern PyMethodDef json_methods[];
+extern PyMethodDef integer_lstm_methods[];
 extern PyMethodDef numbers_methods[];
 extern PyMethodDef rows_methods[];
 
@@ -25,6 +26,7 @@ static PyMethodDef *const tables[] = {
     forest_methods,
     frames_methods,
     json_methods,
+    integer_lstm_methods,
     numbers_methods,
     rows_methods,
 };

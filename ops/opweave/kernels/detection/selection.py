@@ -21,6 +21,11 @@ def greedy(boxes: Array, scores: Array, *, iou: float, inclusive: bool, eta: flo
     return picked, scores[picked]
 
 
+def in_order(boxes: Array, *, iou: float) -> Array:
+    """The indices that stay, of boxes that come best first."""
+    return greedy(boxes, np.zeros(len(boxes), boxes.dtype), iou=iou, inclusive=False, eta=1)[0]
+
+
 def decayed(boxes: Array, scores: Array, *, least: float, inclusive: bool, sigma: float | None) -> tuple[Array, Array]:
     scores = scores * matrix_decay(boxes, inclusive, sigma)
     return np.flatnonzero(scores > least), scores[scores > least]

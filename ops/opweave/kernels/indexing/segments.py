@@ -186,6 +186,14 @@ def difference(x: Array, unwanted: Array) -> list[Array]:
     return [x.reshape(-1)[kept], kept]
 
 
+def repeat(x: Array, counts: Array, *, axis: int) -> Array:
+    """Each slice along the axis, as many times as its count says."""
+    if counts.shape != (x.shape[axis],) or (counts < 0).any():
+        raise ValueError(f"it needs {x.shape[axis]} counts that are not negative")
+    allowed_shape([*x.shape[:axis], int(counts.sum(dtype=np.float64)), *x.shape[axis + 1 :]])
+    return x.repeat(counts, axis)
+
+
 def bincount(x: Array, length: Array, weights: Array | None = None, *, dtype: Any) -> Array:
     """Values from `length` on are left out. Empty weights count as none."""
     ids, (count,) = as_ids(x), allowed_shape([int(length.item())])

@@ -28,7 +28,7 @@ def describe(own: OwnFiles, spec: TensorSpec, layout: Layout, outputs: Sequence[
 
     A file that cannot be used never stops a model from loading, since its tensors can still be served.
     """
-    embedded = _attempt(f"the metadata of {own.model.name}", lambda: _embedded(own.model, spec, layout))
+    embedded = _attempt(f"the metadata of {own.model.name}", lambda: _embedded(own.model, own.signature, spec, layout))
     if isinstance(embedded, Description):
         return embedded
     beside = _beside(own, layout, outputs)
@@ -46,17 +46,18 @@ def _described(source: str, before: Callable[[], Preprocessing], after: Callable
     return Description(source, _attempt(source, before), _attempt(source, after))
 
 
-def _embedded(model: Path, spec: TensorSpec, layout: Layout) -> Description | None:
+def _embedded(model: Path, signature: str, spec: TensorSpec, layout: Layout) -> Description | None:
     kind, standard = identify(model).name, None
     metadata: dict[str, Any] = {}
     if kind == "onnx":
         from opweave.formats.onnx_file import read_metadata
 
         metadata = read_metadata(model)
-    if is_tflite := kind in ("tflite", "circle"):
+    if is_tflite := kind in ("tflite", "circle", "task"):
+        from opweave.formats.tflite.bundle import pick
         from opweave.formats.tflite.metadata import ModelMetadata
 
-        standard = ModelMetadata(model.read_bytes())
+        standard = ModelMetadata(pick(model, signature)[0] if kind == "task" else model.read_bytes())
         names = standard.file_names
         # Older exports hold a Python literal in the first file of the zip.
         content = standard.file("metadata.json" if "metadata.json" in names else names[0]) if names else None

@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain, starmap
 from pathlib import Path
 
 from opweave import ModelError
-from opweave.formats import hub_model_file, identify, is_model_file, is_named_by_its_folder, model_files
+from opweave.formats import hub_model_file, identify, is_model_file, is_named_by_its_folder, member_names, model_files
 from opweave_server.backends.version import Fingerprint
 from opweave_server.config.source import CONFIG_FILE
 from opweave_server.config.spec import Download, VersionPolicy
@@ -34,6 +35,8 @@ class ModelLocation:
     labels: Mapping[str, str] = field(default_factory=dict)
     """Like `policy`, from TF Serving's list of models. Both count over the model's own config."""
     download: Download = field(default_factory=Download)
+    member: str = ""
+    """Which model it is, where its file is a bundle of several."""
 
 
 Place = Path | ModelLocation
@@ -55,9 +58,33 @@ def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, ModelLocat
 
 def _named(name: str, place: Place) -> list[ModelLocation]:
     """A repository, or a folder of several files, keeps its own names."""
-    models = [place] if isinstance(place, ModelLocation) else list(_models_in(place))
+    models = (
+        [place]
+        if isinstance(place, ModelLocation)
+        else [each for found in _models_in(place) for each in _unbundled(found)]
+    )
     is_one_model = len(models) == 1 and models[0].folder in (None, place)
     return [replace(models[0], name=name)] if name and is_one_model else models
+
+
+@lru_cache
+def _member_names(bundle: Path, _changed: int, _size: int) -> list[str]:
+    """Remembered, so that polling does not unpack a bundle each time."""
+    return member_names(bundle)
+
+
+def _unbundled(location: ModelLocation) -> list[ModelLocation]:
+    """A bare MediaPipe bundle of several models is served as NAME_MEMBER for each."""
+    if location.folder or location.versions[1].suffix.lower() != ".task":
+        return [location]
+    try:
+        status = location.versions[1].stat()
+        names = _member_names(location.versions[1], status.st_mtime_ns, status.st_size)
+    except (ModelError, OSError):
+        # Loading it reports the cause.
+        return [location]
+    members = [replace(location, name=f"{location.name}_{name}", member=name) for name in names]
+    return members if len(members) > 1 else [location]
 
 
 def _models_in(path: Path) -> Iterator[ModelLocation]:
