@@ -20,9 +20,10 @@ from opweave_server.transport.access import Access, Tls
 from opweave_server.transport.grpc.native.listener import NativeListener
 from opweave_server.transport.grpc.settings import GrpcSettings
 from opweave_server.transport.grpc.site import GrpcSite
-from opweave_server.transport.http.listener import BACKLOG, HttpListener
+from opweave_server.transport.http.listener import HttpListener
 from opweave_server.transport.http.router import Router
 from opweave_server.transport.http.site import Site
+from opweave_server.transport.port import BACKLOG
 from opweave_server.transport.timeouts import Timeouts
 
 if TYPE_CHECKING:
@@ -68,19 +69,37 @@ class Server:
         stop = asyncio.Event()
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        hangup = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
         await self._listen()
+        reloading = asyncio.ensure_future(self._reload_on(hangup))
         starting, stopping = asyncio.ensure_future(self._start(on_loaded)), asyncio.ensure_future(stop.wait())
         await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
             starting.result()
         await stopping
         starting.cancel()
+        reloading.cancel()
         stop.clear()
         # A second signal does not wait.
         ends = [asyncio.ensure_future(self._drain()), asyncio.ensure_future(stop.wait())]
         await asyncio.wait(ends, timeout=self._drain_delay + self._drain_seconds, return_when=asyncio.FIRST_COMPLETED)
         if not ends[0].done():
             log.warning("stopping without waiting any longer for work in flight")
+
+    async def _reload_on(self, hangup: asyncio.Event) -> None:
+        """SIGHUP reads the keys and the certificates again."""
+        while await hangup.wait():
+            hangup.clear()
+            try:
+                if self._access.keys:
+                    self._access.keys.reload()
+                for port in (*(listener.port for listener in self._http), *([self._grpc] if self._grpc else [])):
+                    await port.reload()
+            except (Error, OSError) as error:
+                log.error("SIGHUP: %s; the server goes on with what it had read before", error)
+            else:
+                log.info("SIGHUP: any keys and certificates have been read again")
 
     async def _listen(self) -> None:
         service, network = self._service, self._network
@@ -93,7 +112,7 @@ class Server:
             site = Site(service, Router(ROUTES), self._access, service.max_request_bytes)
             await self._serve_http(sockets["HTTP"], site, network.tls)
         if "metrics" in sockets:
-            ours = Metrics(service.repository.all_stats, service.repository.unrouted)
+            ours = Metrics(service.repository.all_stats, service.repository.unrouted, service.memory)
             tritons = NvMetrics(service.repository.all_stats, self._network.metrics)
             routes = metrics_routes(ours.text, tritons.text, service.repository.resources.custom_metrics.text)
             site = Site(service, Router(routes), Access(), limit=0)
@@ -111,7 +130,7 @@ class Server:
 
     async def _serve_http(self, listening: socket.socket, site: Site, tls: Tls | None) -> None:
         self._http.append(HttpListener(site, self._network.timeouts, tls))
-        await self._http[-1].start(listening)
+        await self._http[-1].port.start(listening)
 
     def _warn_if_open(self, sockets: Mapping[str, socket.socket]) -> None:
         tls = {"HTTP": self._network.tls, "gRPC": self._network.grpc.tls or self._network.tls}

@@ -134,6 +134,9 @@ class Call:
         fields: dict[str, bytes] = self._read(self._parse_form)
         return fields
 
+    def replace_body(self, body: bytes) -> None:
+        self.body, self._parsed = body, {}
+
     def read_ahead(self) -> None:
         """Parse a large body, in a thread, so that `json` or `form` returns at once. They report any mistake."""
         is_form = self.headers.get("content-type", "").lower().startswith("multipart/")

@@ -90,6 +90,8 @@ def hosted(settings: Hosting) -> Iterator[Control]:
         raise click.UsageError("--load-model needs the control mode explicit or lazy")
     # The usual soft limit of 1,024 files is less than one full queue's connections.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # A thread that decodes or encodes gives the interpreter's lock back to the event loop this soon.
+    sys.setswitchinterval(0.001)
     scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"opweave-{os.urandom(8).hex()}")
     threads, supervisor = settings.threads or available_cpus(), Supervisor(scratch, imported_plugins)
     memory = MemoryAccount(settings.max_memory or available_memory() // 2)
@@ -110,29 +112,36 @@ def hosted(settings: Hosting) -> Iterator[Control]:
     supervisor.fork()
     try:
         repository = Repository(resources, settings.tracer, settings.memory_budget)
-        control = Control(
-            repository, Sources(settings.paths, scratch, settings.listed_models), settings.control, scratch
-        )
-        if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
-            found = (refusals.explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
-            raise Error(f"there is no model in {', '.join(settings.paths)}. {next(filter(None, found), supported())}")
+        sources = Sources(settings.paths, scratch, settings.listed_models)
+        control = Control(repository, sources, settings.control, scratch)
+        if sources.are_local:
+            _check_not_empty(repository, settings)
         yield control
     finally:
         supervisor.stop()
 
 
+def _check_not_empty(repository: Repository, settings: Hosting) -> None:
+    if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
+        found = (refusals.explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
+        raise Error(f"there is no model in {', '.join(settings.paths)}. {next(filter(None, found), supported())}")
+
+
 async def _serve(server: Server, repository: Repository, settings: Launch) -> None:
     def on_loaded() -> None:
+        _check_not_empty(repository, settings)
         failures = [entry.failure for entry in repository.entries.values() if entry.failure]
         hopeless = settings.control.mode == "none" and not repository.versions()
         if failures and (hopeless if settings.exit_on_error is None else settings.exit_on_error):
             raise Error("; ".join(failures))
+        settings.logs.flush()
         _announce(repository, server.addresses, settings.network.tls is not None)
 
     status = 0
     try:
         await server.run(on_loaded)
     except Error as error:
+        settings.logs.flush()
         click.ClickException(str(error)).show()
         status = 1
     repository.resources.supervisor.stop()

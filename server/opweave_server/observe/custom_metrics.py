@@ -98,10 +98,10 @@ class CustomMetrics:
             raise ValueError(f"'{family.name}' is a {family.kind}, which does not support '{operation}'")
         return family.series[_key(labels)]
 
-    def text(self) -> bytes:
+    async def text(self) -> list[bytes]:
         """Written here because prometheus_client adds `_total` to a counter's name, and Triton does not."""
         lines = (line for family in self._families.values() if family.series for line in _lines(family))
-        return "".join(f"{line}\n" for line in lines).encode(errors="replace")
+        return ["".join(f"{line}\n" for line in lines).encode(errors="replace")]
 
 
 def _key(labels: Mapping[str, str]) -> _Labels:

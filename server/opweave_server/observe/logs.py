@@ -2,10 +2,13 @@
 
 import json
 import logging
+import sys
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
+from opweave_server.observe.log_writer import LogWriter
 from opweave_server.observe.stderr import StderrRelay
 
 log = logging.getLogger("opweave")
@@ -27,13 +30,17 @@ class LogSettings:
             "log_verbose_level": 0,
             "log_format": "default",
         }
-        self._handler = logging.FileHandler(file, encoding="utf-8") if file else logging.StreamHandler()
+        self._handler = LogWriter(Path(file).open("a", encoding="utf-8") if file else sys.stderr)  # noqa: SIM115
         self._handler.addFilter(lambda record: bool(self.values[_SWITCHES.get(record.levelno, "log_error")]))
         logging.getLogger().addHandler(self._handler)
         self.update({})
         if as_json:
             logging.captureWarnings(True)
-            self._handler.setStream(StderrRelay().original)
+            self._handler.stream = StderrRelay().original
+
+    def flush(self) -> None:
+        """Let the lines so far come before what is printed next."""
+        self._handler.flush()
 
     def update(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         """Apply all of the changes or, with a ValueError, none. Returns the settings."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from prometheus_client import CollectorRegistry, Metric, generate_latest
-from prometheus_client.registry import Collector
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
 
 from opweave_server.observe.metrics import add_histogram, model_labels
+from opweave_server.observe.scrape import as_text, models_as_text
 from opweave_server.observe.stats import FIRST_REPLY_BUCKETS_MS, ModelStats
 
 # In the order of `ModelStats.seconds`.
@@ -29,20 +30,18 @@ class OptIn:
     histograms: bool = False
 
 
-class NvMetrics(Collector):
+class NvMetrics:
     """The `nv_*` metrics, worked out from the same counters as our own."""
 
     def __init__(self, models: Callable[[], Iterable[ModelStats]], opt_in: OptIn) -> None:
         self._models, self._opt_in = models, opt_in
         self._cpu_ticks = (0, 0)
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
 
-    def text(self) -> bytes:
-        # prometheus_client would add `_total` to a counter's name, so they are written as gauges and renamed here.
-        return re.sub(rb"(# HELP .* Counter\.\n# TYPE \S+) gauge", rb"\1 counter", generate_latest(self._registry))
+    async def text(self) -> list[bytes]:
+        machine = [GaugeMetricFamily(name, f"As Triton's {name}.", value) for name, value in self._machine().items()]
+        return [*await models_as_text(list(self._models()), self._collect, _as_counter), as_text(machine)]
 
-    def collect(self) -> Iterator[Metric]:
+    def _collect(self, models: Iterable[ModelStats]) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
 
         def family(name: str, kind: str) -> Metric:
@@ -51,7 +50,7 @@ class NvMetrics(Collector):
                 families[name] = Metric(name, text, "gauge" if kind == "counter" else kind)
             return families[name]
 
-        for stats in self._models():
+        for stats in models:
             labels = model_labels(stats, tag_prefix="_")
             for name, value in _counters(stats).items():
                 family(name, "counter").add_sample(name, labels, value)
@@ -69,8 +68,6 @@ class NvMetrics(Collector):
             if self._opt_in.histograms:
                 first = family("nv_inference_first_response_histogram_ms", "histogram")
                 add_histogram(first, labels, FIRST_REPLY_BUCKETS_MS, stats.first_replies, stats.first_reply_ms)
-        for name, value in self._machine().items():
-            family(name, "gauge").add_sample(name, {}, value)
         yield from families.values()
 
     def _machine(self) -> dict[str, float]:
@@ -87,6 +84,11 @@ class NvMetrics(Collector):
                 "nv_cpu_memory_used_bytes": total - available,
             }
         return {}
+
+
+def _as_counter(heading: bytes) -> bytes:
+    """prometheus_client would add `_total` to a counter's name, so counters are written as gauges and renamed here."""
+    return re.sub(rb"(Counter\.\n# TYPE \S+) gauge", rb"\1 counter", heading)
 
 
 def _counters(stats: ModelStats) -> dict[str, float]:

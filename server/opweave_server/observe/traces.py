@@ -15,6 +15,8 @@ from opweave_server.observe.stats import STAGES, ModelStats
 if TYPE_CHECKING:
     from opweave_server.observe.spans import Spans
 
+KEY_LABEL = ":key"
+"""Transports put the label of the caller's key among the headers, under a name that no client can send."""
 _MOMENT_NAMES = ("REQUEST_START", "QUEUE_START", "COMPUTE_START", "COMPUTE_END", "REQUEST_END")
 _LEAST = {"trace_rate": 1, "trace_count": -1, "log_frequency": 0}
 _MOST_ID_CHARACTERS, _MOST_ERROR_CHARACTERS = 256, 2000
@@ -88,6 +90,8 @@ class Tracer:
         facts = {"request_id": request_id[:_MOST_ID_CHARACTERS]}
         if stats:
             facts |= {"model": stats.name, "version": stats.version}
+        if label := headers.get(KEY_LABEL):
+            facts["key"] = label
         facts["outcome"] = finished.outcome
         if finished.outcome != "success":
             facts["error"] = finished.error[:_MOST_ERROR_CHARACTERS]
@@ -122,6 +126,12 @@ class Tracer:
         except OSError as error:
             log.error("cannot write a trace: %s", error)
         return None
+
+
+def log_admin_call(path: str, headers: Mapping[str, str]) -> None:
+    """On a server with keys, the log says who changed it."""
+    if label := headers.get(KEY_LABEL):
+        log_event("admin call", {"path": path[:_MOST_ID_CHARACTERS], "key": label})
 
 
 def _spans_to(endpoint: str) -> "Spans":

@@ -36,13 +36,20 @@ class Control:
         self._sources, self._scratch = sources, scratch
         self._scanning: asyncio.Task[dict[str, ModelLocation]] | None = None
         self._polling: asyncio.Task[None] | None = None
-        self._take_in(sources.scan())
-        if unknown := [name for name in settings.at_start if name != "*" and name not in repository.entries]:
-            raise ModelError(f"--load-model names '{unknown[0]}', which is not in the repository")
         if settings.mode == "lazy":
             repository.look_for_new_models = self._shared_rescan
+        # A mistake in a path is reported at once. A download waits until the ports are open.
+        if sources.are_local:
+            self._take_in_first(sources.scan())
+
+    def _take_in_first(self, locations: Mapping[str, ModelLocation]) -> None:
+        self._take_in(locations)
+        if unknown := [name for name in self.settings.at_start if name != "*" and name not in locations]:
+            raise ModelError(f"--load-model names '{unknown[0]}', which is not in the repository")
 
     async def start(self) -> None:
+        if not self._sources.are_local:
+            self._take_in_first(await asyncio.to_thread(self._sources.scan))
         every = self.settings.mode in ("none", "poll") or "*" in self.settings.at_start
         for name, entry in list(self.repository.entries.items()):
             # An ensemble before it may have loaded it already.

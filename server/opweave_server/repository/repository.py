@@ -87,13 +87,16 @@ class Repository:
         entry = self.entries.get(name)
         if not self.steps_of(name).isdisjoint(dependents) or name in dependents:
             raise RequestError(f"the ensembles {' and '.join(dependents)} contain each other or themselves")
-        if entry and not entry.serving and (entry.on_demand or dependents):
+        # The model may be unloaded again between the end of its load and this caller's turn.
+        while entry and not entry.serving and (entry.on_demand or dependents):
             entry.waiting += 1
             try:
                 # Shielded, so that a caller who leaves does not leave the others with half a load.
                 await asyncio.shield(self.spawn(self._load_once(entry, dependents)))
             finally:
                 entry.waiting -= 1
+            if entry.failure or entry is not self.entries.get(name):
+                break
         return self.find(name, version)
 
     def _absence(self, name: str, version: str) -> NotFound:

@@ -6,41 +6,60 @@ import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from opweave import Error
 from opweave_server.api.routes import Role
 
 
+class Caller(NamedTuple):
+    role: Role
+    label: str
+    """What the log calls its key."""
+
+
+_STRANGER = Caller(Role.NONE, "")
+
+
 class Keys:
-    """The keys of --api-keys and their roles."""
+    """The keys of --api-keys, with their roles and labels."""
 
     def __init__(self, file: Path) -> None:
-        """No message quotes the file, since any word in it may be a key."""
+        self._file = file
+        self.reload()
+
+    def reload(self) -> None:
+        """Read the file. If it is not usable, the old keys stay. No message quotes it, since any word may be a key."""
+        file, callers = self._file, dict[bytes, Caller]()
         try:
             lines = file.read_text("utf-8-sig", errors="replace").splitlines()
         except OSError as error:
             raise Error(f"cannot read {file}: {error.strerror}") from error
-        self._digests: list[tuple[bytes, Role]] = []
         for number, words in enumerate(map(str.split, lines), 1):
             if not words or words[0].startswith("#"):
                 continue
-            if not (words[0].isascii() and words[0].isprintable()):
+            if not all(word.isascii() and word.isprintable() for word in (words[0], *words[2:])):
                 raise Error(f"{file}, line {number}: a key must be printable ASCII, in a file saved as UTF-8")
-            if len(words) != 2 or words[1].lower() not in ("infer", "admin"):
-                raise Error(f"{file}, line {number}: it must be a key and then its role, infer or admin")
-            self._digests.append((_digest(words[0].encode()), Role[words[1].upper()]))
-        if not self._digests:
+            if len(words) not in (2, 3) or words[1].lower() not in ("infer", "admin"):
+                raise Error(f"{file}, line {number}: it must be a key and then its role, infer or admin, and any label")
+            caller = Caller(Role[words[1].upper()], words[2] if words[2:] else f"line {number}")
+            digest = _digest(words[0].encode())
+            callers[digest] = max(caller, callers.get(digest, _STRANGER))
+        if not callers:
             raise Error(f"{file} holds no key")
+        if any(_digest(caller.label.encode()) in callers for caller in callers.values()):
+            raise Error(f"{file}: a label goes into the log, so it must not be a key")
+        self._callers = callers
 
-    def role_of(self, authorization: bytes) -> Role:
-        """The role of an Authorization header."""
+    def caller(self, authorization: bytes) -> Caller:
+        """Who sent an Authorization header."""
         scheme, _, key = authorization.strip().partition(b" ")
-        return self.role_of_key(key if scheme.lower() == b"bearer" else b"")
+        return self.caller_with(key if scheme.lower() == b"bearer" else b"")
 
-    def role_of_key(self, key: bytes) -> Role:
+    def caller_with(self, key: bytes) -> Caller:
         """Runs in constant time, so that timing gives away nothing about the keys."""
         given = _digest(key.strip())
-        return Role(max([role * hmac.compare_digest(given, digest) for digest, role in self._digests]))
+        return max([(_STRANGER, each)[hmac.compare_digest(given, digest)] for digest, each in self._callers.items()])
 
 
 def _digest(key: bytes) -> bytes:

@@ -1,5 +1,7 @@
 """The rules of custom metrics, and their text as Prometheus's own parser reads it."""
 
+import asyncio
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -19,7 +21,7 @@ def metrics():
 def test_a_histogram_counts_up_to_and_including_each_bound(metrics):
     for value in 0.5, 1, 2, 7:
         metrics.update("histogram", {}, "observe", value)
-    *_, family = text_string_to_metric_families(metrics.text().decode())
+    *_, family = text_string_to_metric_families(asyncio.run(metrics.text())[0].decode())
     assert (family.type, family.documentation) == ("histogram", "Two\nlines \\")
     samples = {sample.labels.get("le", sample.name): sample.value for sample in family.samples}
     assert samples == {"1": 2, "2.5": 3, "+Inf": 4, "histogram_count": 4, "histogram_sum": 10.5}
@@ -28,7 +30,7 @@ def test_a_histogram_counts_up_to_and_including_each_bound(metrics):
 def test_a_label_stays_text(metrics):
     labels = {"text": 'a"} 1\nforged\\ 2'}
     metrics.add_series("gauge", labels, None)
-    _, family, _ = text_string_to_metric_families(metrics.text().decode())
+    _, family, _ = text_string_to_metric_families(asyncio.run(metrics.text())[0].decode())
     assert [sample.labels for sample in family.samples] == [{}, labels]
 
 

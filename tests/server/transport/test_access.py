@@ -184,7 +184,7 @@ def test_a_wrong_key_file_is_named_and_not_quoted(tmp_path, content, cause):
 def test_only_the_bearer_scheme_counts(tmp_path):
     keys = Keys(write_files(tmp_path, {"keys": "k admin\nk infer\n"}) / "keys")
     given = [b"bearer  k ", b"Basic k", b"k", b"Bearer K", b"Bearer ", b""]
-    assert [keys.role_of(header) for header in given] == [Role.ADMIN] + [Role.NONE] * 5
+    assert [keys.caller(header).role for header in given] == [Role.ADMIN] + [Role.NONE] * 5
 
 
 def test_cors_only_for_listed_origins(guarded):

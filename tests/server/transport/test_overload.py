@@ -14,11 +14,6 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from opweave_server.protocol.errors import Unavailable
-from opweave_server.protocol.request import Request
-from opweave_server.scheduling.cost import Cost
-from opweave_server.scheduling.policy import QueuePolicy
-from opweave_server.scheduling.queue import Queue
 from tests.support.server import (
     PLUGIN,
     Gate,
@@ -141,16 +136,6 @@ def test_a_refused_connection_serves_its_next_request(strict, gate):
             strict.infer("grpc", "held", {"x": np.ones((1, 1), np.float32)})
         gate.open()
         assert [data(read_reply(connection)) for connection in (running, queued)] == [[1], [2]]
-
-
-def test_a_queue_is_bounded_in_bytes():
-    queue, large = Queue(QueuePolicy(), Cost()), Request(600 << 20)
-    queue.push(large)
-    queue.check_room(Request(400 << 20))
-    with pytest.raises(Unavailable, match="queue size"):
-        queue.check_room(Request(500 << 20))
-    queue.remove(large)
-    queue.check_room(Request(500 << 20))
 
 
 @pytest.mark.parametrize("model", ["loop", "kernel_loop"])

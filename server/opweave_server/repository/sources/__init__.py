@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from opweave_server.config.tf_serving import ListedModel
@@ -17,18 +18,24 @@ class Sources:
     def __init__(
         self, addresses: Sequence[str], scratch: Path, listed: Callable[[], Sequence[ListedModel]] = tuple
     ) -> None:
-        """Models on the hub are downloaded now. Object stores are copied under `scratch` at each scan."""
+        """The first scan downloads from the hub. Each scan copies object stores under `scratch`."""
         self._scratch, self._listed = scratch, listed
         self._mirrors: dict[str, Mirror] = {}
         self._scanning = threading.Lock()
-        self._addresses: list[tuple[str, str | Place]] = [
-            (name, hub.download(address) if address.startswith(hub.PREFIX) else address)
-            for name, address in map(_split_name, addresses)
-        ]
+        self._addresses = list(map(_split_name, addresses))
+        self._download = cache(hub.download)
+
+    @property
+    def are_local(self) -> bool:
+        addresses = [*(address for _, address in self._addresses), *(model.base_path for model in self._listed())]
+        return not any(address.startswith(hub.PREFIX) or is_remote(address) for address in addresses)
 
     def scan(self) -> dict[str, ModelLocation]:
         with self._scanning:
-            places = [(name, self._local(at) if isinstance(at, str) else at) for name, at in self._addresses]
+            places: list[tuple[str, Place]] = [
+                (name, self._download(at) if at.startswith(hub.PREFIX) else self._local(at))
+                for name, at in self._addresses
+            ]
             for model in self._listed():
                 location = model_folder(self._local(model.base_path), model.name)
                 places.append(("", replace(location, policy=model.policy, labels=model.labels)))

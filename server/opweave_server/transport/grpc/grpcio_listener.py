@@ -16,6 +16,7 @@ from typing import Any
 import grpc
 
 from opweave import Error
+from opweave_server.observe.traces import KEY_LABEL
 from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, TooLarge, TooSlow
 from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.transport.access import Tls
@@ -43,14 +44,24 @@ class GrpcioListener(grpc.GenericRpcHandler):
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
             if tls := self._tls:
-                authority = tls.client_authority.read_bytes() if tls.client_authority else None
-                pair = tls.key.read_bytes(), tls.certificate.read_bytes()
-                self._server.add_secure_port(address, grpc.ssl_server_credentials([pair], authority, bool(authority)))
+                await self.reload()
+                credentials = grpc.dynamic_ssl_server_credentials(
+                    self._certificates, lambda: self._certificates, bool(tls.client_authority)
+                )
+                self._server.add_secure_port(address, credentials)
             else:
                 self._server.add_insecure_port(address)
         except RuntimeError as error:
             raise Error(f"cannot listen for gRPC on {address}") from error
         await self._server.start()
+
+    async def reload(self) -> None:
+        """Read the TLS files again. grpcio asks for them at each handshake."""
+        if tls := self._tls:
+            tls.server_context()
+            authority = tls.client_authority.read_bytes() if tls.client_authority else None
+            pair = tls.key.read_bytes(), tls.certificate.read_bytes()
+            self._certificates = grpc.ssl_server_certificate_configuration([pair], authority)
 
     async def stop(self, grace: float) -> None:
         await self._server.stop(grace)
@@ -61,7 +72,7 @@ class GrpcioListener(grpc.GenericRpcHandler):
 
     async def _serve(self, path: str, metadata: dict[str, str], _: object, context: Any) -> None:
         site, stream = self._site, _Stream(context, metadata, self._site.service.max_request_bytes)
-        rpc = site.admit(path, metadata.pop("authorization", "").encode())
+        rpc, metadata[KEY_LABEL] = site.admit(path, metadata.pop("authorization", "").encode())
         try:
             if isinstance(rpc, RequestError):
                 error: RequestError | None = rpc

@@ -4,8 +4,10 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from opweave_server.api.routes import Role
 from opweave_server.api.rpcs import GrpcInference, Rpc, Stream, parse_message
 from opweave_server.api.service import Service
+from opweave_server.observe.traces import log_admin_call
 from opweave_server.protocol.errors import RequestError, Unsupported, as_request_error, encodable, shown
 from opweave_server.transport.access import Access
 
@@ -22,15 +24,18 @@ class GrpcSite:
     def __init__(self, service: Service, rpcs: Iterable[Rpc], access: Access) -> None:
         self.service, self.access = service, access
         self.rpcs = {rpc.path: rpc for rpc in rpcs}
-        self.reads_metadata = service.repository.tracer.wants_all
-        """Whether logs or traces use a call's metadata. If not, a transport need not decode it."""
+        self.reads_metadata = service.repository.tracer.wants_all or bool(access.keys)
+        """Whether logs or traces may use a call's metadata. If not, a transport need not decode it."""
 
-    def admit(self, path: str, authorization: bytes) -> Rpc | RequestError:
-        """The row that serves a call, or the reason why the call is refused."""
+    def admit(self, path: str, authorization: bytes) -> tuple[Rpc | RequestError, str]:
+        """The row that serves a call, or the reason why the call is refused; and the label of its key."""
         if (rpc := self.rpcs.get(path)) is None:
-            return Unsupported(f"there is no method {shown(path)}")
-        error = self.access.keys.role_of(authorization).denial(rpc.role) if self.access.keys else None
-        return self.service.count(error) if error else rpc
+            return Unsupported(f"there is no method {shown(path)}"), ""
+        if not self.access.keys:
+            return rpc, ""
+        role, label = self.access.keys.caller(authorization)
+        error = role.denial(rpc.role)
+        return self.service.count(error) if error else rpc, label
 
     def infer(
         self, rpc: Rpc, data: bytes, metadata: Mapping[str, str], deadline: float, end: Callable[[Any, Outcome], None]
@@ -50,6 +55,8 @@ class GrpcSite:
         """Serve any unary call. Cancelling this abandons the call's inference."""
         if rpc.unary:
             try:
+                if rpc.role is Role.ADMIN:
+                    log_admin_call(rpc.path, metadata)
                 fields = await rpc.unary(self.service, parse_message(rpc.request_class, data, self.service))
                 reply: bytes = rpc.response_class(**fields).SerializeToString()
             except Exception as cause:

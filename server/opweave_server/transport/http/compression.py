@@ -8,14 +8,31 @@ from functools import lru_cache
 from opweave_server.api.calls import Client, Reply
 from opweave_server.api.service import ClientRequest
 from opweave_server.protocol.errors import BadRequest, TooLarge, Unsupported, shown
+from opweave_server.protocol.memory import MemoryAccount
 
 # Compressing more than this would hold up the event loop.
 MOST_COMPRESSED_INLINE = 1 << 16
 MOST_GZIP_MEMBERS = 1 << 16
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _FASTEST = 1
+_MOST_RATIO = 1032
+"""What deflate can reach at best."""
 # At the end of each member zlib copies the rest of its input, so it gets the body a piece at a time.
 _PIECE_BYTES = 1 << 16
+
+
+async def inflated(body: bytes, encoding: str, limit: int, memory: MemoryAccount) -> bytes:
+    """`inflate` in a thread, within the memory that is free."""
+    # The parts and their sum exist together, and other requests need room meanwhile.
+    room = max(0, min(limit, _MOST_RATIO * len(body), (memory.limit - memory.held) // 3))
+    memory.held += 2 * room
+    work = asyncio.get_running_loop().run_in_executor(None, inflate, body, encoding, room)
+    # The thread goes on if the client leaves, so the memory stays claimed until it ends.
+    work.add_done_callback(lambda _: setattr(memory, "held", memory.held - 2 * room))
+    try:
+        return await asyncio.shield(work)
+    except TooLarge:
+        raise TooLarge(limit) if room == limit else memory.refusal(3 * room, "the decompressed body") from None
 
 
 def inflate(body: bytes, encoding: str, limit: int) -> bytes:

@@ -5,7 +5,11 @@ other request takes the long path, in dispatch.py. Replies leave in the order of
 """
 
 import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from http import HTTPStatus
+from itertools import islice
 from time import perf_counter
 from typing import NamedTuple, cast
 
@@ -13,6 +17,7 @@ import httptools
 
 from opweave_server.api.calls import Reply, error_reply, plain_error
 from opweave_server.api.routes import Role
+from opweave_server.observe.traces import KEY_LABEL
 from opweave_server.protocol.errors import (
     BadRequest,
     MethodNotAllowed,
@@ -20,7 +25,6 @@ from opweave_server.protocol.errors import (
     RequestError,
     TooLarge,
     TooSlow,
-    Unavailable,
     as_request_error,
 )
 from opweave_server.protocol.request import MOST_HEADER_BYTES, Request
@@ -34,6 +38,7 @@ from opweave_server.transport.http.site import Site
 from opweave_server.transport.http.tls import close_without_goodbye, unsent_bytes
 
 _MOST_PIPELINED = 64
+_KEY_LABEL = KEY_LABEL.encode()
 # Closing while a client still sends would reset the connection, and lose the error reply on its way.
 _LINGER_SECONDS = 10
 _HEAD = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n%scontent-length: %d\r\n\r\n".encode() for s in HTTPStatus}
@@ -59,7 +64,9 @@ class HttpConnection(asyncio.Protocol):
 
     def __init__(self, site: Site, connections: set["HttpConnection"]) -> None:
         self._site, self._service, self._connections = site, site.service, connections
-        self._limit, self._held = site.limit, 0
+        self._limit, self._memory = site.limit, site.service.memory
+        self._held = self._written = self._unsent = 0
+        """The bytes that count against --max-memory: of the request that is arriving, and of replies not yet sent."""
         self._keys, self._role = site.access.keys, Role.ADMIN
         self._raw_headers: dict[bytes, bytes] = {}
         self._chunks: list[bytes] = []
@@ -76,10 +83,12 @@ class HttpConnection(asyncio.Protocol):
         self.opened = self._began = perf_counter()
         self._replies: dict[object, Reply | None] = {}
         """What is owed, in order, under the request or task that will give it."""
+        self._backlog: deque[tuple[Callable[[], None], int]] = deque()
+        """How to start each request that has to wait for earlier replies to leave, and the bytes that it holds."""
         self._head_requests: set[object] = set()
         self._poller = Poller()
         self._closing = self._ignoring_input = self._lingering = False
-        self._writing_paused = self._reading_paused = False
+        self._writing_paused = self._reading_paused = self._starting = False
 
     # asyncio and the listener call these.
 
@@ -99,6 +108,9 @@ class HttpConnection(asyncio.Protocol):
             elif isinstance(source, asyncio.Task):
                 source.cancel()
         self._drop_body()
+        self._memory.held -= self._unsent + sum(size for _, size in self._backlog)
+        self._unsent = 0
+        self._backlog.clear()
         # It refers back to this object, which would otherwise wait for the garbage collector.
         del self._parser, self._reader
 
@@ -118,8 +130,8 @@ class HttpConnection(asyncio.Protocol):
         except httptools.HttpParserError as error:
             if not self._ignoring_input:
                 self._give_up(BadRequest(f"the request is not valid HTTP: {error}"))
-        if self._received > MOST_HEADER_BYTES and not self._ignoring_input:
-            self._check_large()
+        if self._received and not self._ignoring_input:
+            self._check_unfinished()
         if self._in_body and not self._ignoring_input:
             self._read_the_rest_in_place(cast(Head, self._head))
 
@@ -129,7 +141,7 @@ class HttpConnection(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._writing_paused = False
-        self._update_reading()
+        self._go_on()
 
     def shutdown(self) -> None:
         """Close as soon as nothing is owed or half received."""
@@ -141,6 +153,8 @@ class HttpConnection(asyncio.Protocol):
 
     def progress(self) -> Progress:
         unsent = unsent_bytes(self._transport)
+        if self._unsent:
+            self._count_unsent()
         return Progress(
             self._began, self._received * (not self._ignoring_input), self._in_body, len(self._replies), unsent
         )
@@ -187,25 +201,49 @@ class HttpConnection(asyncio.Protocol):
             raise _Stop
         self._url, self._received, self._in_body = b"", 0, False
         if self._upgrading:
-            return
+            return None
         if head.is_last:
             self._closing = self._ignoring_input = True
+        must_wait = self._reading_paused or len(self._replies) >= _MOST_PIPELINED
         if (codec := head.codec) and self._role:
             encoding = head.reply_encoding
             request = codec(body, head.target, CompressingClient(self, encoding) if encoding else self)
             self._replies[request] = None
+            if must_wait:
+                return self._put_off(partial(self._service.submit, request, self._began), len(body))
             self._service.submit(request, self._began)
             if not self._replies:
                 self._poller.note_answered_at_once(self._began)
         else:
-            self._take_long_path(head, bytes(body))
-        if len(self._replies) > _MOST_PIPELINED:
-            self._update_reading()
+            self._take_long_path(head, bytes(body), must_wait)
+        return None
+
+    def _put_off(self, start: Callable[[], None], size: int) -> None:
+        """One read may hold thousands of requests, whose replies must not all pile up for a client that reads none."""
+        self._backlog.append((start, size))
+        self._memory.held += size
+        self._update_reading()
+
+    def _go_on(self) -> None:
+        """Replies have left, so more requests may start."""
+        self._count_unsent()
+        # A request may be answered as it starts, which comes back here.
+        if not self._starting:
+            self._starting = True
+            backlog = self._backlog
+            while backlog and not self._writing_paused and len(self._replies) - len(backlog) < _MOST_PIPELINED:
+                start, size = backlog.popleft()
+                self._memory.held -= size
+                start()
+            self._starting = False
+        self._update_reading()
 
     def _take_role(self, keys: Keys) -> Role:
-        """The key leaves the headers, so that nothing else compares, keeps or logs it."""
+        """The key leaves the headers, so that nothing else compares, keeps or logs it. Its label takes its place."""
         names = [name for name in self._raw_headers if name.lower() == b"authorization"]
-        return keys.role_of(b",".join(map(self._raw_headers.pop, names)))
+        role, label = keys.caller(b",".join(map(self._raw_headers.pop, names)))
+        self._raw_headers[_KEY_LABEL] = label.encode()
+        return role
 
     def _act_before_body(self, head: Head) -> None:
         self._upgrading = self._parser.should_upgrade()
@@ -224,7 +262,10 @@ class HttpConnection(asyncio.Protocol):
         if not self._upgrading or self._head is None or self._head.method == b"CONNECT":
             return self._give_up(MethodNotAllowed({"GET", "POST"}))
         head, version, self._upgrading = self._head, self._parser.get_http_version().encode(), False
-        lines = [b"%s: %s\r\n" % header for header in head.raw_headers.items() if header[0].lower() != b"upgrade"]
+        kept = [header for header in head.raw_headers.items() if header[0].lower() not in (b"upgrade", _KEY_LABEL)]
+        lines = [b"%s: %s\r\n" % header for header in kept]
+        if self._keys:
+            self._raw_headers[_KEY_LABEL] = head.raw_headers[_KEY_LABEL]
         self._parser = httptools.HttpRequestParser(self)
         # Its key has been taken out, so its role stands for this one head.
         keys, self._keys = self._keys, None
@@ -232,12 +273,18 @@ class HttpConnection(asyncio.Protocol):
         self._keys = keys
         return self.data_received(rest)
 
-    def _take_long_path(self, head: Head, body: bytes) -> None:
-        task = asyncio.ensure_future(respond(self._site, head, self._role, body, self, self._began))
+    def _take_long_path(self, head: Head, body: bytes, must_wait: bool) -> None:
+        async def answer(role: Role, began: float) -> Reply:
+            await turn.wait()
+            return await respond(self._site, head, role, body, self, began)
+
+        turn = asyncio.Event()
+        task = asyncio.ensure_future(answer(self._role, self._began))
         self._replies[task] = None
         if head.method == b"HEAD":
             self._head_requests.add(task)
         task.add_done_callback(lambda _: None if task.cancelled() else self.answer(task, task.result()))
+        return self._put_off(turn.set, len(body)) if must_wait else turn.set()
 
     def _read_the_rest_in_place(self, head: Head) -> None:
         # With nothing owed or unsent, the transport has nothing else to tell this protocol meanwhile.
@@ -248,14 +295,20 @@ class HttpConnection(asyncio.Protocol):
     def _on_body_bytes(self, count: int, body: memoryview | None) -> None:
         self._received += count
         if body is None:
-            return self._check_large()
+            return self._check_unfinished()
         # The old parser is still waiting for that body.
         self._reader, self._parser = None, httptools.HttpRequestParser(self)
         return self._take_request(body)
 
-    def _check_large(self) -> None:
-        self._site.arriving += self._received - self._held
+    def _check_unfinished(self) -> None:
+        self._memory.held += self._received - self._held
         self._held = self._received
+        if self._received > MOST_HEADER_BYTES:
+            self._check_large()
+        elif self._memory.held > self._memory.limit and self._limit:
+            self._give_up(self._memory.refusal(self._received, "the request"))
+
+    def _check_large(self) -> None:
         if self._reader or not self._body_mark[1] or len(self._chunks) != self._body_mark[0]:
             self._body_mark = len(self._chunks), self._received
         # The parser has no limit of its own, on headers or on the trailers of a chunked body.
@@ -265,13 +318,13 @@ class HttpConnection(asyncio.Protocol):
             self._give_up(NoKey())
         elif self._received > self._limit and sum(map(len, self._chunks)) > self._limit:
             self._give_up(TooLarge(self._limit))
-        elif self._site.is_full:
-            self._give_up(Unavailable("too many large requests are arriving at once"))
+        elif not self._memory.has_room(max(0, (length := cast(Head, self._head).length) - self._received)):
+            self._give_up(self._memory.refusal(max(length, self._received), "the request"))
 
     def _drop_body(self) -> None:
         self._chunks.clear()
         if self._held:
-            self._site.arriving -= self._held
+            self._memory.held -= self._held
             self._held, self._body_mark = 0, (0, 0)
 
     def _give_up(self, error: RequestError) -> None:
@@ -307,7 +360,7 @@ class HttpConnection(asyncio.Protocol):
             self._head_requests.discard(source)
             if last:
                 self._close()
-        return self._update_reading()
+        return self._go_on()
 
     def _write(self, head: bytes, body: bytes) -> None:
         if self._transport.is_closing():
@@ -315,7 +368,22 @@ class HttpConnection(asyncio.Protocol):
         if len(body) < 1 << 14:
             self._transport.write(head + body)
         else:
+            self._count_unsent()
             self._transport.writelines((head, body))
+            self._written += len(body)
+            self._count_unsent()
+
+    def _count_unsent(self) -> None:
+        """A large body stays in memory until its last byte has left, as does a reply that waits for an earlier one."""
+        if self not in self._connections:
+            return
+        if self._written and not unsent_bytes(self._transport):
+            self._written = 0
+        unsent = self._written + sum(
+            [len(reply.body) for reply in islice(self._replies.values(), _MOST_PIPELINED) if reply]
+        )
+        self._memory.held += unsent - self._unsent
+        self._unsent = unsent
 
     def _close(self) -> None:
         if self._lingering:
@@ -327,7 +395,7 @@ class HttpConnection(asyncio.Protocol):
 
     def _update_reading(self) -> None:
         """Stop reading from a client that does not read its replies, or has many requests under way."""
-        pause = self._writing_paused or len(self._replies) > _MOST_PIPELINED
+        pause = self._writing_paused or bool(self._backlog)
         if pause != self._reading_paused and not self._transport.is_closing():
             self._reading_paused = pause
             (self._transport.pause_reading if pause else self._transport.resume_reading)()

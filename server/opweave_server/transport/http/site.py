@@ -7,8 +7,6 @@ from opweave_server.protocol.errors import RequestError
 from opweave_server.transport.access import Access
 from opweave_server.transport.http.router import Router
 
-MOST_BYTES_ARRIVING = 1 << 30
-
 
 @dataclass
 class Site:
@@ -17,12 +15,6 @@ class Site:
     access: Access
     limit: int
     """The most bytes of one body. It is 0 on a port that takes no inference."""
-    arriving: int = 0
-    """The bytes so far of the large bodies that are still being received."""
-
-    @property
-    def is_full(self) -> bool:
-        return self.arriving > max(MOST_BYTES_ARRIVING, 2 * self.limit)
 
     def count(self, error: RequestError) -> RequestError:
         """Count a request that reaches no model in the metrics, if this port takes inference."""

@@ -10,7 +10,7 @@ from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, 
 from opweave_server.protocol.request import Request
 from opweave_server.transport.grpc.native.framing import PREFIX, DeadlineExceeded, Head, Malformed, MessageReader
 from opweave_server.transport.grpc.site import NO_MESSAGE, GrpcSite, Outcome
-from opweave_server.transport.http.compression import inflate
+from opweave_server.transport.http.compression import inflated
 
 # A stream's client is asked to wait once this much of what it sent is unread.
 _MOST_UNREAD_BYTES = 1 << 20
@@ -101,7 +101,8 @@ class Call:
         self._work = asyncio.ensure_future(work)
 
     async def _inflated(self, message: bytes) -> bytes:
-        return await asyncio.to_thread(inflate, message, self._head.encoding, self._link.site.service.max_request_bytes)
+        service = self._link.site.service
+        return await inflated(message, self._head.encoding, service.max_request_bytes, service.memory)
 
 
 class UnaryCall(Call):

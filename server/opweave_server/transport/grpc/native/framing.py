@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias, cast
 from urllib.parse import quote
 
 from opweave_server.api.rpcs import Rpc
+from opweave_server.observe.traces import KEY_LABEL
 from opweave_server.protocol.errors import BadRequest, RequestError, TooLarge, Unsupported, shown
 from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.transport.grpc.site import GrpcSite, error_details
@@ -73,7 +74,7 @@ def read_head(headers: Headers, site: GrpcSite) -> Head | RequestError:
         content_type != _GRPC and not content_type.startswith((_GRPC + b"+proto", _GRPC + b";"))
     ):
         return count(NotGrpc("this port serves gRPC, which is POST with the content type application/grpc"))
-    rpc = site.admit(fields[b":path"].decode("latin-1"), fields.pop(b"authorization", b""))
+    rpc, label = site.admit(fields[b":path"].decode("latin-1"), fields.pop(b"authorization", b""))
     if isinstance(rpc, RequestError):
         return rpc
     timeout = math.inf
@@ -87,6 +88,7 @@ def read_head(headers: Headers, site: GrpcSite) -> Head | RequestError:
     metadata = _NO_METADATA
     if site.reads_metadata:
         metadata = {name.decode("latin-1"): value.decode("latin-1") for name, value in fields.items()}
+        metadata[KEY_LABEL] = label
     return Head(rpc, timeout, encoding, metadata)
 
 
