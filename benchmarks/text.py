@@ -20,18 +20,21 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from opweave import Model, load
+from opweave.batching.decision import decide
 from opweave.batching.merging import Tensors
 from opweave.runtime.session import Settings
 from opweave_server.backends.engine.batching_check import Examined, examine
 from opweave_server.config.pbtxt import read_spec
 from opweave_server.protocol.request import Request
-from opweave_server.scheduling.cost import Cost, measure
+from opweave_server.scheduling.cost import Cost
 from opweave_server.scheduling.policy import DEFAULT_MAX_BATCH_SIZE, QueuePolicy
 from opweave_server.scheduling.queue import Queue
+from opweave_server.scheduling.scheduler import record_batch
 
 REPOSITORY, OUTPUT = "Xenova/all-MiniLM-L6-v2", "last_hidden_state"
 INT8 = 'parameters { key: "precision" value { string_value: "int8" } }'
 CLIENTS, REQUESTS, ROUNDS = 32, 128, 5
+LEARNING_ROUNDS = 8
 PROSE = Path(__file__).parent.parent / "docs"
 
 
@@ -52,14 +55,13 @@ def examined(file: Path, config: str = "") -> Examined:
 
 
 def unpacked(packed: Examined, plain: Model) -> Examined:
-    subject, merger = replace(packed.subject, run=plain.run_checked), packed.verdict.merger
-    verdict = replace(packed.verdict, merger=subject.merger(replace(merger.padding, lengths_input=None)))
-    return Examined(plain, subject, verdict)
+    candidate = replace(packed.candidate, run=plain.run_checked, lengths_input=None)
+    return replace(packed, model=plain, candidate=candidate, decision=decide(candidate))
 
 
 def under_load(served: Examined, cost: Cost, texts: list[Tensors]) -> int:
     """Returns how many tokens it answered."""
-    queue, merger, sending = Queue(QueuePolicy(), cost), served.verdict.merger, itertools.cycle(texts)
+    queue, merger, sending = Queue(QueuePolicy(), cost), served.decision.merger, itertools.cycle(texts)
     answered = tokens = 0
     while answered < REQUESTS:
         while queue.depth < CLIENTS:
@@ -68,7 +70,9 @@ def under_load(served: Examined, cost: Cost, texts: list[Tensors]) -> int:
             request.group, request.rows, request.length = merger.classify(request.inputs)
             queue.push(request)
         batch = queue.take(queue.oldest_group(None), DEFAULT_MAX_BATCH_SIZE, CLIENTS)
-        merger.run(served.subject.run, [request.inputs for request in batch], [OUTPUT])
+        began = time.process_time()
+        merger.run(served.candidate.run, [request.inputs for request in batch], [OUTPUT])
+        record_batch(cost, batch, time.process_time() - began)
         answered, tokens = answered + len(batch), tokens + sum(request.length for request in batch)
     return tokens
 
@@ -99,7 +103,9 @@ def main() -> None:
     variants = {"padded": unpacked(packed, plain), "packed": packed, "packed int8": examined(file, INT8)}
     jobs = {}
     for name, served in variants.items():
-        cost = measure(served.subject, served.verdict, DEFAULT_MAX_BATCH_SIZE)
+        cost = served.first_cost()
+        for _ in range(LEARNING_ROUNDS):
+            under_load(served, cost, texts)
         jobs[name, "lone"] = partial(one_by_one, served.model, texts)
         jobs[name, "load"] = partial(under_load, served, cost, texts)
     seconds = least_seconds_per_token(jobs)

@@ -10,9 +10,9 @@ from opweave.formats.acuity.tokens import MOST_EXPANDED_TOKENS
 from opweave.formats.tflite.metadata import MOST_LABEL_BYTES
 from opweave.formats.trees.assembly import MOST_OUTPUTS
 from opweave.graph import limits
+from opweave.graph.limits import MOST_ELEMENTS
 from opweave.kernels.detection import regions, single_shot
 from opweave.kernels.images import frames
-from opweave.kernels.limits import MOST_ELEMENTS
 from opweave.kernels.strings import elements
 from opweave_server.backends.samples import MOST_SAMPLE_BYTES
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opweave.analysis.proof import Axis
 from opweave.graph.types import Array
 
 Tensors: TypeAlias = Mapping[str, Array]
@@ -16,7 +17,7 @@ _PADDED = "padded"
 
 @dataclass(frozen=True)
 class Padding:
-    """The axes that have the mask's symbolic size. They are padded with zeros, and trimmed again."""
+    """The axes that have the mask's length. They are padded with zeros, and trimmed again."""
 
     mask: str
     inputs: Mapping[str, tuple[int, ...]]
@@ -28,8 +29,6 @@ class Padding:
         """The request's length, or 0 if it cannot be padded: each row's mask must be ones and then zeros."""
         mask = inputs[self.mask]
         length: int = mask.shape[1]
-        if any(inputs[name].shape[axis] != length for name, axes in self.inputs.items() for axis in axes):
-            return 0
         ones = mask == 1
         if ones.all():
             return length
@@ -40,21 +39,29 @@ class Padding:
 class Merger:
     """Joins requests along their first axis."""
 
-    def __init__(self, inputs: Sequence[str], uniform: bool, padding: Padding | None = None) -> None:
-        """`uniform` says that the inputs have no other free axis, so that any two requests fit together."""
-        self._inputs, self._uniform, self.padding = inputs, uniform, padding
+    def __init__(
+        self, inputs: Sequence[str], uniform: bool, equal: Sequence[Sequence[Axis]] = (), padding: Padding | None = None
+    ) -> None:
+        """`uniform` says that the inputs have no other free axis, so that any two requests fit together.
+
+        `equal` are the axes that the proof took to have one size.
+        """
+        self._inputs, self._uniform, self._equal, self.padding = inputs, uniform, equal, padding
 
     def classify(self, inputs: Tensors) -> tuple[Hashable, int, int]:
         """A request's group, rows and padded length. Its group is None if it has to run alone."""
         rows = -1
         for array in inputs.values():
             if not array.ndim or (rows != len(array) and rows != -1):
-                return None, 1, 0
+                sizes = [len(each) for each in inputs.values() if each.ndim]
+                return None, max(sizes, default=1) if all(sizes) else 0, 0
             rows = len(array)
         if rows < 1:
-            return None, 1, 0
-        if self._uniform:
+            return None, abs(rows), 0
+        if self._uniform and not self._equal:
             return (), rows, 0
+        if not self._is_as_proved(inputs):
+            return None, rows, 0
         length = self.padding.length(inputs) if self.padding else 0
         padded = self.padding.inputs if self.padding and length else {}
         shapes = (
@@ -63,6 +70,13 @@ class Merger:
             if name in inputs
         )
         return tuple(shapes), rows, length
+
+    def _is_as_proved(self, inputs: Tensors) -> bool:
+        sizes = ({self._size(inputs, axis) for axis in axes} for axes in self._equal)
+        return all(array.size for array in inputs.values()) and all(len(each) == 1 for each in sizes)
+
+    def _size(self, inputs: Tensors, axis: Axis) -> int:
+        return int(inputs[axis.tensor].shape[axis.axis])
 
     def run(self, run: Run, batch: Sequence[Tensors], outputs: Sequence[str]) -> list[Tensors]:
         """Each request's answers, from one run. The requests must be of one group."""

@@ -1,10 +1,10 @@
 """Inputs for trying a model at load."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from opweave.analysis import traits
+from opweave.analysis import proof
 from opweave.batching.merging import Padding, Tensors
 from opweave.graph.types import Array, TensorSpec
 
@@ -12,7 +12,7 @@ _WORDS = np.array(["a", "b", "0", "1", "one word", "two more words"], object)
 
 
 def is_mask(spec: TensorSpec) -> bool:
-    return traits.is_mask(spec.name, len(spec.dims or ()))
+    return proof.is_mask(spec.name, len(spec.dims or ()))
 
 
 def generate(specs: Sequence[TensorSpec], rows: int, size: int, seed: int) -> dict[str, Array]:
@@ -38,25 +38,13 @@ def generate(specs: Sequence[TensorSpec], rows: int, size: int, seed: int) -> di
     return inputs
 
 
-def outliers(specs: Sequence[TensorSpec], request: Tensors) -> Iterator[Tensors]:
-    """The request with far larger floats and a mask that hides all but one position. Then with larger integers."""
-    masks = {spec.name for spec in specs if is_mask(spec)}
-    kinds = {name: "mask" if name in masks else array.dtype.kind for name, array in request.items()}
-    with np.errstate(over="ignore"):
-        floats = {name: request[name] * 1000 for name in request if kinds[name] == "f"}
-    hidden = {name: request[name] * (np.arange(request[name].shape[1]) == 0) for name in request.keys() & masks}
-    integers = {name: np.full_like(request[name], 101) for name in request if kinds[name] in ("i", "u")}
-    return ({**request, **changed} for changed in (floats | hidden, integers) if changed)
-
-
-def unlike_rows(samples: Tensors) -> list[Tensors]:
-    """Requests of one or two rows from a model's own sample data, if that has at least two different rows."""
+def unlike_rows(samples: Tensors, rows: Sequence[int]) -> list[Tensors]:
+    """Requests of so many rows each from a model's own sample data, if that has at least two different rows."""
     counts = {len(array) if array.ndim else 0 for array in samples.values()}
     if len(counts) != 1 or all((array == array[:1]).all() for array in samples.values()):
         return []
-    count = counts.pop()
-    spans = [(0, 1), (1, 3), (count - 1, count)]
-    return [{name: array[start:end] for name, array in samples.items()} for start, end in spans]
+    picks = np.split(np.arange(sum(rows)) % counts.pop(), np.cumsum(rows)[:-1])
+    return [{name: array[pick] for name, array in samples.items()} for pick in picks]
 
 
 def shortened(inputs: Tensors, padding: Padding, by: int, hidden: int) -> Tensors:

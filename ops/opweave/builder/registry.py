@@ -53,6 +53,8 @@ class Kernel:
     mixes_rows: bool = False
     pure: bool = True
     ignored: Container[str] = ()
+    rows: str | None = None
+    """How it keeps the rows of a batch apart: a signature or a name, as in analysis/rules/kernels.py."""
 
 
 SourceOp: TypeAlias = Lowering | Kernel
@@ -114,16 +116,18 @@ class Dialect:
         aliases: Sequence[str] = (),
         quantized: Quantized = "real",
         runs: Runs = "numpy",
+        rows: str | None = None,
         mixes_rows: bool = False,
         pure: bool = True,
     ) -> Callable[[Function], Function]:
         """Register a function that computes an op on arrays.
 
-        `mixes_rows` keeps a model with this op from being batched. An op that is not `pure` runs in every call,
-        even if its inputs are constants or nothing reads its result.
+        `rows` says how it keeps the rows of a batch apart, and `mixes_rows` that it does not. With neither, a model
+        only batches if its config says so. An op that is not `pure` runs in every call, even if its inputs are
+        constants or nothing reads its result.
         """
         return self._registrar(
-            name, aliases, lambda function: Kernel(function, returns, quantized, runs, mixes_rows, pure)
+            name, aliases, lambda function: Kernel(function, returns, quantized, runs, mixes_rows, pure, rows=rows)
         )
 
     def _registrar(

@@ -57,7 +57,11 @@ def _signs_differ(rest: Value, b: Value) -> Value:
 def power(a: Value, b: Value) -> Value:
     """onnxruntime raises integers as doubles, so an int64 goes to NumPy."""
     y = op.Pow(a, b)
-    return a.builder.call(Kernel(_whole_power), [a, b], {}, [y])[0] if a.dtype == b.dtype == np.int64 else y
+    return (
+        a.builder.call(Kernel(_whole_power, rows="elementwise"), [a, b], {}, [y])[0]
+        if a.dtype == b.dtype == np.int64
+        else y
+    )
 
 
 def _whole_power(a: Array, b: Array) -> Array:

@@ -22,12 +22,10 @@ def call(
     *results: Value,
     runs: Runs = "numpy",
     mixes_rows: bool = False,
-    rows: Any = None,
+    rows: str | None = None,
     **attributes: Any,
 ) -> list[Value]:
     """`function(*inputs, **attributes)`, whose results have the types of `results`."""
     builder = next(value for value in inputs if value).builder
     types = [Value(result.dtype, result.shape) for result in results]
-    return builder.call(
-        Kernel(function, runs=runs, mixes_rows=mixes_rows or rows == "mixes"), inputs, attributes, types
-    )
+    return builder.call(Kernel(function, runs=runs, mixes_rows=mixes_rows, rows=rows), inputs, attributes, types)

@@ -11,12 +11,16 @@ from opweave.graph.ir import Value
 from opweave.kernels.images import colors
 
 
+def _by_picture(image: Value, axis: int) -> str | None:
+    return "n -> n" if image.shape and image.axis(axis) else None
+
+
 def adjust_hue(image: Value, turns: Value, axis: int = -1) -> Value:
-    return call(colors.adjust_hue, [image, turns], image, axis=axis)[0]
+    return call(colors.adjust_hue, [image, turns], image, axis=axis, rows=_by_picture(image, axis))[0]
 
 
 def adjust_saturation(image: Value, factor: Value, axis: int = -1) -> Value:
-    return call(colors.adjust_saturation, [image, factor], image, axis=axis)[0]
+    return call(colors.adjust_saturation, [image, factor], image, axis=axis, rows=_by_picture(image, axis))[0]
 
 
 def adjust_contrast(image: Value, factor: Value, axes: Sequence[int] = (-3, -2)) -> Value:
@@ -26,7 +30,7 @@ def adjust_contrast(image: Value, factor: Value, axes: Sequence[int] = (-3, -2))
 
 
 def draw_boxes(images: Value, boxes: Value, palette: Value | None = None) -> Value:
-    return call(colors.draw_boxes, [images, boxes, palette], images)[0]
+    return call(colors.draw_boxes, [images, boxes, palette], images, rows="n, n -> n")[0]
 
 
 def patches(x: Value, size: Sequence[int], window: Window) -> Value:

@@ -153,7 +153,8 @@ def diagonal_of(matrices: Value) -> Value:
 def nth_element(x: Value, n: Size, from_largest: bool) -> Value:
     """Along the last axis, which is dropped."""
     n = sizes.checked(n, sizes.less(sizes.smaller(n, extent(x, -1) - 1 - n), 0), "its n is outside the last axis")
-    return call(_nth, [x, sizes.scalar(x, n)], typed(x.dtype, x.shape and x.shape[:-1]), from_largest=from_largest)[0]
+    result, rule = typed(x.dtype, x.shape and x.shape[:-1]), "n -> n" if len(x.shape or ()) > 1 else None
+    return call(_nth, [x, sizes.scalar(x, n)], result, from_largest=from_largest, rows=rule)[0]
 
 
 def _nth(x: Array, n: Array, *, from_largest: bool) -> Array:
@@ -163,7 +164,9 @@ def _nth(x: Array, n: Array, *, from_largest: bool) -> Array:
 
 def in_top_k(scores: Value, targets: Value, k: Size) -> Value:
     """Whether fewer than k of a row's scores beat its target's. Not for a score that is not finite, or no class."""
-    return call(_in_top_k, [scores, targets, sizes.scalar(scores, k)], typed(bool, [extent(scores, 0)]))[0]
+    return call(
+        _in_top_k, [scores, targets, sizes.scalar(scores, k)], typed(bool, [extent(scores, 0)]), rows="n, n -> n"
+    )[0]
 
 
 def _in_top_k(scores: Array, targets: Array, k: Array) -> Any:

@@ -25,7 +25,7 @@ def _solution(kernel: Callable[..., Array], a: Value, b: Value, *more: Value, **
     if a.shape and b.shape:
         batch = a.shape[:-2] if a.shape[:-2] == b.shape[:-2] else [None] * (max(a.rank, b.rank) - 2)
         shape = [*batch, a.shape[-1], b.shape[-1]]
-    return call(kernel, [a, b, *more], typed(a.dtype, shape), **attributes)[0]
+    return call(kernel, [a, b, *more], typed(a.dtype, shape), rows="matrices", **attributes)[0]
 
 
 def solve(a: Value, b: Value, adjoint: bool) -> Value:
@@ -42,31 +42,31 @@ def least_squares(a: Value, b: Value, ridge: Value, method: str) -> Value:
 
 
 def inverse(a: Value, adjoint: bool = False) -> Value:
-    return call(linalg.inverse, [a := as_real(a)], a, adjoint=adjoint)[0]
+    return call(linalg.inverse, [a := as_real(a)], a, adjoint=adjoint, rows="matrices")[0]
 
 
 def cholesky(a: Value) -> Value:
-    return call(linalg.cholesky, [a := as_real(a)], a)[0]
+    return call(linalg.cholesky, [a := as_real(a)], a, rows="matrices")[0]
 
 
 def determinant(a: Value) -> Value:
-    return call(linalg.determinant, [a := as_real(a)], _stack_of(a))[0]
+    return call(linalg.determinant, [a := as_real(a)], _stack_of(a), rows="matrices")[0]
 
 
 def signed_log_determinant(a: Value) -> list[Value]:
-    return call(linalg.signed_log_determinant, [a := as_real(a)], _stack_of(a), _stack_of(a))
+    return call(linalg.signed_log_determinant, [a := as_real(a)], _stack_of(a), _stack_of(a), rows="matrices")
 
 
 def qr(a: Value, full: bool) -> list[Value]:
     a = as_real(a)
     rows, columns = extent(a, -2), extent(a, -1)
     inner = rows if full else sizes.smaller(rows, columns)
-    return call(linalg.qr, [a], _stack_of(a, rows, inner), _stack_of(a, inner, columns), full=full)
+    return call(linalg.qr, [a], _stack_of(a, rows, inner), _stack_of(a, inner, columns), full=full, rows="matrices")
 
 
 def lu(a: Value, index_type: Any) -> list[Value]:
     import_module("scipy.linalg")
-    factors, rows = call(linalg.lu, [a := as_real(a)], a, typed(np.int64, a.shape and a.shape[:-1]))
+    factors, rows = call(linalg.lu, [a := as_real(a)], a, typed(np.int64, a.shape and a.shape[:-1]), rows="matrices")
     return [factors, cast(rows, index_type)]
 
 
@@ -84,7 +84,7 @@ def special(name: str, *inputs: Value) -> Value:
     function, reals = getattr(import_module("scipy.special"), name), list(map(as_real, inputs))
     shape = op.Sum(*(cast(x, np.float32) for x in reals)).shape
     result = typed(reals[-1].dtype, shape)
-    return call(_special, reals, result, evaluate=function, dtype=result.dtype)[0]
+    return call(_special, reals, result, evaluate=function, dtype=result.dtype, rows="elementwise")[0]
 
 
 def _special(*inputs: Array, evaluate: Callable[..., Any], dtype: DType) -> Array:

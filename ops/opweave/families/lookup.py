@@ -13,7 +13,7 @@ def positions(keys: Value, queries: Value) -> Value:
     """Where each query is among the keys, or -1. Constant keys are indexed once."""
     result = [Value(np.dtype(np.int64), queries.shape)]
     if keys.const is not None:
-        return keys.builder.call(Kernel(Index(keys.const).find), [queries], {}, result)[0]
+        return keys.builder.call(Kernel(Index(keys.const).find, rows="elementwise"), [queries], {}, result)[0]
     return keys.builder.call(Kernel(_find), [keys, queries], {}, result)[0]
 
 

@@ -37,7 +37,7 @@ def _cast_complex(x: Array, *, dtype: DType) -> Array:
 def convert(x: Value, dtype: DType | None) -> Value:
     """A cast that also takes complex types. A real result is the real part."""
     if x.dtype is not None and dtype is not None and "c" in (x.dtype.kind, dtype.kind):
-        return call(_cast_complex, [x], Value(dtype, x.shape), dtype=dtype)[0]
+        return call(_cast_complex, [x], Value(dtype, x.shape), dtype=dtype, rows="elementwise")[0]
     return cast(x, dtype)
 
 
@@ -49,14 +49,14 @@ def _spectrum(x: Array, lengths: Array) -> Array:
 def rfft2d(x: Value, lengths: Value) -> Value:
     rows, columns = sizes.entries(lengths)
     shape = x.shape and [*x.shape[:-2], rows, sizes.quotient(columns, 2) + 1]
-    return call(_spectrum, [x, lengths], typed(np.result_type(x.dtype, np.complex64), shape))[0]
+    return call(_spectrum, [x, lengths], typed(np.result_type(x.dtype, np.complex64), shape), rows="matrices")[0]
 
 
 def _part(take: Callable[[Array], Any]) -> Callable[[Value], Value]:
     def complex_part(x: Array) -> Array:
         return np.array(take(x))
 
-    return lambda x: call(complex_part, [x], Value(np.zeros((), x.dtype).real.dtype, x.shape))[0]
+    return lambda x: call(complex_part, [x], Value(np.zeros((), x.dtype).real.dtype, x.shape), rows="elementwise")[0]
 
 
 real, imaginary, magnitude = _part(np.real), _part(np.imag), _part(np.abs)

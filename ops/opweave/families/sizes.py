@@ -13,6 +13,7 @@ import numpy as np
 
 from opweave.builder.op import cast, op
 from opweave.graph.ir import Value
+from opweave.graph.limits import MOST_ELEMENTS, NEGATIVE_SIZE, TOO_LARGE
 from opweave.kernels import limits
 
 Size: TypeAlias = int | Value
@@ -168,9 +169,9 @@ def checked(size: Size, broken: Flag, message: str) -> Size:
 
 def within_limit(x: Value, shape: Value) -> Value:
     """`x`, unless a tensor of this shape would be too large. The shape is float64, whose product cannot wrap around."""
-    x = require(x, op.Less(op.ReduceMin(op.Pad(op.Reshape(shape, [-1]), [0, 1]), keepdims=0), 0), limits.NEGATIVE_SIZE)
+    x = require(x, op.Less(op.ReduceMin(op.Pad(op.Reshape(shape, [-1]), [0, 1]), keepdims=0), 0), NEGATIVE_SIZE)
     elements = op.ReduceProd(op.Where(op.Equal(shape, 0), 1, shape), keepdims=0)
-    return require(x, op.Not(op.LessOrEqual(elements, limits.MOST_ELEMENTS)), limits.TOO_LARGE)
+    return require(x, op.Not(op.LessOrEqual(elements, MOST_ELEMENTS)), TOO_LARGE)
 
 
 def allowed_shape(shape: Value) -> Value:

@@ -10,6 +10,10 @@ MOST_RESHAPING_LOOPS = 8
 """How deeply loops that change a shape may nest. Each is built twice, so the work doubles with every level."""
 MOST_REPEATED_OPS = 200_000
 MOST_UNSTORED_ELEMENTS = 1 << 28
+MOST_ELEMENTS = 1 << 28
+"""Of a tensor whose size is set by values. A run that passes it fails with one of these two messages."""
+TOO_LARGE = f"its result would pass the limit of {MOST_ELEMENTS} elements"
+NEGATIVE_SIZE = "a size is negative"
 
 
 def check_nesting(depth: int) -> None:

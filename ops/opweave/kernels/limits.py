@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 
-MOST_ELEMENTS = 1 << 28
-TOO_LARGE = f"its result would pass the limit of {MOST_ELEMENTS} elements"
-NEGATIVE_SIZE = "a size is negative"
+from opweave.graph.limits import MOST_ELEMENTS, NEGATIVE_SIZE, TOO_LARGE
 
 
 def allowed_shape(shape: Sequence[int]) -> Sequence[int]:

@@ -73,6 +73,8 @@ def lower_source(file: Path, file_format: Format, source: SourceModel, target: T
     builder = Builder(opsets, RuntimeEvaluator(opsets))
     try:
         graph = lower(source.graph, builder, StandardOps(builder, source.opsets))
+        for declared_output, output in zip(source.graph.outputs, graph.outputs, strict=True):
+            output.name = output.name or declared_output.name
         report = analyse_and_rewrite(graph, opsets[""], target, lowered=True)
         legalize(graph, opsets)
     except ModelError as error:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from opweave.analysis.traits import Traits
 from opweave.errors import InputError, ModelError
 from opweave.formats import SourceModel
 from opweave.model import MissingOpsError, Model
@@ -55,5 +56,7 @@ def load_for_any_ranks(source: SourceModel, load: Callable[[SourceModel], Model]
             continue
         free = {value.name for value in run.unranked}
         inputs = [replace(spec, dims=None) if spec.name in free else spec for spec in report.inputs]
-        return Model(run, replace(report, inputs=inputs, outputs=[replace(s, dims=None) for s in report.outputs]))
+        outputs = [replace(spec, dims=None) for spec in report.outputs]
+        # What was found for the guessed ranks need not hold for a request's.
+        return Model(run, replace(report, inputs=inputs, outputs=outputs, traits=Traits()))
     raise failures[0]

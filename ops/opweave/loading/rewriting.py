@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from opweave.analysis.traits import analyse
+from opweave.errors import ModelError
 from opweave.graph.ir import Graph
 from opweave.model import Report
 from opweave.rewrites.encoders import LENGTHS
@@ -16,8 +17,10 @@ def analyse_and_rewrite(graph: Graph, opset: int, target: Target, lowered: bool)
     """Change the graph in place. The report only has what these steps found, and the caller adds the rest."""
     if target.free_batch:
         free_batch_axis(graph, opset)
-    traits, products = analyse(graph), count_products(graph)
-    run_passes(graph, opset, replace(target, packing=target.packing and not traits.mixes_rows), lowered)
+    traits, products = analyse(graph, opset), count_products(graph)
+    if target.free_batch and (stop := traits.proof.stop) and stop.mixes:
+        raise ModelError(stop.reason)
+    run_passes(graph, opset, replace(target, packing=target.packing and bool(traits.proof.padding)), lowered)
     lengths = LENGTHS if any(value.name == LENGTHS for value in graph.defaults) else None
     products = max(count_products(graph) - products, 0)
     return Report("", (), (), Counter(), traits=traits, lengths_input=lengths, int8_products=products)

@@ -5,18 +5,17 @@ their results, attention above all, gets the old shape back, with a row's last t
 The true lengths come from an input of their own. Without it nothing is skipped, and every value is what it was.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opweave.analysis.symbolic import ELEMENTWISE, NORMALIZATIONS, REDUCTIONS, Sizes
-from opweave.analysis.traits import is_mask
+from opweave.analysis.proof import PaddedLayout, padded_layout
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.tensors import dtype_code
 from opweave.rewrites.prune import prune
-from opweave.rewrites.rewriting import Editor, constant, fixed
+from opweave.rewrites.rewriting import Editor, constant
 
 LENGTHS = "opweave/lengths"
 # The first with Range and CumSum.
@@ -25,33 +24,24 @@ _ENDLESS = (1 << 63) - 1
 _integers = partial(constant, dtype=np.int64)
 
 
-@dataclass(frozen=True)
-class PaddedLayout:
-    rows: str
-    length: str
-    known: Sizes
-
-
 def pack(graph: Graph, opset: int) -> None:
-    """Rewrite the graph if it is an encoder of one sequence with a mask."""
-    layout = None if any(node.bodies for node in graph.nodes) else _padded_layout(graph)
-    if layout:
+    """Rewrite the graph if it is an encoder whose answers are proved not to depend on padding."""
+    layout = None if any(node.bodies for node in graph.nodes) else padded_layout(graph, opset)
+    if layout and _has_one_sequence(graph, layout):
         graph.nodes = _Packer(graph, layout).nodes()
 
 
-def _padded_layout(graph: Graph) -> PaddedLayout | None:
-    masks = [value for value in graph.inputs if is_mask(value.name, len(value.shape or ()))]
-    rows, length = masks[0].shape or () if len(masks) == 1 else (None, None)
-    if not (isinstance(rows, str) and isinstance(length, str)) or rows == length:
-        return None
-    known = Sizes(graph)
+def _has_one_sequence(graph: Graph, layout: PaddedLayout) -> bool:
+    """Whether all inputs but the mask feed the first dense layer, so that they have one length in any valid request.
+
+    Exporters also give one name to sizes that differ, such as those of an encoder's and a decoder's tokens.
+    """
     for node in graph.nodes:
-        shapes = [known.shape(value) or () for value in node.reads()] if node.qualified_op == "MatMul" else None
-        if shapes and shapes[0][:-1] == (rows, length) and len(shapes[1]) == 2:
-            # Exporters also give one name to sizes that differ, such as those of an encoder's and a decoder's tokens.
+        shapes = [layout.known.shape(value) or () for value in node.reads()] if node.qualified_op == "MatMul" else None
+        if shapes and shapes[0][:-1] == (layout.rows, layout.length) and len(shapes[1]) == 2:
             prune(before := Graph([], node.reads()[:1], graph.nodes))
-            return PaddedLayout(rows, length, known) if set(graph.inputs) <= {*before.captures(), *masks} else None
-    return None
+            return set(graph.inputs) <= {*before.captures(), layout.mask}
+    return False
 
 
 class _Packer:
@@ -115,23 +105,18 @@ class _Packer:
     def _token_operands(self, node: Node) -> list[int] | None:
         """Which inputs to pack, if the node is to run on packed tokens."""
         result = node.outputs[0] if len(node.outputs) == 1 and not node.kernel else None
-        if not result or not self._holds_tokens(result):
+        if not result or not self._holds_tokens(result) or result in self._layout.relied:
             return None
         if node.qualified_op == "MatMul":
             x, weights = node.reads()
             return [0] if self._holds_tokens(x) and len(self._shape(weights)) == 2 else None
-        if self._packed.keys().isdisjoint(node.inputs) or not self._takes_tokens_singly(node):
+        if self._packed.keys().isdisjoint(node.inputs) or node not in self._layout.tokenwise:
             return None
         # All other inputs are the same for every token.
         varying = {n: x for n, x in enumerate(node.inputs) if x and any(size != 1 for size in self._shape(x)[:-1])}
         # A tensor of width 1 comes from the mask, which a client may have left to be broadcast.
         packable = (x in self._packed or (self._holds_tokens(x) and self._shape(x)[2] != 1) for x in varying.values())
         return list(varying) if all(packable) else None
-
-    def _takes_tokens_singly(self, node: Node) -> bool:
-        if (op := node.qualified_op) in REDUCTIONS:
-            return np.ravel(fixed(node, 1, node.attributes.get("axes", ()))).tolist() in ([-1], [2])
-        return op in ELEMENTWISE or (op in NORMALIZATIONS and node.attributes.get("axis", -1) in (-1, 2))
 
     def _fix_shape(self, node: Node) -> None:
         """Spare a Reshape that keeps the rows and the length the nodes that compute its shape in every run."""

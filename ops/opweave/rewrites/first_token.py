@@ -10,7 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opweave.analysis.symbolic import ELEMENTWISE, NORMALIZATIONS, REDUCTIONS
+from opweave.analysis.effects import Effect, NoRule
+from opweave.analysis.shapes import infer
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.types import Shape
 from opweave.rewrites.general.shapes import inferred_shapes
@@ -21,7 +22,7 @@ Shapes: TypeAlias = Mapping[Value, Shape | None]
 Axes: TypeAlias = dict[int, int]
 """For some of a node's inputs, by position, the axis along which it reads only the first entry."""
 
-_OPSET_WITH_SOFTMAX_ON_ONE_AXIS = 13
+_ALONG_OTHER_AXES = ("Transpose", "Softmax", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _integers = partial(constant, dtype=np.int64)
 
 
@@ -48,7 +49,7 @@ def _picks_first_token(node: Node) -> bool:
 
 def _find_narrowed(graph: Graph, shapes: Shapes, opset: int) -> dict[Node, tuple[int, Axes]]:
     """The nodes of whose result only the first token is read, each with the axis of tokens there and in its inputs."""
-    narrowed = {}
+    narrowed, effects = {}, infer(graph, opset).effects
     # What the readers of each value need: the first entry along an axis, or None for all of it.
     needs: dict[Value, set[int | None]] = {value: {None} for value in graph.outputs}
     for node in reversed(graph.nodes):
@@ -57,7 +58,7 @@ def _find_narrowed(graph: Graph, shapes: Shapes, opset: int) -> dict[Node, tuple
         axes: Axes = {0: 1} if _picks_first_token(node) else {}
         axis, *others = needs.get(node.results[0], {None}) if len(node.results) == 1 else {None}
         if axis is not None and not (others or axes or node.kernel):
-            axes = _token_axes(node, axis, shapes, opset)
+            axes = _token_axes(node, axis, shapes, effects[node])
             if _source_of_length(node, axis, axes, shapes) is None:
                 axes = {}
             else:
@@ -68,34 +69,19 @@ def _find_narrowed(graph: Graph, shapes: Shapes, opset: int) -> dict[Node, tuple
     return narrowed
 
 
-def _token_axes(node: Node, axis: int, shapes: Shapes, opset: int) -> Axes:
+def _token_axes(node: Node, axis: int, shapes: Shapes, effect: Effect | NoRule) -> Axes:
     """Where the inputs hold the tokens that the result has on `axis`. Empty unless the node takes each token alone."""
-    op, after = node.qualified_op, shapes.get(node.results[0])
-    inputs = {index: shape for index, x in enumerate(node.inputs) if x and (shape := shapes.get(x)) is not None}
-    if not after or 0 not in inputs:
+    op, before, after = node.qualified_op, shapes.get(node.reads()[0]), shapes.get(node.results[0])
+    if not (before and after and isinstance(effect, Effect)):
         return {}
-    before, rank = inputs[0], len(after)
     if op == "Reshape":
-        keeps_front = before[: axis + 1] == after[: axis + 1] and None not in after
+        keeps_front = before[: axis + 1] == after[: axis + 1]
         return {0: axis} if keeps_front and all(isinstance(n, int) and n for n in after[axis + 1 :]) else {}
-    if len(inputs) < len(node.reads()):
+    is_dense = op == "MatMul" and axis == len(after) - 2
+    if not (effect.pointwise or is_dense or op in _ALONG_OTHER_AXES or op.startswith("Reduce")):
         return {}
-    if op == "Transpose":
-        return {0: int(node.attributes.get("perm", range(rank)[::-1])[axis])}
-    if op == "MatMul":
-        return {0: len(before) - 2} if axis == rank - 2 and min(map(len, inputs.values())) >= 2 else {}
-    if op in REDUCTIONS:
-        reduced = fixed(node, 1, node.attributes.get("axes"))
-        spared = reduced is not None and np.size(reduced) and axis not in np.ravel(reduced) % len(before)
-        return {0: axis} if spared and len(before) == rank else {}
-    if op in NORMALIZATIONS or op == "Softmax":
-        default = 1 if op == "Softmax" and opset < _OPSET_WITH_SOFTMAX_ON_ONE_AXIS else -1
-        if node.attributes.get("axis", default) % rank <= axis:
-            return {}
-    elif op not in ELEMENTWISE:
-        return {}
-    aligned = {index: axis + len(shape) - rank for index, shape in inputs.items()}
-    return {index: own for index, own in aligned.items() if own >= 0 and inputs[index][own] != 1}
+    axes = {index: links.index(axis) for index, (_, links) in enumerate(effect.links) if axis in links}
+    return axes if effect.pointwise or 0 in axes else {}
 
 
 def _source_of_length(node: Node, axis: int, axes: Axes, shapes: Shapes) -> int | None:

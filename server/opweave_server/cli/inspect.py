@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from opweave import TensorSpec
-from opweave.batching.trial import Verdict
+from opweave.batching.decision import Decision
 from opweave.graph.types import format_dtype, format_shape
 from opweave.model import MissingOpsError, Report
 from opweave.runtime.session import Settings
@@ -32,17 +32,17 @@ def command(
     try:
         examined = examine(located.config, located.path, Settings())
         takes, gives = seen_by_clients(located.config, examined)
-        report, verdict = replace(examined.model.report, inputs=takes, outputs=gives), examined.verdict
+        report, decision = replace(examined.model.report, inputs=takes, outputs=gives), examined.decision
         task = find_task(located.config, located.path, takes, gives)
     except MissingOpsError as error:
-        report, verdict, task = error.report, Verdict(None, "it cannot be loaded: " + str(error)), None
+        report, decision, task = error.report, Decision(None, "it cannot be loaded: " + str(error)), None
     warn_if_no_c()
     if as_json:
-        click.echo(json.dumps(_as_json(report, verdict) | {"task": task and task.describe()}, indent=2))
+        click.echo(json.dumps(_as_json(report, decision) | {"task": task and task.describe()}, indent=2))
         return
     notes = [("Task", task.describe())] if task else []
     notes += [("Note", note) for note in report.notes]
-    echo_table([("Format", report.format), ("Sessions", report.sessions), ("Batching", verdict), *notes])
+    echo_table([("Format", report.format), ("Sessions", report.sessions), ("Batching", decision), *notes])
     for title, specs in ("Inputs", report.inputs), ("Outputs", report.outputs):
         click.echo(f"\n{title}")
         echo_table([(s.name, format_dtype(s.dtype), format_shape(s.dims), _remarks(s)) for s in specs], indent="  ")
@@ -58,7 +58,7 @@ def _remarks(spec: TensorSpec) -> str:
     return ", ".join(filter(None, ["optional" * spec.optional, quantized, labelled]))
 
 
-def _as_json(report: Report, verdict: Verdict) -> dict[str, Any]:
+def _as_json(report: Report, decision: Decision) -> dict[str, Any]:
     def tensor(spec: TensorSpec) -> dict[str, Any]:
         quantization = {key: np.asarray(getattr(spec, key)).tolist() for key in ("scale", "zero_point")}
         return {
@@ -75,6 +75,6 @@ def _as_json(report: Report, verdict: Verdict) -> dict[str, Any]:
         "ops": [{"domain": p.domain, "name": p.op, "count": n, "runs": p.runs} for p, n in report.ops.most_common()],
         "missing": sorted(str(placement) for placement in report.ops if placement.runs is None),
         "sessions": report.sessions,
-        "batching": {"batches": verdict.merger is not None, "reason": verdict.reason},
+        "batching": {"batches": decision.merger is not None, "reason": decision.reason},
         "notes": list(report.notes),
     }

@@ -11,7 +11,7 @@ from opweave_server.scheduling.pipeline import Answers
 from opweave_server.scheduling.policy import Policy
 from opweave_server.scheduling.recovery import Recovery
 from opweave_server.scheduling.runner import Run, Runner, is_unwanted
-from opweave_server.scheduling.scheduler import Scheduler, total_rows
+from opweave_server.scheduling.scheduler import Scheduler, record_batch, total_rows
 
 DEFAULT_MAX_RUN_SECONDS = 600
 # A run empties the caches, which makes the event loop's part of each request several times dearer. Under a long queue
@@ -35,7 +35,6 @@ class Batcher(Scheduler):
         self._watchdog: asyncio.TimerHandle | None = None
         self._isolated: Run | None = None
         """A run that must have the model's process to itself."""
-        self._seconds_per_byte = 1.0
 
     def classify(self, request: Request) -> None:
         if self._recovery.crashers:
@@ -77,8 +76,7 @@ class Batcher(Scheduler):
             self._start(Run([batch, *self._followers(batch)]))
 
     def answer(self, batch: Sequence[Request], answers: Sequence[Answers], started: float, ended: float) -> None:
-        if self._cost.steady:
-            self._seconds_per_byte = (ended - started) / _size(batch)
+        record_batch(self._cost, batch, ended - started)
         self._succeed(batch, answers, started, ended)
 
     def recover(self, run: Run, batch: Sequence[Request], error: Exception, can_repeat: bool = True) -> None:
@@ -116,9 +114,9 @@ class Batcher(Scheduler):
             self._runner.interrupt(run)
 
     def _followers(self, batch: list[Request]) -> Iterator[list[Request]]:
-        if self._cost.steady and self.depth:
+        if self._cost.steady and self.depth and (seconds := self._cost.seconds(total_rows(batch))):
             by_queue = self.depth // (len(batch) * (len(self._running) + 1) * _WAITING_FOR_EACH)
-            for _ in range(int(min(by_queue, _IN_A_ROW_SECONDS / (_size(batch) * self._seconds_per_byte))) - 1):
+            for _ in range(int(min(by_queue, _IN_A_ROW_SECONDS / seconds)) - 1):
                 if follower := self.take_another(2 * batch[0].size):
                     yield follower
 
@@ -139,7 +137,3 @@ class Batcher(Scheduler):
             request.on_abandon = None
             self.outer.succeed(request, own, started, ended)
         self.pipeline.stats.record_batch(total_rows(batch), ended - started)
-
-
-def _size(batch: Sequence[Request]) -> int:
-    return sum([array.nbytes for request in batch for array in request.inputs.values()]) or 1

@@ -1,98 +1,111 @@
-"""Times a model at load, to learn what size of batch pays and whether a run is worth a thread."""
+"""One running estimate of what a model's batches cost, learned from the batches that it really runs.
+
+A batch's *load* is its rows. For a padded model it is its true tokens, and a share of a token for each padded position.
+"""
 
 import math
-import time
-from contextlib import suppress
 from dataclasses import dataclass
 
-from opweave import Error
-from opweave.batching import trial_data
-from opweave.batching.merging import Tensors
-from opweave.batching.trial import Subject, Verdict
-
-_BUDGET_SECONDS = 0.18
-# What it costs to hand a batch to a thread and get it back.
-HOP_SECONDS = 60e-6
-# A run this short stays on the event loop, where it delays other requests less than the hop would.
-_INLINE_SECONDS = 150e-6
+# What it costs to hand a batch to a worker and get it back, which the run's own time leaves out.
+_HOP_SECONDS = 1e-4
+# A larger batch delays its first request and takes more memory, so it may cost this much more a row, and no more.
 _NOISE = 1.03
-# How far past the largest size that there was time to measure a gain is taken to go on.
-_UNMEASURED_GROWTH = 4
-_TYPICAL_LENGTH = 32
-# In a packed encoder, padding only goes through attention, whose share of a token's cost grows with the length.
-# These follow MiniLM's profile. In wider models the share is smaller.
-_PACKED_SHARE, _PACKED_SHARE_PER_POSITION = 0.05, 1 / 700
+_SETTLED_RUNS = 4
+# How much of an estimate each further run replaces. The estimate trusts a quick run more: delays only ever add time.
+_FASTER, _SLOWER = 0.3, 0.05
+# One batch in so many may be twice the best size, so that a size that was slow by chance is tried again.
+_RETRY_EVERY = 32
+_FIRST_FREE_PADDING, _LEAST_FREE_PADDING = 16, 4
+_SHARE_RATE, _LEAST_SHARE, _LEAST_VARIANCE = 0.02, 0.02, 0.01
 
 
-@dataclass(frozen=True)
+@dataclass
+class _Size:
+    """The batches whose loads are nearest to one power of two."""
+
+    load: float
+    seconds_per_load: float
+    runs: int = 1
+
+
 class Cost:
-    best_load: float = math.inf
-    """The most rows that a batch should have; for a padded model, the most tokens, padding included."""
-    free_padding: float = 16
-    """How many tokens cost as much as one more run would."""
-    inline_rows: int = 0
-    """Up to this many rows run on the event loop."""
-    packed: bool = False
-    steady: bool = False
-    """Whether every row takes the same time."""
+    """Fed by `record`. Until then it sets no limit, and it takes a padded position to cost as much as a token."""
 
-    def of_padding(self, positions: int, length: int) -> float:
-        """What so many padded positions, in rows of this length, cost in true tokens."""
-        return positions * min(1, _PACKED_SHARE + length * _PACKED_SHARE_PER_POSITION) if self.packed else positions
+    def __init__(
+        self, steady: bool = False, comparable: bool = False, packed: bool = False, inline_rows: int = 0
+    ) -> None:
+        self.inline_rows = inline_rows
+        """Up to this many rows run on the event loop. This follows from the graph alone, and is not learned."""
+        self.steady = steady
+        """Whether every row takes the same time."""
+        self._comparable = comparable or steady
+        """Whether equal loads take about equal times, which pictures of any size, for one, do not."""
+        self._packed = packed
+        self.best_load = math.inf
+        """The most load that a batch should have."""
+        self.free_padding: float = _FIRST_FREE_PADDING
+        """How many tokens cost as much as one more run would."""
+        self._padding_share = 1.0
+        self._usual_padding, self._padding_variance = 0.0, _LEAST_VARIANCE
+        self._sizes: dict[int, _Size] = {}
+        self._runs = 0
 
+    def of_padding(self, positions: int) -> float:
+        """The load of so many padded positions."""
+        return positions * self._padding_share
 
-# A run of an encoder reads all its weights, which costs about the same number of tokens whatever their size. On
-# MiniLM, larger batches gain nothing more, and their activations leave the cache.
-_PACKED = Cost(best_load=256, free_padding=6, packed=True)
+    def seconds(self, load: float) -> float:
+        """About how long a batch takes, by the nearest size that has run. 0 before any has."""
+        if not self._sizes:
+            return 0
+        size = self._sizes.get(step := _step(load)) or self._sizes[min(self._sizes, key=lambda n: abs(n - step))]
+        return size.seconds_per_load * load
 
+    def record(self, units: int, seconds: float, padded_positions: int = 0) -> None:
+        """A batch of so many rows or true tokens has succeeded."""
+        load = max(units + self.of_padding(padded_positions), 1)
+        taken = (seconds + _HOP_SECONDS) / load
+        if (size := self._sizes.get(step := _step(load))) is None:
+            self._sizes[step] = _Size(load, taken)
+        else:
+            if self._packed and size.runs >= _SETTLED_RUNS:
+                self._learn_share(padded_positions / load, taken / size.seconds_per_load - 1)
+            size.runs += 1
+            # The first runs of a shape also plan its memory.
+            rate = _SLOWER if taken > size.seconds_per_load else 1 if size.runs <= _SETTLED_RUNS else _FASTER
+            size.seconds_per_load += rate * (taken - size.seconds_per_load)
+            size.load += _SLOWER * (load - size.load)
+        self._runs += 1
+        if self._comparable:
+            self._choose()
 
-def measure(subject: Subject, verdict: Verdict, most_rows: int) -> Cost:
-    """The cost of a model whose time follows from its input shapes."""
-    if verdict.merger and verdict.merger.padding and verdict.merger.padding.lengths_input:
-        return _PACKED
-    padded = bool(verdict.merger and verdict.merger.padding)
-    if not (padded or (subject.uniform and all(spec.dtype != object for spec in subject.inputs))):
-        return Cost()
-    if verdict.merger is None and any(None in (spec.shape or ()) for spec in subject.inputs):
-        return Cost()
-    length = _TYPICAL_LENGTH if padded else 1
-    row = verdict.example if verdict.example and not padded else trial_data.generate(subject.inputs, 1, length, seed=1)
-    seconds: dict[int, float] = {}
-    with suppress(Error, ValueError):
-        _time_batches(subject, verdict, row, most_rows if verdict.merger else 1, seconds)
-    if not seconds or (verdict.merger and len(seconds) == 1 < most_rows):
-        return Cost()
-    per_row = {rows: (taken + HOP_SECONDS) / rows for rows, taken in seconds.items()}
-    # A larger batch delays its first request and takes more memory, so it has to gain something.
-    best = min(rows for rows, taken in per_row.items() if taken <= _NOISE * min(per_row.values()))
-    best_load = length * best * (_UNMEASURED_GROWTH if best == max(per_row) else 1)
-    if not padded:
-        return Cost(
-            best_load, inline_rows=max((n for n, taken in seconds.items() if taken < _INLINE_SECONDS), default=0)
-        )
-    return Cost(best_load, free_padding=max(2, length * (per_row[1] / per_row[best] - 1)))
+    def ignore_sizes(self) -> None:
+        """Set no limit on a batch's load from now on, since the config chooses the sizes."""
+        self._comparable, self.best_load = False, math.inf
 
+    def _learn_share(self, padding: float, excess: float) -> None:
+        """If batches with more padding than usual take less than their load says, padding is cheaper than thought."""
+        more = padding - self._usual_padding
+        self._usual_padding += _SLOWER * more
+        self._padding_variance += _SLOWER * (more * more - self._padding_variance)
+        slope = more * max(-0.5, min(excess, 0.5)) / max(self._padding_variance, _LEAST_VARIANCE)
+        self._padding_share = max(_LEAST_SHARE, min(self._padding_share + _SHARE_RATE * slope, 1))
 
-def _time_batches(subject: Subject, verdict: Verdict, row: Tensors, most_rows: int, seconds: dict[int, float]) -> None:
-    """Double the rows until that clearly loses, or the next size would not fit in the budget."""
-    deadline, rows, expected = time.perf_counter() + _BUDGET_SECONDS, 1, verdict.row_seconds
-    while rows <= most_rows:
-        times: list[float] = []
-        # The first run of a shape also plans its memory, so a size needs two runs to count.
-        while len(times) < 5 and time.perf_counter() + expected * (1 if times else 2) < deadline:
-            # The thread's own clock, which does not count the time that other work takes from it.
-            began = time.thread_time()
-            if verdict.merger:
-                verdict.merger.run(subject.run, [row] * rows, subject.output_names)
-            else:
-                subject.run(row, subject.output_names)
-            times.append(time.thread_time() - began)
-            expected = min(times)
-            if len(times) >= 3 and expected > _BUDGET_SECONDS / 40:
-                break
-        if len(times) < 2:
+    def _choose(self) -> None:
+        settled = {step: size for step, size in self._sizes.items() if size.runs >= _SETTLED_RUNS}
+        if not settled:
             return
-        seconds[rows] = expected
-        if (expected + HOP_SECONDS) / rows > _NOISE * min((t + HOP_SECONDS) / n for n, t in seconds.items()):
-            return
-        rows, expected = rows * 2, expected * 2
+        least = min([size.seconds_per_load for size in settled.values()])
+        best = max([step for step, size in settled.items() if size.seconds_per_load <= _NOISE * least])
+        if best == max(settled):
+            self.best_load = math.inf
+        else:
+            # The sizes of a step reach half a step past its power of two.
+            is_known = best + 1 in settled and self._runs % _RETRY_EVERY
+            self.best_load = 2 ** (best + (0.5 if is_known else 1.5))
+        if (smallest := settled[min(settled)]) is not settled[best]:
+            self.free_padding = max(_LEAST_FREE_PADDING, smallest.load * (smallest.seconds_per_load / least - 1))
+
+
+def _step(load: float) -> int:
+    return round(math.log2(max(load, 1)))

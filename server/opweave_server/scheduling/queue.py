@@ -63,7 +63,7 @@ class Queue:
         for request in sorted(islice(group, _LOOKAHEAD), key=lambda request: abs(request.length - batch[0].length)):
             new_rows, new_longest = rows + request.rows, max(longest, request.length)
             new_tokens = tokens + request.rows * request.length
-            new_waste = cost.of_padding(new_rows * new_longest - new_tokens, new_longest)
+            new_waste = cost.of_padding(new_rows * new_longest - new_tokens)
             fits = new_rows <= most_rows and new_tokens + new_waste <= cost.best_load and len(batch) < most
             if fits and new_waste - waste <= cost.free_padding:
                 rows, longest, tokens, waste = new_rows, new_longest, new_tokens, new_waste

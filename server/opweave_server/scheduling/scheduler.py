@@ -4,10 +4,8 @@ By default nothing waits on a timer: a batch is whatever is there when there is 
 """
 
 import asyncio
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from time import perf_counter
 
 from opweave_server.protocol.errors import BadRequest, Cancelled, Unavailable, shown
@@ -30,7 +28,9 @@ class Scheduler(Stage):
 
     def __init__(self, policy: Policy, cost: Cost) -> None:
         self.policy = self._policy = policy
-        self._cost = replace(cost, best_load=math.inf) if policy.shapes_batches else cost
+        self._cost = cost
+        if policy.shapes_batches:
+            cost.ignore_sizes()
         self._queues: dict[float, Queue] = {}
         self._usual = self._queue_at(policy.default_level)
         self._timeouts: dict[Request, asyncio.TimerHandle] = {}
@@ -172,3 +172,9 @@ def _whole_number(request: Request, key: str) -> int:
 
 def total_rows(batch: Sequence[Request]) -> int:
     return sum([request.rows for request in batch])
+
+
+def record_batch(cost: Cost, batch: Sequence[Request], seconds: float) -> None:
+    """Feed the estimate of cost with a batch that has succeeded."""
+    rows, tokens = total_rows(batch), sum([request.rows * request.length for request in batch])
+    cost.record(tokens or rows, seconds, rows * max([request.length for request in batch]) - tokens)

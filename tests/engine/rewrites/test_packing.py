@@ -90,21 +90,17 @@ def test_external_weights_and_inner_outputs(file):
 @pytest.mark.parametrize(
     "nodes",
     [
-        "y = ReduceMean(h, one)",
-        "y = Softmax <axis = 1> (h)",
-        "y = LayerNormalization <axis = 1> (h, w1)",
-        "m = ReduceMax(h, one)  y = Sub(h, m)",
-        "c = Cast <to = 1> (mask)  u = Unsqueeze(c, two)  y = Mul(h, u)",
-        "t = Transpose <perm = [1, 0, 2]> (h)  y = MatMul(t, w)",
+        "c = Cast <to = 1> (mask)  u = Unsqueeze(c, two)  k = Mul(h, u)  y = ReduceSum(k, one)",
         "t = Transpose <perm = [0, 2, 1]> (h)  y = MatMul(h, t)",
-        "c = Concat <axis = 1> (h, x)  y = MatMul(c, w)",
-        "s = Slice(h, one, two, one)  p = MatMul(s, w)  y = Add(p, h)",
+        "s = Gather <axis = 1> (h, zero)  p = MatMul(s, w)  y = Add(p, h)",
+        "y = CumSum(h, axis)",
     ],
 )
 def test_ops_across_tokens_keep_their_meaning(tmp_path, nodes):
-    text = f"""g (float[n, s, 4] x, int64[n, s] mask) => (y) <int64[1] one = {{1}}, int64[1] two = {{2}}>
-        {{ h = MatMul(x, w)  {nodes} }}"""
-    file = save_text(tmp_path / "model.onnx", text, w=floats(4, 4), w1=floats(3, 4))
+    text = f"""g (float[n, s, 4] x, int64[n, s] mask) => (y)
+        <int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] two = {{2}}, int64 axis = {{1}}>
+        {{ e = Tanh(x)  h = MatMul(e, w)  {nodes} }}"""
+    file = save_text(tmp_path / "model.onnx", text, w=floats(4, 4))
     model = load_packed(file)
     assert model.report.lengths_input
     assert_as_onnxruntime(model, file, {"x": floats(2, 3, 4), "mask": np.int64([[1, 1, 0], [1, 0, 0]])})
@@ -116,11 +112,11 @@ def test_ops_across_tokens_keep_their_meaning(tmp_path, nodes):
         ("float[n, s, 4] x", "y = MatMul(x, w)"),
         ("float[n, 5, 4] x, int64[n, 5] mask", "y = MatMul(x, w)"),
         ("float[s, n, 4] x, int64[n, s] mask", "y = MatMul(x, w)"),
-        ("float[n, s, 4] x, int64[n, s] mask", "u = Hardmax(x)  y = MatMul(u, w)"),
+        ("float[n, s, 4] x, int64[n, s] mask", "u = Tanh(x)  h = MatMul(u, w)  y = Softmax <axis = 1> (h)"),
         ("float[n, s, 4] x, int64[n, s] mask", "p = MatMul(x, w)  y, a, b = DynamicQuantizeLinear(p)"),
-        ("float[n, s, 4] x, float[n, s, 4] decoded, int64[n, s] mask", "y = MatMul(x, w)  z = MatMul(decoded, w)"),
+        ("float[n, s, 4] x, float[n, s, 4] z, int64[n, s] mask", "u = Tanh(x)  h = MatMul(u, w)  y = Add(h, z)"),
     ],
-    ids=["no mask", "fixed length", "length first", "unknown op", "mixes rows", "two sequences"],
+    ids=["no mask", "fixed length", "length first", "ignores the mask", "mixes rows", "two sequences"],
 )
 def test_what_is_left_alone(tmp_path, inputs, nodes):
     file = save_text(tmp_path / "model.onnx", f"g ({inputs}) => (y) {{ {nodes} }}", w=floats(4, 4))

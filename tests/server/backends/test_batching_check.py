@@ -16,13 +16,16 @@ CONSTANTS = """<int64[1] zero = {0}, int64[1] one = {1}, float big = {1000}, int
 # Only a neighbour with large values would show in the answer.
 BOUNDED = "d = Max(m, big)  y = Div(x, d)"
 
+# Padding the first axis is beyond the proof, and here it shifts the rows.
+SWAPS_LARGE_ROWS = """p = Concat <axis = 0> (flat, one)  m = Pad(x, p, "", zero)  y = Max(m, big)"""
+
 
 @pytest.fixture(params=["model.onnx", "model.onnxtxt"])
-def verdict(request, tmp_path):
+def decision(request, tmp_path):
     def judge(inputs, nodes, config="", outputs="y"):
         save_text(tmp_path / request.param, f"g ({inputs}) => ({outputs}) {CONSTANTS} {{ {nodes} }}")
         (tmp_path / "config.pbtxt").write_text(config)
-        return examine(read_spec(tmp_path), tmp_path, Settings()).verdict
+        return examine(read_spec(tmp_path), tmp_path, Settings()).decision
 
     return judge
 
@@ -40,11 +43,12 @@ def verdict(request, tmp_path):
         ("float[n, 4] x", "u = Unsqueeze(x, flat)  y = ReduceSum(u, back)"),
         ("string[n, 1] x", "y = StringConcat(x, x)"),
         ("float[n, 1, h, w] x", "y = MaxPool <kernel_shape = [20, 20]> (x)"),
-        ("float[n, 4] x", "s = Shape(x)  t = ReduceMin(s)  u = Mul(t, zero)  c = Cast <to = 1> (u)  y = Add(x, c)"),
+        ("float[n, 4] x", "y = Greater(x, big)"),
+        ("int64[n, 4] x", "z = Sub(x, x)  y = Div(x, z)"),
     ],
 )
-def test_models_that_batch(verdict, inputs, nodes):
-    assert verdict(inputs, nodes).merger
+def test_models_that_batch(decision, inputs, nodes):
+    assert decision(inputs, nodes).merger
 
 
 @pytest.mark.parametrize(
@@ -53,73 +57,59 @@ def test_models_that_batch(verdict, inputs, nodes):
         ("float[2, 4] x", "y = Relu(x)", "input 'x' has no free first axis"),
         ("float[n, 4] x, float k", "y = Mul(x, k)", "input 'k' has no free first axis"),
         ("float[n, 4] x", "y = Transpose(x)", "output 'y' has no free first axis"),
-        ("float[n, 4] x", "y = Softmax <axis = 0> (x)", "'y' differs"),
-        ("float[n, 4] x", "m = ReduceMax(x, zero)  d = Max(m, big)  y = Div(x, d)", "ReduceMax.* mixes rows"),
-        (
-            "int64[n, 16] x",
-            "t = Transpose(x)  a = Concat <axis = 0> (zero, one)  m = ReduceMax(t, a)  y = Sub(m, x)",
-            "differs|mixes",
-        ),
-        (
-            "int64[n, 16] x",
-            "t = Transpose(x)  k = ReduceMax(t, one)  m = ReduceMax(k, zero)  y = Sub(m, x)",
-            "'y' differs",
-        ),
-        ("float[n, 4] x", f"m = ReduceMax(x, back)  {BOUNDED}", "ReduceMax.* mixes rows"),
-        ("float[n, 2] x", f"h = MatMul(x, w)  m = ReduceMax(h, back)  {BOUNDED}", "ReduceMax.* mixes rows"),
-        ("float[n, 4] x", f"f = Reshape(x, flat)  m = Gather(f, first)  {BOUNDED}", "Gather.* mixes rows"),
-        ("float[n, 4] x", f"m = Slice(x, zero, one, zero)  {BOUNDED}", "Slice.* mixes rows"),
-        ("float[n, 4] x", f"t = Transpose(x)  r = ReduceMax(t, one)  m = Transpose(r)  {BOUNDED}", "'y' differs"),
-        (
-            "float[n, 4] x, float[n, 4] mask",
-            "t = Transpose(mask)  m = Gather <axis = 1> (t, first)  y = Mul(x, m)",
-            "'y' differs",
-        ),
-        ("float[n, 4] x", "y = CumSum(x, first)", "'y' differs"),
-        ("float[n, 4] x", "y = Gemm <transB = 1> (x, x)", "'y' differs"),
-        ("float[n, 4] x", "y = Concat <axis = 0> (x, x)", "8 rows for 4 rows"),
-        ("float[n, 4] x", "y, s, z = DynamicQuantizeLinear(x)", "DynamicQuantizeLinear.* mixes rows"),
-        ("float[n, 4] x", "m = ReduceMax(x)  d = Max(m, big)  y = Div(x, d)", "ReduceMax.* mixes rows"),
-        ("float[n, 4] x", "y = Greater(x, big)", "all alike"),
-        ("int64[n, 4] x", "z = Sub(x, x)  y = Div(x, z)", "rejects the trial data"),
+        ("float[n, 4] x", "y = Softmax <axis = 0> (x)", "Softmax.* works across the rows$"),
+        ("float[n, 4] x", f"m = ReduceMax(x, back)  {BOUNDED}", "ReduceMax.* across the rows"),
+        ("float[n, 4] x", f"f = Reshape(x, flat)  m = Gather(f, first)  {BOUNDED}", "Gather.* across the rows"),
+        ("float[n, 4] x", f"m = Slice(x, zero, one, zero)  {BOUNDED}", "Slice.* across the rows"),
+        ("float[n, 4] x", f"t = Transpose(x)  r = ReduceMax(t, one)  m = Transpose(r)  {BOUNDED}", "ReduceMax"),
+        ("float[n, 4] x", "y = CumSum(x, first)", "CumSum.* across the rows"),
+        ("float[n, 4] x", "y = Gemm <transB = 1> (x, x)", "Gemm.* each row with every other"),
+        ("float[n, 4] x", "y = Concat <axis = 0> (x, x)", "Concat.* not followed; .* `batching` to `on`"),
+        ("float[n, 4] x", "y, s, z = DynamicQuantizeLinear(x)", "DynamicQuantizeLinear.* one scale"),
+        ("float[n, 4] x", "s = Size(x)  c = Cast <to = 1> (s)  y = Add(x, c)", "Size.* number of rows as a value"),
     ],
 )
-def test_models_that_do_not(verdict, inputs, nodes, reason):
-    found = verdict(inputs, nodes)
+def test_models_that_do_not(decision, inputs, nodes, reason):
+    found = decision(inputs, nodes)
     assert found.merger is None
     assert re.search(reason, found.reason), found.reason
 
 
-def test_the_models_own_data_is_used(verdict, tmp_path):
+def test_the_comparison_can_overrule_the_config_on_the_models_own_data(decision, tmp_path):
+    assert decision("float[n, 1] x", SWAPS_LARGE_ROWS, "dynamic_batching {}").merger
     np.savez(tmp_path / "io.npz", **{"in:x": np.float32([[5], [2000], [7]])})
-    assert verdict("float[n, 1] x", "y = Greater(x, big)").merger
+    assert "'y' differs" in decision("float[n, 1] x", SWAPS_LARGE_ROWS, "dynamic_batching {}").reason
 
 
-def test_so_is_its_warm_up_data(verdict, tmp_path):
+def test_so_it_can_on_the_warm_up_data(decision, tmp_path):
     (tmp_path / "warmup").mkdir()
     (tmp_path / "warmup/large").write_bytes(np.float32(2000).tobytes())
     sample = 'model_warmup { inputs { key: "x" value { data_type: TYPE_FP32 dims: 1 %s } } }'
-    config = "max_batch_size: 4 " + sample % "zero_data: true" + sample % 'input_data_file: "large"'
-    assert verdict("float[n, 1] x", "y = Greater(x, big)", config).merger
+    config = "max_batch_size: 4 dynamic_batching {} " + sample % "zero_data: true" + sample % 'input_data_file: "large"'
+    assert decision("float[n, 1] x", SWAPS_LARGE_ROWS, config).merger is None
 
 
-def test_padding_needs_a_mask_that_works(verdict):
+def test_padding_needs_a_mask_that_works(decision):
     inputs = "float[n, s] x, float[n, s] attention_mask"
-    assert verdict(inputs, "k = Mul(x, attention_mask)  y = ReduceSum(k, one)").merger.padding
+    assert decision(inputs, "k = Mul(x, attention_mask)  y = ReduceSum(k, one)").merger.padding
     for ignores_the_mask in "y = ReduceMean(x, one)", "y = Gather <axis = 1> (x, last)":
-        found = verdict(inputs, ignores_the_mask)
+        found = decision(inputs, ignores_the_mask)
         assert found.merger.padding is None and "equal lengths only" in found.reason
-    assert verdict("float[n, s] x", "y = ReduceSum(x, one)").merger.padding is None
+    assert decision("float[n, s] x", "y = ReduceSum(x, one)").merger.padding is None
 
 
-def test_the_config_has_the_last_word(verdict):
+def test_the_config_vouches_for_what_is_unknown_and_not_for_what_mixes(decision):
     def mode(word):
         return f'parameters {{ key: "batching" value {{ string_value: "{word}" }} }}'
 
-    assert verdict("float[n, 4] x", "y = Softmax <axis = 0> (x)", mode("on")).merger
+    unknown = "d = Concat <axis = 0> (x, x)  a, b = Split <num_outputs = 2> (d)  y = Add(a, b)"
+    assert decision("float[n, 4] x", unknown, "max_batch_size: 8").merger is None
+    for config in mode("on"), "max_batch_size: 8 dynamic_batching {}":
+        assert "its config says so" in decision("float[n, 4] x", unknown, config).reason
+        assert decision("float[n, 4] x", f"m = ReduceMax(x, zero)  {BOUNDED}", config).merger is None
     for config in mode("off"), "max_batch_size: 0":
-        assert verdict("float[n, 4] x", "y = Relu(x)", config).merger is None
+        assert decision("float[n, 4] x", "y = Relu(x)", config).merger is None
     with pytest.raises(ModelError, match="not auto, on or off"):
-        verdict("float[n, 4] x", "y = Relu(x)", mode("maybe"))
+        decision("float[n, 4] x", "y = Relu(x)", mode("maybe"))
     with pytest.raises(ModelError, match="cannot batch: input 'x' has no free first axis"):
-        verdict("float[2, 4] x", "y = Relu(x)", mode("on"))
+        decision("float[2, 4] x", "y = Relu(x)", mode("on"))

@@ -29,18 +29,18 @@ def examined(file, config=""):
 
 def in_batches(found, requests):
     """Each request's answers, from as few batches as the merger allows."""
-    merger, groups = found.verdict.merger, {}
+    merger, groups = found.decision.merger, {}
     for index, request in enumerate(requests):
         groups.setdefault(merger.classify(request)[0], []).append(index)
     for indices in groups.values():
         batch = [requests[index] for index in indices]
-        yield from zip(batch, merger.run(found.subject.run, batch, found.subject.output_names), strict=True)
+        yield from zip(batch, merger.run(found.candidate.run, batch, found.candidate.output_names), strict=True)
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_clients_own_padding_gets_its_answers_in_a_packed_batch(tmp_path, style):
     found = examined(file := save_encoder(tmp_path / "model.onnx", style))
-    assert found.verdict.reason.endswith("padded along 'attention_mask' and packed")
+    assert found.decision.reason.endswith("padded along 'attention_mask' and packed")
     for request, answers in in_batches(found, [*REQUESTS, sentence([0, 0, 0]), sentence([1, 0, 1])]):
         for name, want in onnxruntime_answers(file, request).items():
             assert_same(answers[name], want, 1e-4, 1e-5)
@@ -48,9 +48,9 @@ def test_a_clients_own_padding_gets_its_answers_in_a_packed_batch(tmp_path, styl
 
 def test_a_model_that_needs_zeros_in_its_padding_is_not_packed(tmp_path):
     text = """g (float[n, s, 4] x, int64[n, s] mask) => (y) <int64[1] one = {1}>
-        { h = MatMul(x, w)  y = ReduceSum(h, one) }"""
-    found = examined(save_text(tmp_path / "model.onnx", text, w=floats(4, 4)))
-    assert found.model.report.lengths_input and found.verdict.reason.endswith("padded along 'mask'")
+        { h = Mul(x, gain)  s = ReduceSum(h, one)  y = MatMul(s, w) }"""
+    found = examined(save_text(tmp_path / "model.onnx", text, gain=floats(4), w=floats(4, 4)))
+    assert not found.model.report.lengths_input and found.decision.reason.endswith("padded along 'mask'")
 
 
 def test_a_model_that_does_not_batch_is_not_rewritten(tmp_path):
@@ -91,13 +91,13 @@ def batches(cost, waiting, arriving=()):
         yield [request.length for request in queue.take(queue.oldest_group(None), 4, 32)]
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_a_stream_of_short_requests_does_not_starve_a_long_one(packed):
-    stream = batches(Cost(256, packed=packed), [8] * 8 + [500] + [8] * 8, itertools.repeat(8))
+def test_a_stream_of_short_requests_does_not_starve_a_long_one():
+    stream = batches(Cost(), [8] * 8 + [500] + [8] * 8, itertools.repeat(8))
     assert list(itertools.islice(stream, 4)) == [[8] * 4, [8] * 4, [500], [8] * 4]
 
 
-def test_packing_groups_more_freely_but_not_at_any_cost():
-    lengths = [10, 30, 50, 400]
+def test_cheap_padding_groups_more_freely_but_not_at_any_cost():
+    lengths, cheap = [10, 30, 50, 400], Cost()
+    cheap.of_padding = lambda positions: positions / 10
     assert list(batches(Cost(), lengths)) == [[10], [30], [50], [400]]
-    assert list(batches(Cost(packed=True), lengths)) == [[10, 30, 50], [400]]
+    assert list(batches(cheap, lengths)) == [[10, 30, 50], [400]]

@@ -14,7 +14,7 @@ import pytest
 
 from opweave import ModelError, load
 from opweave.runtime.session import Settings
-from opweave_server.backends.engine import batching_check, free_batch
+from opweave_server.backends.engine import batching_check
 from opweave_server.config.pbtxt import read_spec
 from tests.support import paddle_models
 from tests.support.models import assert_same, floats, parse, save_text
@@ -34,7 +34,7 @@ def examined(folder, config=""):
 
 
 def first_size(folder, config=""):
-    return examined(folder, config).subject.inputs[0].shape[0]
+    return examined(folder, config).candidate.inputs[0].shape[0]
 
 
 @pytest.fixture
@@ -97,20 +97,19 @@ def test_a_config_keeps_the_axis_fixed(dense, config):
     assert first_size(dense, config) == 1
 
 
-@pytest.mark.parametrize(("limit", "reason"), [("_SLOWEST_SECONDS", "too long"), ("_MOST_PER_ROW", "gains too little")])
-def test_timing_only_decides_if_the_config_does_not(dense, monkeypatch, limit, reason):
-    monkeypatch.setattr(free_batch, limit, -1)
-    assert reason in examined(dense).verdict.reason
-    assert [first_size(dense, config) for config in ("", ON, "max_batch_size: 2")] == [1, None, None]
+def test_a_slow_model_is_freed_like_any_other(tmp_path):
+    text = "g (float[1, 16, 200, 200] x) => (y) { y = Conv(x, w) }"
+    save_text(tmp_path / "model.onnx", text, w=floats(16, 16, 3, 3))
+    assert first_size(tmp_path) is None
 
 
 @pytest.mark.parametrize("suffix", ["onnx", "onnxtxt"])
 @pytest.mark.parametrize(
     ("nodes", "reason"),
     [
-        ("s = Softmax<axis = 0>(x)  y = Mul(s, x)", "'y' differs"),
-        ("m = ReduceMax(x)  y = Sub(x, m)", "mixes rows"),
-        ("y = Concat<axis = 1>(x, token)", "fails|only takes one row"),
+        ("s = Softmax<axis = 0>(x)  y = Mul(s, x)", "Softmax.* across the rows"),
+        ("m = ReduceMax(x)  y = Sub(x, m)", "ReduceMax.* across the rows"),
+        ("y = Concat<axis = 1>(x, token)", "batch fails|no free first axis"),
         ("f = Transpose(x)  y = Reshape(f, flat)", "'y' differs"),
     ],
 )
@@ -128,7 +127,7 @@ def test_a_model_with_a_branch_stays_fixed(tmp_path, suffix):
         <then_branch = a () => (float[1, 1] n) { n = Neg(x) },
         else_branch = b () => (float[1, 1] r) { r = Abs(x) }> }"""
     save_text(tmp_path / f"model.{suffix}", text)
-    assert "has a body" in examined(tmp_path).verdict.reason
+    assert "has a body" in examined(tmp_path).decision.reason
 
 
 def test_a_lone_number_is_only_a_row_if_the_config_says_so(tmp_path):
@@ -136,15 +135,11 @@ def test_a_lone_number_is_only_a_row_if_the_config_says_so(tmp_path):
     assert [first_size(tmp_path, config) for config in ("", ON)] == [1, None]
 
 
-@pytest.mark.parametrize(("size", "rows"), [(4, 1), (4, 2), ("n", 1), ("n", 5)])
-def test_samples_or_trust_settle_answers_that_are_all_alike(tmp_path, size, rows):
+@pytest.mark.parametrize("size", [4, "n"])
+def test_no_samples_are_needed_where_trial_answers_are_all_alike(tmp_path, size):
     text = f"g (int64[1, {size}] x) => (y) <int64 limit = {{50}}> {{ y = Greater(x, limit) }}"
     save_text(tmp_path / "model.onnx", text)
-    with pytest.raises(ModelError, match="all alike"):
-        examined(tmp_path, "max_batch_size: 8")
-    assert first_size(tmp_path, ON) is None
-    np.savez(tmp_path / "io.npz", **{"in:x": 60 - np.arange(4 * rows).reshape(rows, 4) * 3})
-    assert first_size(tmp_path, "max_batch_size: 8") is None
+    assert first_size(tmp_path) is None
 
 
 def test_old_files_and_external_weights(tmp_path):
@@ -194,7 +189,7 @@ def test_the_fixed_model_is_let_go_at_once(dense, monkeypatch):
     gc.disable()
     try:
         kept = examined(dense, ON)
-        assert kept.verdict.merger and [reference() for reference in loaded] == [None, kept.model]
+        assert kept.decision.merger and [reference() for reference in loaded] == [None, kept.model]
     finally:
         gc.enable()
 

@@ -39,8 +39,8 @@ def server(root):
         yield running
 
 
-def verdict(root, name):
-    return examine(read_spec(root / name), root / name, Settings()).verdict
+def decision(root, name):
+    return examine(read_spec(root / name), root / name, Settings()).decision
 
 
 def words(*lengths):
@@ -90,7 +90,7 @@ def test_bad_offsets_are_a_400(server, offsets, cause):
 
 @pytest.mark.parametrize("name", CASES[:2])
 def test_requests_are_joined_without_padding(root, name):
-    model, merger, seen = opweave.load(root / name), verdict(root, name).merger, []
+    model, merger, seen = opweave.load(root / name), decision(root, name).merger, []
 
     def run(feeds, outputs):
         seen.append(feeds["words.lod"].tolist())
@@ -107,13 +107,13 @@ def test_requests_are_joined_without_padding(root, name):
 def test_faults_do_not_cancel_out_in_a_batch(root):
     requests = [words(3) | {"words.lod": np.array([0, end])} for end in (2, 4)]
     with pytest.raises(ValueError, match="end at 2"):
-        verdict(root, CASES[0]).merger.run(opweave.load(root / CASES[0]).run_checked, requests, [TAGS])
+        decision(root, CASES[0]).merger.run(opweave.load(root / CASES[0]).run_checked, requests, [TAGS])
 
 
 def test_the_check_at_load(root):
-    assert "output 'y' differs" in verdict(root, "mixing").reason
-    assert "multiclass_nms" in verdict(root, "net_ssd-0").reason
-    assert verdict(root, "net_crnn-0").merger
+    assert "works across the rows" in decision(root, "mixing").reason
+    assert "multiclass_nms" in decision(root, "net_ssd-0").reason
+    assert decision(root, "net_crnn-0").merger
     assert opweave.load(root / "mixing").run({"x": floats(3, 2)})["y.lod"].tolist() == [0, 3]
 
 

@@ -38,7 +38,7 @@ def _register(name: str, kernel: Callable[..., Array], runs: Runs, **attributes:
     ) -> list[Value]:
         most = sizes.scalar(boxes, args.size(limit, 0))
         inputs = [boxes, scores, most, args.number(overlap, 0, 0.5), args.number(score, 1, -math.inf)]
-        return call(kernel, inputs, typed(np.int32, [None]), runs=runs, mixes_rows=True, **attributes)
+        return call(kernel, inputs, typed(np.int32, [None]), runs=runs, mixes_rows=True, rows=None, **attributes)
 
 
 _register("non_max_suppression", _from_score, segments.RUNS)

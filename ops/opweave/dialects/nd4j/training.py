@@ -87,11 +87,11 @@ def alpha_dropout_bp(x: Value, gradient: Value, noise_shape: Value | None = None
     return _masked(x, gradient * args.real(1), noise_shape, args)
 
 
-@nd4j.kernel(returns=tensor(bool, rank=0), pure=False)
+@nd4j.kernel(returns=tensor(bool, rank=0), pure=False, rows="assertion")
 def Assert(condition: Array, *details: Array, args: Args) -> Array:
     return checks.assert_true(condition, *details)
 
 
-@nd4j.kernel(returns=like("x", same_shape=True), pure=False)
+@nd4j.kernel(returns=like("x", same_shape=True), pure=False, rows="n -> n")
 def check_numerics(x: Array, message: Array | None = None, *, args: Args) -> Array:
     return checks.check_finite(x, message)

@@ -27,13 +27,13 @@ def assign(X: Value) -> Value:
 @paddle.lowering(quantized="stored")
 def feed(x: Value, *offsets: Value, name: str, declared: bool) -> Values:
     """Only an input that has an LoD keeps this op, which gives that LoD."""
-    return call(lod.from_companions, [x, *offsets], PACKED, name=name, declared=declared)
+    return call(lod.from_companions, [x, *offsets], PACKED, name=name, declared=declared, rows="lod_input")
 
 
 @paddle.lowering(quantized="stored")
 def fetch(x: Value, packed: Value, *, levels: int) -> Values:
     """Likewise for an output, whose companions it gives."""
-    return call(lod.to_companions, [x, packed], *[PACKED] * levels, count=levels)
+    return call(lod.to_companions, [x, packed], *[PACKED] * levels, count=levels, rows="lod_output")
 
 
 @paddle.lowering(name="while", quantized="stored")

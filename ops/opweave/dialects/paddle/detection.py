@@ -10,6 +10,7 @@ from opweave.graph.ir import Value
 from opweave.kernels import HAS_C
 from opweave.kernels.detection import regions, selection
 
+_BY_IMAGE = "s, t, s:t -> t"
 _COUNTS = typed(np.int32, [None])
 _INDICES = typed(np.int32, [None, 1])
 
@@ -135,7 +136,7 @@ def distribute_fpn_proposals(
 
 @operator(gives="Output", shares="Input", runs="numpy")
 def box_clip(Input: Value, ImInfo: Value, Input_lod: Value) -> Values:
-    return call(selection.clip_to_images, [Input, Input_lod, ImInfo], Input)
+    return call(selection.clip_to_images, [Input, Input_lod, ImInfo], Input, rows="t, s:t, s -> t")
 
 
 def _register_pooling(name: str) -> None:
@@ -153,16 +154,22 @@ def _register_pooling(name: str) -> None:
         sampling_ratio: int = -1,
         aligned: bool = False,
     ) -> Values:
-        (images,) = call(selection.image_of_each, [ROIs, ROIs_lod, RoisNum, RoisLod], typed(np.int64, [None]))
+        # The image of each box says what its LoD does, so the proof of batching takes it for that.
+        counted = [ROIs, ROIs_lod, RoisNum, RoisLod]
+        rule = None if RoisNum or RoisLod else "t, s:t -> s:t"
+        (images,) = call(selection.image_of_each, counted, typed(np.int64, [None]), rows=rule)
         size, boxes = (pooled_height, pooled_width), ROIs * spatial_scale
         inputs, result = (
             [X, boxes - 0.5 if aligned else boxes, images],
             typed(X.dtype, [None, (X.shape or ())[1], *size]),
         )
         if name == "roi_pool":
-            return call(regions.roi_max_pool, inputs, result, size=size)
+            return call(regions.roi_max_pool, inputs, result, size=size, rows=_BY_IMAGE)
         least_side = -np.inf if aligned else 1
-        return call(regions.roi_align, inputs, result, size=size, samples=[sampling_ratio] * 2, least_side=least_side)
+        samples = [sampling_ratio] * 2
+        return call(
+            regions.roi_align, inputs, result, size=size, samples=samples, least_side=least_side, rows=_BY_IMAGE
+        )
 
 
 _register_pooling("roi_align")

@@ -20,7 +20,7 @@ from opweave.graph.ir import Value
 def mul(X: Value, Y: Value, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Value:
     left, right = extents(X), extents(Y)
     matrix, kept = as_matrix(Y, y_num_col_dims), left[:x_num_col_dims]
-    x = X if x_num_col_dims == X.rank - 1 else folded(X, [*([n] for n in kept), [extent(matrix, 0)]])
+    x = X if x_num_col_dims == X.rank - 1 else folded(X, [*([n] for n in kept), left[x_num_col_dims:]])
     y = op.MatMul(x, matrix)
     return y if y_num_col_dims == Y.rank - 1 else sizes.reshape(y, [*kept, *right[y_num_col_dims:]])
 

@@ -25,7 +25,13 @@ def search_seq_softmax(X: Value) -> Value:
 
 @operator("sequence_arithmetic", "search_seq_arithmetic", shares="X", runs="numpy")
 def sequence_arithmetic(X: Value, Y: Value, X_lod: Value, Y_lod: Value, *, op_type: Literal[1, 2, 3] = 1) -> Values:
-    return call(sequences.combine, [X, X_lod, Y, Y_lod], X, operation=(np.add, np.subtract, np.multiply)[op_type - 1])
+    return call(
+        sequences.combine,
+        [X, X_lod, Y, Y_lod],
+        X,
+        operation=(np.add, np.subtract, np.multiply)[op_type - 1],
+        rows="t, s:t, u, s:u -> t",
+    )
 
 
 @operator(gives="Out_emb_padding lod Out_new lod Out_padding lod", runs="numpy")
@@ -36,7 +42,9 @@ def search_group_padding(X: Value, X_lod: Value, *, pad_id: int = 0) -> Values:
 
 @operator(gives="Out lod", runs="numpy")
 def search_seq_depadding(Pad: Value, Src: Value, Pad_lod: Value, Src_lod: Value) -> Values:
-    return call(sequences.unpad_group, [Pad, Pad_lod, Src, Src_lod], rows_of(Pad), PACKED)
+    return call(
+        sequences.unpad_group, [Pad, Pad_lod, Src, Src_lod], rows_of(Pad), PACKED, rows="t, s:t, u, s:u -> u, s:u"
+    )
 
 
 @operator("attention_padding_mask", "search_attention_padding_mask", gives="Out pad_begin", shares="X", runs="numpy")
@@ -65,9 +73,8 @@ def match_matrix_tensor(
 ) -> Values:
     """Lite appends the offsets of both inputs to the result's LoD."""
     left = sizes.reshape(op.MatMul(X, op.Flatten(W)), [-1, dim_t, sizes.extent(W, 2)])
-    results = call(
-        sequences.match_matrices, [left, X_lod, Y, Y_lod], typed(X.dtype, [None, 1]), PACKED, sides=bool(kernel)
-    )
+    inputs, rule = [left, X_lod, Y, Y_lod], None if kernel else "t, s:t, u, s:u -> v, s:v"
+    results = call(sequences.match_matrices, inputs, typed(X.dtype, [None, 1]), PACKED, sides=bool(kernel), rows=rule)
     return [*results, op.Reshape(left, [-1, 1])]
 
 

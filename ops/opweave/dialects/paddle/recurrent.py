@@ -38,7 +38,8 @@ def gru(
 ) -> Values:
     form = GruForm(ACTIVATIONS.index(gate_activation), ACTIVATIONS.index(activation), origin_mode, reverse=is_reverse)
     inputs = [Input + Bias if Bias else Input, Input_lod, *_two_matrices(Weight), H0]
-    return call(recurrent.gru, inputs, typed(Input.dtype, [None, Weight.size(0)]), runs="c", form=form)
+    rule = "t, s:t, _, _, s -> t" if H0 else "t, *:t -> t"
+    return call(recurrent.gru, inputs, typed(Input.dtype, [None, Weight.size(0)]), runs="c", form=form, rows=rule)
 
 
 @operator(gives="Hidden Gate ResetHiddenPrev")
@@ -71,7 +72,7 @@ def search_grnn(X: Value, Wi: Value, Wh: Value, X_lod: Value, *, num_hidden: int
 
     form = GruForm(ACTIVATIONS.index("sigmoid"), ACTIVATIONS.index("tanh"), update_keeps=True, reset_after=True)
     inputs = [op.MatMul(X, columns(Wi, [2, 1, 0])), X_lod, columns(Wh, [2, 1]), columns(Wh, [0]), None]
-    return call(recurrent.gru, inputs, typed(X.dtype, [None, num_hidden]), runs="c", form=form)
+    return call(recurrent.gru, inputs, typed(X.dtype, [None, num_hidden]), runs="c", form=form, rows="t, *:t -> t")
 
 
 @operator(gives="ViterbiPath", shares="Emission", runs="c")
@@ -81,8 +82,10 @@ def crf_decoding(
     """With `Length`, the sequences are padded. With `Label`, the result says where the path agrees with it."""
     rows, lod = Emission, Emission_lod
     if Length:
-        rows, lod = call(sequences.unpad, [Emission, Length], typed(rows.dtype, [None, None]), PACKED)
-    (path,) = call(recurrent.viterbi, [rows, lod, Transition], typed(np.int64, [None, 1]), runs="c")
+        rows, lod = call(
+            sequences.unpad, [Emission, Length], typed(rows.dtype, [None, None]), PACKED, rows="s, s -> t, s:t"
+        )
+    (path,) = call(recurrent.viterbi, [rows, lod, Transition], typed(np.int64, [None, 1]), runs="c", rows="t, *:t -> t")
     if Length:
         steps = sizes.count_to(Length, sizes.extent(Emission, 1))
         inside = op.Less(steps, op.Reshape(cast(Length, np.int64), [-1, 1]))

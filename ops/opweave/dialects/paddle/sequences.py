@@ -23,48 +23,70 @@ def sequence_pool(
     X: Value, X_lod: Value, *, pooltype: Pooling = "AVERAGE", pad_value: float = 0, for_x86: bool = False
 ) -> Values:
     """It uses up a level. Where that was the only one, Lite makes each row a sequence, or on x86 gives offsets [0]."""
-    return call(sequences.pool, [X, X_lod], rows_of(X), PACKED, kind=pooltype, filler=pad_value, by_row=not for_x86)
+    return call(
+        sequences.pool,
+        [X, X_lod],
+        rows_of(X),
+        PACKED,
+        kind=pooltype,
+        filler=pad_value,
+        by_row=not for_x86,
+        rows="sequence_pool",
+    )
 
 
 @operator(shares="X", runs="numpy")
 def sequence_softmax(X: Value, X_lod: Value) -> Values:
-    return call(sequences.softmax, [X, X_lod], X)
+    return call(sequences.softmax, [X, X_lod], X, rows="t, *:t -> t")
 
 
 @operator(gives="Y", shares="X", runs="numpy")
 def sequence_reverse(X: Value, X_lod: Value) -> Values:
-    return call(sequences.reverse, [X, X_lod], X)
+    return call(sequences.reverse, [X, X_lod], X, rows="t, *:t -> t")
 
 
 @operator(gives="Out lod", levels=lambda given: int(given["X"] > 0), runs="numpy")
 def sequence_expand(X: Value, Y: Value, Y_lod: Value, X_lod: Value | None = None, *, ref_level: int = -1) -> Values:
-    return call(sequences.expand, [X, X_lod, Y, Y_lod], rows_of(X), PACKED, level=ref_level)
+    return call(sequences.expand, [X, X_lod, Y, Y_lod], rows_of(X), PACKED, level=ref_level, rows="sequence_expand")
 
 
 @operator(gives="Out lod", runs="numpy")
 def sequence_expand_as(X: Value, Y: Value, Y_lod: Value) -> Values:
-    return call(sequences.expand_as, [X, Y, Y_lod], rows_of(X), PACKED)
+    return call(sequences.expand_as, [X, Y, Y_lod], rows_of(X), PACKED, rows="s, t, s:t -> t, s:t")
 
 
 @operator(gives="Out lod", runs="numpy")
 def sequence_concat(X: Values, X_lod: Values) -> Values:
-    return call(sequences.concat, [*X, *X_lod], rows_of(X[0]), PACKED)
+    tokens = [f"t{index}" for index in range(len(X))]
+    rule = f"{', '.join(tokens)}, s:{', s:'.join(tokens)} -> u, s:u"
+    return call(sequences.concat, [*X, *X_lod], rows_of(X[0]), PACKED, rows=rule)
 
 
 @operator(gives="Out lod", runs="numpy")
 def sequence_reshape(X: Value, X_lod: Value, *, new_dim: int) -> Values:
-    return call(sequences.reshape, [X, X_lod], typed(X.dtype, [None, new_dim]), PACKED, width=new_dim)
+    return call(
+        sequences.reshape, [X, X_lod], typed(X.dtype, [None, new_dim]), PACKED, width=new_dim, rows="t, s:t -> u, s:u"
+    )
 
 
 @operator(gives="Out Length", runs="numpy")
 def sequence_pad(X: Value, PadValue: Value, X_lod: Value, *, padded_length: int = -1) -> Values:
     result = typed(X.dtype, [None, *(rows_of(X).shape or ())])
-    return call(sequences.pad, [X, X_lod, PadValue], result, PACKED, length=padded_length)
+    # With no length given, it is that of the longest sequence in the batch.
+    rule = "t, s:t, _ -> s, s"
+    inputs = [X, X_lod, PadValue]
+    return call(sequences.pad, inputs, result, PACKED, length=padded_length, mixes_rows=padded_length < 0, rows=rule)
 
 
 @operator(gives="Out lod", runs="numpy")
 def sequence_unpad(X: Value, Length: Value) -> Values:
-    return call(sequences.unpad, [X, Length], typed(X.dtype, [None, *((X.shape or ())[2:] or [1])]), PACKED)
+    return call(
+        sequences.unpad,
+        [X, Length],
+        typed(X.dtype, [None, *((X.shape or ())[2:] or [1])]),
+        PACKED,
+        rows="s, s -> t, s:t",
+    )
 
 
 @operator(gives="Y")
@@ -77,7 +99,10 @@ def sequence_mask(X: Value, MaxLenTensor: Value | None = None, *, maxlen: int = 
 @operator(shares="X", runs="numpy")
 def sequence_conv(X: Value, Filter: Value, X_lod: Value, *, contextLength: int, contextStart: int = 0) -> Value:
     rows = typed(X.dtype, [None, Filter.size(0)])
-    return op.MatMul(*call(sequences.contexts, [X, X_lod], rows, start=contextStart, length=contextLength), Filter)
+    return op.MatMul(
+        *call(sequences.contexts, [X, X_lod], rows, start=contextStart, length=contextLength, rows="t, *:t -> t"),
+        Filter,
+    )
 
 
 @operator(gives="Out lod", levels=lambda given: max(given["Y"], 1) + given["X"] * given.get("append", 0), runs="numpy")
@@ -111,7 +136,15 @@ def im2sequence(
         spare = np.add(paddings[:2], paddings[2:]) - kernels
         window = {"shrink": out_stride, "spare": spare.tolist(), "strides": strides}
         return call(sequences.real_patches, [rows, grid, Y], rows_of(rows), PACKED, mixes_rows=True, **window)
-    return [rows, *call(sequences.evenly, [sizes.vector(X, [extent(X, 0), extent(cut, 2) * extent(cut, 4)])], PACKED)]
+    return [
+        rows,
+        *call(
+            sequences.evenly,
+            [sizes.vector(X, [extent(X, 0), extent(cut, 2) * extent(cut, 4)])],
+            PACKED,
+            rows="lod_even",
+        ),
+    ]
 
 
 @operator(gives="selected_ids selected_scores lod parent_idx", levels=2, runs="numpy")

@@ -29,7 +29,7 @@ def AudioSpectrogram(x: Value, *, window_size: int, stride: int, magnitude_squar
     frames = max((samples - window_size) // stride + 1, 0) if isinstance(samples, int) else None
     result = typed(np.float32, [channels, frames, features.fft_length(window_size) // 2 + 1])
     return call(
-        features.spectrogram, [x], result, rows="mixes", window=window_size, stride=stride, squared=magnitude_squared
+        features.spectrogram, [x], result, mixes_rows=True, window=window_size, stride=stride, squared=magnitude_squared
     )
 
 
@@ -51,7 +51,7 @@ def Mfcc(
         features.mfcc,
         [power, rate],
         typed(np.float32, [*(power.shape or [None] * 3)[:-1], dct_coefficient_count]),
-        rows="first",
+        rows="n -> n",
         low=lower_frequency_limit,
         high=upper_frequency_limit,
         bands=filterbank_channel_count,
@@ -67,7 +67,7 @@ def _fourier(transform: str) -> Callable[..., list[Value]]:
         result = typed(
             dtype, x.shape and [*x.shape[:-1], sizes.quotient(count, 2) + 1 if transform == "rfft" else count]
         )
-        rows = "first" if len(x.shape or ()) > 1 else "mixes"
+        rows = "n -> n" if len(x.shape or ()) > 1 else None
         return call(features.fourier, [x, length], result, rows=rows, transform=transform, dtype=dtype)
 
     return lowering
@@ -116,6 +116,4 @@ def CTCGreedyDecoder(
     logits: Value, lengths: Value, *, merge_repeated: bool = False, blank_index: int = -1
 ) -> list[Value]:
     types = *sparse_types(np.int64, 2), typed(logits.dtype, [None, 1])
-    return call(
-        speech.greedy_ctc, [logits, lengths], *types, rows="mixes", merge_repeated=merge_repeated, blank=blank_index
-    )
+    return call(speech.greedy_ctc, [logits, lengths], *types, merge_repeated=merge_repeated, blank=blank_index)

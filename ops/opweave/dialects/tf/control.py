@@ -77,14 +77,14 @@ def Case(index: Value, *arguments: Value, **attributes: Any) -> list[Value]:
     return among(0, count)
 
 
-@dialect.kernel(returns=[], pure=False)
+@dialect.kernel(returns=[], pure=False, rows="assertion")
 def Assert(condition: Array, *details: Array, **_: Any) -> list[Array]:
     checks.assert_true(condition, *details)
     return []
 
 
-@dialect.kernel(returns=like("x", same_shape=True), name="CheckNumericsV2", pure=False)
-@dialect.kernel(returns=like("x", same_shape=True), pure=False)
+@dialect.kernel(returns=like("x", same_shape=True), name="CheckNumericsV2", pure=False, rows="elementwise")
+@dialect.kernel(returns=like("x", same_shape=True), pure=False, rows="elementwise")
 def CheckNumerics(x: Array, *, message: str = "", **_: Any) -> Array:
     return checks.check_finite(x, np.array(message))
 

@@ -151,7 +151,7 @@ def _accumulated(x: Array, axis: Array, *, combine: np.ufunc, exclusive: bool, r
 def _accumulating(combine: np.ufunc) -> Callable[..., list[Value]]:
     def lowering(x: Value, axis: Value, *, exclusive: bool = False, reverse: bool = False) -> list[Value]:
         within_rows = axis.const is not None and x.shape is not None and x.axis(axis.const.item()) > 0
-        rows = "first" if within_rows else "mixes"
+        rows = "n -> n" if within_rows else None
         return call(_accumulated, [x, axis], x, rows=rows, combine=combine, exclusive=exclusive, reverse=reverse)
 
     return lowering

@@ -49,7 +49,7 @@ def _parse(serialized: Value, rank: int, keys: Sequence[str], defaults: Sequence
         *(typed(feature.dtype, [None]) for feature in ragged),
         *(typed(np.int64, [None]) for _ in ragged),
     ]
-    rows = "mixes" if sparse or ragged or any(None in feature.shape for feature in dense) else "first"
+    rows = None if sparse or ragged or any(None in feature.shape for feature in dense) else "n -> n"
     results = call(parse, [serialized, *defaults], *declared, rows=rows, sparse=sparse, dense=dense, ragged=ragged)
     splits = len(results) - len(ragged)
     return [*results[:splits], *map(cast, results[splits:], types.ragged_split_types)]

@@ -64,7 +64,7 @@ def ResizeNearestNeighbor(
 def _resampled(kernel: Callable[..., Array], x: Value, size: Value, *others: Value, **attributes: Any) -> list[Value]:
     batch, _, _, channels = x.shape or [None] * 4
     result = typed(np.float32, [batch, *_new_size(size), channels])
-    return call(kernel, [x, size, *others], result, rows="first", **attributes)
+    return call(kernel, [x, size, *others], result, rows="n -> n", **attributes)
 
 
 @tf(runs="numpy")
@@ -104,7 +104,7 @@ def CropAndResize(
         np.float32, [boxes.shape[0] if boxes.shape else None, *_new_size(size), x.shape[3] if x.shape else None]
     )
     inputs, nearest = [x, boxes, sources, size], method == "nearest"
-    return call(sampling.crop_and_resize, inputs, result, rows="mixes", nearest=nearest, outside=extrapolation_value)
+    return call(sampling.crop_and_resize, inputs, result, nearest=nearest, outside=extrapolation_value)
 
 
 @tf("DecodePng", "DecodeBmp", runs="numpy")
@@ -219,7 +219,9 @@ def CombinedNonMaxSuppression(
     column = typed(np.float32, [batch, width])
     types = typed(np.float32, [batch, width, 4]), column, column, typed(np.int32, [batch])
     inputs = [boxes, scores, per_class, total, overlap, least]
-    return call(suppress_classes, inputs, *types, runs=segments.RUNS, rows="first", pad=pad_per_class, clip=clip_boxes)
+    return call(
+        suppress_classes, inputs, *types, runs=segments.RUNS, rows="n, n -> n", pad=pad_per_class, clip=clip_boxes
+    )
 
 
 @tf(runs="numpy")

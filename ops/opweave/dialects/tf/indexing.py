@@ -44,7 +44,7 @@ def _insertion_points(rows: Array, values: Array, *, side: Literal["left", "righ
 
 def _searching(side: str) -> Callable[..., Value]:
     def lowering(rows: Value, values: Value, *, out_type: DType = INT32) -> Value:
-        (points,) = call(_insertion_points, [rows, values], typed(np.int64, values.shape), rows="first", side=side)
+        (points,) = call(_insertion_points, [rows, values], typed(np.int64, values.shape), rows="n, n -> n", side=side)
         return cast(points, out_type)
 
     return lowering

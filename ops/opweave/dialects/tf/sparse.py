@@ -1,7 +1,6 @@
 """TensorFlow's ops on sparse and ragged tensors, which a graph holds as their dense parts."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,7 +15,6 @@ from opweave.kernels.indexing import ragged, sparse
 from opweave.kernels.strings import buckets
 
 # The values of all rows lie on one axis.
-_call = partial(call, rows="mixes")
 
 
 def sparse_types(dtype: Any, rank: Dim) -> list[Value]:
@@ -31,7 +29,7 @@ def _length(vector: Value) -> Dim:
 def _combining(combiner: str) -> Callable[..., list[Value]]:
     def lowering(data: Value, indices: Value, ids: Value, count: Value | None = None) -> list[Value]:
         result = typed(data.dtype, data.shape and [count and sizes.single(count), *data.shape[1:]])
-        return _call(sparse.combine_rows, [data, indices, ids, count], result, combiner=combiner)
+        return call(sparse.combine_rows, [data, indices, ids, count], result, combiner=combiner)
 
     return lowering
 
@@ -49,34 +47,34 @@ table(
 def SparseToDense(indices: Value, shape: Value, values: Value, default: Value) -> Value:
     if values.dtype != object and isinstance(_length(shape), int):
         return indexing.sparse_to_dense(indices, shape, values, default)
-    return _call(sparse.to_dense, [indices, shape, values, default], typed(values.dtype, sizes.listed(shape)))[0]
+    return call(sparse.to_dense, [indices, shape, values, default], typed(values.dtype, sizes.listed(shape)))[0]
 
 
 @tf(runs="numpy")
 def SparseReshape(indices: Value, shape: Value, new_shape: Value) -> list[Value]:
-    return _call(sparse.reshape, [indices, shape, new_shape], *sparse_types(bool, _length(new_shape))[::2])
+    return call(sparse.reshape, [indices, shape, new_shape], *sparse_types(bool, _length(new_shape))[::2])
 
 
 @tf(runs="numpy")
 def SparseReorder(indices: Value, values: Value, shape: Value) -> list[Value]:
-    return _call(sparse.reorder, [indices, values], indices, values)
+    return call(sparse.reorder, [indices, values], indices, values)
 
 
 @tf(runs="numpy")
 def SparseSlice(indices: Value, values: Value, shape: Value, start: Value, size: Value) -> list[Value]:
-    return _call(sparse.cut, [indices, values, shape, start, size], *sparse_types(values.dtype, _length(shape)))
+    return call(sparse.cut, [indices, values, shape, start, size], *sparse_types(values.dtype, _length(shape)))
 
 
 @tf(runs="numpy")
 def SparseConcat(*inputs: Value, concat_dim: int) -> list[Value]:
     types = sparse_types(inputs[len(inputs) // 3].dtype, _length(inputs[-1]))
-    return _call(sparse.concatenate, inputs, *types, axis=concat_dim)
+    return call(sparse.concatenate, inputs, *types, axis=concat_dim)
 
 
 @tf(runs="numpy")
 def SparseFillEmptyRows(indices: Value, values: Value, shape: Value, default: Value) -> list[Value]:
     types = *sparse_types(values.dtype, _length(shape))[:2], typed(bool, [None]), typed(np.int64, [None])
-    return _call(sparse.fill_empty_rows, [indices, values, shape, default], *types)
+    return call(sparse.fill_empty_rows, [indices, values, shape, default], *types)
 
 
 @tf(runs="numpy")
@@ -84,33 +82,33 @@ def SparseTensorDenseMatMul(
     indices: Value, values: Value, shape: Value, b: Value, *, adjoint_a: bool = False, adjoint_b: bool = False
 ) -> list[Value]:
     result = typed(b.dtype, [None, b.shape[not adjoint_b] if b.shape else None])
-    return _call(sparse.times_dense, [indices, values, shape, b], result, adjoint_a=adjoint_a, adjoint_b=adjoint_b)
+    return call(sparse.times_dense, [indices, values, shape, b], result, adjoint_a=adjoint_a, adjoint_b=adjoint_b)
 
 
 @tf(runs="numpy")
 def SparseCross(*inputs: Value, hashed_output: bool, num_buckets: int, hash_key: int, N: int = 0) -> list[Value]:
     if not hashed_output:
         return SparseCrossV2(*inputs, inputs[0].builder.constant(np.array("_X_", object)), N=N)
-    return _call(buckets.hashed_crosses, inputs, *sparse_types(np.int64, 2), sparse=N, count=num_buckets, key=hash_key)
+    return call(buckets.hashed_crosses, inputs, *sparse_types(np.int64, 2), sparse=N, count=num_buckets, key=hash_key)
 
 
 @tf(runs="numpy")
 def SparseCrossV2(*inputs: Value, N: int = 0) -> list[Value]:
-    return _call(buckets.joined_crosses, [inputs[-1], *inputs[:-1]], *sparse_types(object, 2), sparse=N)
+    return call(buckets.joined_crosses, [inputs[-1], *inputs[:-1]], *sparse_types(object, 2), sparse=N)
 
 
 @tf(runs="numpy")
 def DenseBincount(x: Value, size: Value, weights: Value, *, binary_output: bool = False) -> list[Value]:
     batch = None if x.shape is None else x.shape[:-1]
     result = typed(weights.dtype, None if batch is None else [*batch, sizes.single(size)])
-    rows = "first" if batch else "mixes"
+    rows = "n -> n" if batch else None
     return call(sparse.dense_bincount, [x, size, weights], result, rows=rows, binary=binary_output)
 
 
 @tf(runs="numpy")
 def RaggedBincount(splits: Value, x: Value, size: Value, weights: Value, *, binary_output: bool = False) -> list[Value]:
     result = typed(weights.dtype, [None, sizes.single(size)])
-    return _call(sparse.ragged_bincount, [splits, x, size, weights], result, binary=binary_output)
+    return call(sparse.ragged_bincount, [splits, x, size, weights], result, binary=binary_output)
 
 
 @tf(runs="numpy")
@@ -119,7 +117,7 @@ def SparseBincount(
 ) -> list[Value]:
     rank = _length(shape)
     result = typed(weights.dtype, [*[None] * (rank > 1), sizes.single(size)] if isinstance(rank, int) else None)
-    return _call(sparse.sparse_bincount, [indices, x, shape, size, weights], result, binary=binary_output)
+    return call(sparse.sparse_bincount, [indices, x, shape, size, weights], result, binary=binary_output)
 
 
 @tf(runs="numpy")
@@ -137,19 +135,19 @@ def RaggedTensorToTensor(
         # A scalar -1 leaves every size to the values.
         wanted = [-1] * len(needed) if shape.shape == () else sizes.listed(shape) or [None] * len(needed)
         result = typed(values.dtype, [a if b == -1 else b for a, b in zip(needed, wanted, strict=True)])
-    return _call(ragged.to_dense, [shape, values, default, *partitions], result, kinds=row_partition_types)
+    return call(ragged.to_dense, [shape, values, default, *partitions], result, kinds=row_partition_types)
 
 
 @tf(runs="numpy")
 def RaggedTensorToSparse(*inputs: Value) -> list[Value]:
     *nested, values = inputs
     rank = None if values.shape is None else len(nested) + values.rank
-    return _call(ragged.to_sparse, inputs, *sparse_types(values.dtype, rank))
+    return call(ragged.to_sparse, inputs, *sparse_types(values.dtype, rank))
 
 
 @tf(runs="numpy")
 def RaggedRange(starts: Value, limits: Value, steps: Value, *, Tsplits: DType = INT64) -> list[Value]:
-    splits, values = _call(ragged.ranges, [starts, limits, steps], typed(np.int64, [None]), typed(starts.dtype, [None]))
+    splits, values = call(ragged.ranges, [starts, limits, steps], typed(np.int64, [None]), typed(starts.dtype, [None]))
     return [cast(splits, Tsplits), values]
 
 
@@ -157,7 +155,7 @@ def RaggedRange(starts: Value, limits: Value, steps: Value, *, Tsplits: DType = 
 def RaggedGather(*inputs: Value, OUTPUT_RAGGED_RANK: int) -> list[Value]:
     splits, values = typed(inputs[0].dtype, [None]), inputs[-2]
     rows = typed(values.dtype, values.shape and [None, *values.shape[1:]])
-    return _call(ragged.gather, inputs, *[splits] * OUTPUT_RAGGED_RANK, rows)
+    return call(ragged.gather, inputs, *[splits] * OUTPUT_RAGGED_RANK, rows)
 
 
 @tf(runs="numpy")
@@ -166,7 +164,7 @@ def RaggedCross(
 ) -> list[Value]:
     types = typed(np.int64 if hashed_output else object, [None]), typed(np.int64, [None])
     key = hash_key if hashed_output else None
-    values, splits = _call(buckets.ragged_crosses, inputs, *types, order=input_order, count=num_buckets, key=key)
+    values, splits = call(buckets.ragged_crosses, inputs, *types, order=input_order, count=num_buckets, key=key)
     return [values, cast(splits, out_row_splits_type)]
 
 

@@ -63,7 +63,9 @@ table(
         "StringToHashBucket": lambda x, *, num_buckets: _hashed(buckets.by_murmur, x, num_buckets),
         "EncodeBase64": lambda x, *, pad=False: each_element(conversions.to_base64, [x], pad=pad),
         "DecodeBase64": lambda x: each_element(conversions.from_base64, [x]),
-        "RegexFullMatch": lambda x, pattern: call(editing.full_match, [x, pattern], typed(bool, x.shape), rows="first"),
+        "RegexFullMatch": lambda x, pattern: call(
+            editing.full_match, [x, pattern], typed(bool, x.shape), rows="n -> n"
+        ),
         "StaticRegexFullMatch": lambda x, *, pattern: each_element(editing.full_match, [x, _pattern(x, pattern)], bool),
     },
     "numpy",
@@ -82,7 +84,7 @@ def Substr(x: Value, start: Value, length: Value, *, unit: Unit = "BYTE") -> Val
 
 @tf(runs="numpy")
 def RegexReplace(x: Value, pattern: Value, rewrite: Value, *, replace_global: bool = True) -> Value:
-    return call(editing.replace, [x, pattern, rewrite], typed(object, x.shape), rows="first", every=replace_global)[0]
+    return call(editing.replace, [x, pattern, rewrite], typed(object, x.shape), rows="n -> n", every=replace_global)[0]
 
 
 @tf(runs="numpy")
@@ -106,11 +108,11 @@ def AsString(
 
 @tf(runs="numpy")
 def ReduceJoin(x: Value, axes: Value, *, keep_dims: bool = False, separator: str = "") -> Value:
-    shape, rows = None, "mixes"
+    shape, rows = None, None
     if x.shape is not None and axes.const is not None:
         joined = set(map(x.axis, axes.const.ravel().tolist()))
         shape = [1 if axis in joined else size for axis, size in enumerate(x.shape) if keep_dims or axis not in joined]
-        rows = "mixes" if 0 in joined else "first"
+        rows = None if 0 in joined else "n -> n"
     return call(
         editing.join_along, [x, axes], typed(object, shape), rows=rows, separator=separator, keep_dims=keep_dims
     )[0]
@@ -119,17 +121,17 @@ def ReduceJoin(x: Value, axes: Value, *, keep_dims: bool = False, separator: str
 @tf(runs="numpy")
 def UnsortedSegmentJoin(x: Value, ids: Value, count: Value, *, separator: str = "") -> Value:
     shape = None if x.shape is None or ids.shape is None else [sizes.single(count), *x.shape[ids.rank :]]
-    return call(editing.join_segments, [x, ids, count], typed(object, shape), rows="mixes", separator=separator)[0]
+    return call(editing.join_segments, [x, ids, count], typed(object, shape), separator=separator)[0]
 
 
 @tf(runs="numpy")
 def StringSplitV2(x: Value, separator: Value, *, maxsplit: int = -1) -> list[Value]:
-    return call(splitting.split, [x, separator], *sparse_types(object, 2), rows="mixes", most=maxsplit)
+    return call(splitting.split, [x, separator], *sparse_types(object, 2), most=maxsplit)
 
 
 @tf(runs="numpy")
 def StringSplit(x: Value, delimiters: Value, *, skip_empty: bool = True) -> list[Value]:
-    return call(splitting.split_at_any, [x, delimiters], *sparse_types(object, 2), rows="mixes", skip_empty=skip_empty)
+    return call(splitting.split_at_any, [x, delimiters], *sparse_types(object, 2), skip_empty=skip_empty)
 
 
 @tf(runs="numpy")
@@ -149,7 +151,6 @@ def StringNGrams(
         [tokens, splits],
         typed(object, [None]),
         splits,
-        rows="mixes",
         widths=ngram_widths,
         separator=separator,
         pads=(left_pad, right_pad),
@@ -174,7 +175,6 @@ def UnicodeDecodeWithOffsets(
         splitting.code_points,
         [x],
         *(typed(dtype, [None]) for dtype in (np.int64, np.int32, np.int64)),
-        rows="mixes",
         encoding=input_encoding,
         errors=errors,
         replacement=replacement_char,
@@ -193,14 +193,14 @@ def UnicodeEncode(
     replacement_char: int = _REPLACEMENT_CHARACTER,
 ) -> list[Value]:
     options: dict[str, Any] = {"encoding": output_encoding, "errors": errors, "replacement": replacement_char}
-    return call(splitting.from_code_points, [points, splits], typed(object, [None]), rows="mixes", **options)
+    return call(splitting.from_code_points, [points, splits], typed(object, [None]), **options)
 
 
 @tf("DecodePaddedRaw", runs="numpy")
 def DecodeRaw(x: Value, length: Value | None = None, *, out_type: DType, little_endian: bool = True) -> list[Value]:
     count = None if length is None else sizes.quotient(sizes.single(length), out_type.itemsize)
     result = typed(out_type, None if x.shape is None else [*x.shape, count])
-    rows = "mixes" if length is None else "first"
+    rows = None if length is None else "n -> n"
     return call(conversions.from_raw, [x, length], result, rows=rows, dtype=out_type, little_endian=little_endian)
 
 
@@ -217,7 +217,7 @@ def DecodeCSV(
         conversions.from_csv,
         [x, *defaults],
         *(typed(default.dtype, x.shape) for default in defaults),
-        rows="first",
+        rows="n -> n",
         delimiter=field_delim,
         quoted=use_quote_delim,
         missing=na_value,

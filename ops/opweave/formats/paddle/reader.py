@@ -13,8 +13,8 @@ from opweave.formats.paddle import lite, pir, protobuf
 from opweave.formats.paddle.blocks import Held, Translator
 from opweave.formats.paddle.inputs import input_value, is_token_column, lod_levels
 from opweave.formats.paddle.program import Program, Variable
+from opweave.graph.companions import companion_name
 from opweave.graph.ir import Container, Graph, Value
-from opweave.kernels.sequential.lod import companion_name
 
 _OPTIONAL_OFFSETS = Container("optional", Value(np.dtype(np.int64), (None,)))
 

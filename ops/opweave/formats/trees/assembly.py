@@ -68,7 +68,7 @@ def source_model(
     float32 = np.dtype(np.float32)
     x = Value(float32, ("rows", features), name=INPUT)
     y = Value(float32, ("rows", 1 if link == "argmax" else len(start)), name=OUTPUT)
-    kernel = Kernel(predict, runs="c" if HAS_C else "numpy")
+    kernel = Kernel(predict, runs="c" if HAS_C else "numpy", rows="n -> n")
     attributes = {"forest": tables.forest(), "start": start, "link": link}
     node = Node("trees", "Forest", [x], [y], attributes, node_label("trees", "Forest", OUTPUT), kernel)
     return SourceModel(Graph([x], [y], [node]), labels={INPUT: tuple(names)})

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.graph.limits import MOST_ELEMENTS
 from opweave.graph.types import Array
-from opweave.kernels.limits import MOST_ELEMENTS
 
 _LOW = 0xFFFFFFFF
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)

@@ -8,13 +8,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opweave.graph.companions import companion_name
 from opweave.graph.types import Array
 
 SEQUENCE_COUNT_AT = 0
-
-
-def companion_name(tensor: str, level: int) -> str:
-    return f"{tensor}.lod{level or ''}"
 
 
 def pack(*levels: Array) -> Array:

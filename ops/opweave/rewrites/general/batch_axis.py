@@ -63,7 +63,7 @@ def _mend(editor: Editor, node: Node, before: Shape | None, after: Shape | None,
     if node.op == "Reshape" and (given := fixed(node, 1)) is not None:
         known = [size for size in after or () if isinstance(size, int)]
         sizes = known if len(known) == given.size and 0 not in known else given.ravel().tolist()
-        if sizes and sizes[0] >= 1 and (-1 not in sizes or sizes[0] == 1):
+        if sizes and sizes[0] >= 1 and (-1 not in sizes or (sizes[0] == 1 and (before or ())[:1] == (1,))):
             # Without `allowzero`, a 0 copies the input's size.
             node.inputs[1], node.attributes = constant([0 if -1 in sizes else -1, *sizes[1:]], np.int64), {}
     elif not (before and before[0] == 1 and after is not None):

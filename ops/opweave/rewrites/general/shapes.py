@@ -1,6 +1,7 @@
 """Gives the values of a plain file the shapes that rewrites read. Lowering has done that for any other graph."""
 
-from opweave.analysis.symbolic import Sizes
+from opweave.analysis.shapes import infer
+from opweave.analysis.symbols import Sizes
 from opweave.graph.ir import Graph, Value
 from opweave.graph.types import Shape
 
@@ -12,5 +13,10 @@ def record_shapes(graph: Graph, opset: int) -> None:
 
 def inferred_shapes(graph: Graph, opset: int) -> dict[Value, Shape | None]:
     """The shapes of a graph's inputs and of its nodes' results. Free sizes that are equal get the same name."""
-    known = Sizes(graph)
-    return {value: known.shape(value) for value in (*graph.inputs, *(v for node in graph.nodes for v in node.results))}
+    known = infer(graph, opset)
+    named = {value: _named(known.shape(value)) for node in graph.nodes for value in node.results}
+    return {value: value.shape for value in graph.inputs} | named
+
+
+def _named(shape: Sizes | None) -> Shape | None:
+    return None if shape is None else tuple(size if isinstance(size, int) else str(size) for size in shape)

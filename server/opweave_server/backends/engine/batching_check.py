@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from opweave import Array, Model, ModelError
-from opweave.batching import joining, trial
+from opweave.batching import joining
+from opweave.batching.decision import Candidate, Decision, decide, obstacle
+from opweave.batching.merging import Merger
 from opweave.batching.ragged import BatchOutput, RaggedMerger
 from opweave.errors import UnknownTensorError
 from opweave.formats import Selection, find_model_file
@@ -21,18 +23,37 @@ from opweave_server.config import tensors
 from opweave_server.config.data import warmup_inputs
 from opweave_server.config.pictures.parameters import without_image_entries
 from opweave_server.config.spec import ModelSpec
+from opweave_server.scheduling.cost import Cost
+
+# A run of about 0.1 ms, which delays other requests less than handing it to a worker would.
+_MOST_INLINE_WORK = 500_000
 
 
 @dataclass(frozen=True)
 class Examined:
-    """A model, and what trying it showed."""
+    """A model, and whether it batches."""
 
     model: Model
-    subject: trial.Subject
-    verdict: trial.Verdict
+    candidate: Candidate
+    decision: Decision
     selection: Selection
     settings: Settings
     """With `selection`, what loads this same model again."""
+
+    def first_cost(self) -> Cost:
+        """What the graph shows of the cost of its batches, before any has run."""
+        merger, traits = self.decision.merger, self.model.report.traits
+        by_rows = type(merger) is Merger
+        padding = merger.padding if merger else None
+        fixed = all(spec.shape is not None and None not in spec.shape for spec in self.candidate.inputs)
+        sizes_known = traits.row_work is not None and (fixed or (by_rows and self.candidate.uniform))
+        steady = by_rows and self.candidate.uniform and traits.proof.stop is None
+        return Cost(
+            steady=sizes_known or (steady and all(spec.dtype != object for spec in self.candidate.inputs)),
+            comparable=padding is not None,
+            packed=bool(padding and padding.lengths_input),
+            inline_rows=_MOST_INLINE_WORK // traits.row_work if traits.row_work and sizes_known else 0,
+        )
 
 
 def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bool = True) -> Examined:
@@ -40,22 +61,25 @@ def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bo
     config = without_image_entries(config)
     file = find_model_file(path)
     settings = replace(settings, precision=precision_of(config), packing=_may_batch_rows(config))
-    model, subject = _loaded(config, file, settings)
+    model, candidate = _loaded(config, file, settings)
     asked = bool(config.max_batch_size) or _batching(config) == "on"
     may_free = (asked or frees_unasked) and _may_batch_rows(config) and not model.report.variables
-    if not (may_free and free_batch.is_candidate(config, subject, asked)):
-        return Examined(model, subject, _verdict(config, subject), _selection(config), settings)
+    if not (may_free and free_batch.is_candidate(config, candidate, asked)):
+        return Examined(model, candidate, _decision(config, candidate), _selection(config), settings)
     try:
-        samples = _sample_inputs(config, model, file.with_name(SAMPLES_FILE), any_rows=True)
-        freeing = free_batch.Freeing(subject, samples, pinned=asked)
-        freed, freed_subject = _loaded(config, file, freeing_settings := replace(settings, free_batch=True))
-        verdict = freeing.judge(freed_subject, trusted=_batching(config) == "on")
-        return Examined(freed, freed_subject, verdict, _selection(config), freeing_settings)
-    except (trial.Unequal, ModelError) as cause:
-        reason = f"it only takes one row, and stays so because {cause}"
-    if asked:
+        freed, freed_candidate = _loaded(config, file, freeing := replace(settings, free_batch=True))
+    except ModelError as error:
+        cause = str(error).removeprefix(f"{file.name}: ")
+    else:
+        decision = decide(freed_candidate, _is_trusted(config), original=candidate.run)
+        if decision.merger:
+            decision = replace(decision, reason=f"its first axis was freed, and {decision.reason}")
+            return Examined(freed, freed_candidate, decision, _selection(config), freeing)
+        cause = decision.reason
+    reason = f"it only takes one row, and stays so because {cause}"
+    if asked and config.max_batch_size != 1:
         raise config.error(_asking_field(config), f"the model cannot batch: {reason}")
-    return Examined(model, subject, trial.Verdict(None, reason), _selection(config), settings)
+    return Examined(model, candidate, Decision(None, reason), _selection(config), settings)
 
 
 def _selection(config: ModelSpec) -> Selection:
@@ -65,7 +89,7 @@ def _selection(config: ModelSpec) -> Selection:
     return Selection(outputs and list(dict.fromkeys(outputs)), config.parameter("signature") or None, named, state=True)
 
 
-def _loaded(config: ModelSpec, file: Path, settings: Settings) -> tuple[Model, trial.Subject]:
+def _loaded(config: ModelSpec, file: Path, settings: Settings) -> tuple[Model, Candidate]:
     selection = _selection(config)
     named = selection.inputs
     try:
@@ -73,21 +97,19 @@ def _loaded(config: ModelSpec, file: Path, settings: Settings) -> tuple[Model, t
     except UnknownTensorError as error:
         raise config.error("output.name", str(error), error.name) from error
     inputs = [*model.inputs, *(replace(spec, optional=True) for spec in model.overridable if spec.name in named)]
-    subject = trial.Subject(
+    candidate = Candidate(
         model.run_checked,
         tensors.narrowed(config, "input", inputs),
         tensors.narrowed(config, "output", model.outputs),
-        model.report.traits.mixes_rows,
+        model.report.traits.proof,
         _sample_inputs(config, model, file.with_name(SAMPLES_FILE)),
         model.report.lengths_input,
         model.report.int8_products > 0,
-        # Some of onnxruntime's own ops trust the lengths that they are given.
-        model.report.traits.cost_follows_shapes and all(op.domain != "com.microsoft" for op in model.report.ops),
     )
     if model.report.int8_products:
-        measured = describe_error(subject, load_with(file, selection, replace(settings, precision="float32")))
+        measured = describe_error(candidate, load_with(file, selection, replace(settings, precision="float32")))
         model.report = replace(model.report, notes=[*model.report.notes, measured])
-    return model, subject
+    return model, candidate
 
 
 def _may_batch_rows(config: ModelSpec) -> bool:
@@ -98,27 +120,32 @@ def _batching(config: ModelSpec) -> str:
     return config.choice("batching", ["auto", "on", "off"], "auto")
 
 
+def _is_trusted(config: ModelSpec) -> bool:
+    """Whether the user vouches for the rows where the proof finds them unknown."""
+    return config.dynamic_batching or _batching(config) == "on"
+
+
 def _asking_field(config: ModelSpec) -> str:
     return "max_batch_size" if config.max_batch_size else "parameters"
 
 
-def _verdict(config: ModelSpec, subject: trial.Subject) -> trial.Verdict:
+def _decision(config: ModelSpec, candidate: Candidate) -> Decision:
     mode = _batching(config)
     if config.is_ragged:
-        return trial.Verdict(_ragged_merger(config, subject), "its config describes ragged batches")
-    if joining.has_companions(subject) and mode != "off" and config.max_batch_size != 0:
-        return joining.judge(subject)
-    if (config.max_batch_size or mode == "on") and (obstacle := trial.obstacle(subject)):
-        raise config.error(_asking_field(config), f"the model cannot batch: {obstacle}")
+        return Decision(_ragged_merger(config, candidate), "its config describes ragged batches")
+    if joining.has_companions([*candidate.inputs, *candidate.outputs]) and _may_batch_rows(config):
+        return decide(candidate)
+    if (config.max_batch_size or mode == "on") and (cause := obstacle(candidate)):
+        raise config.error(_asking_field(config), f"the model cannot batch: {cause}")
     if mode == "off" or config.max_batch_size == 0:
-        return trial.Verdict(None, "its config turns batching off")
-    if any(spec.dtype is None for spec in (*subject.inputs, *subject.outputs)):
-        return trial.Verdict(None, "it takes or gives something other than tensors")
-    return trial.judge(subject, trusted=mode == "on")
+        return Decision(None, "its config turns batching off")
+    if any(spec.dtype is None for spec in (*candidate.inputs, *candidate.outputs)):
+        return Decision(None, "it takes or gives something other than tensors")
+    return decide(candidate, _is_trusted(config))
 
 
-def _ragged_merger(config: ModelSpec, subject: trial.Subject) -> RaggedMerger:
-    types = {spec.name: spec.dtype for spec in subject.inputs}
+def _ragged_merger(config: ModelSpec, candidate: Candidate) -> RaggedMerger:
+    types = {spec.name: spec.dtype for spec in candidate.inputs}
     if not config.max_batch_size:
         raise config.error("max_batch_size", "ragged batches need it to be above 0")
     sources = {
@@ -138,7 +165,7 @@ def _ragged_merger(config: ModelSpec, subject: trial.Subject) -> RaggedMerger:
     return RaggedMerger(list(types), ragged, config.batch_inputs, scattered)
 
 
-def _sample_inputs(config: ModelSpec, model: Model, file: Path, any_rows: bool = False) -> Mapping[str, Array] | None:
+def _sample_inputs(config: ModelSpec, model: Model, file: Path) -> Mapping[str, Array] | None:
     """The inputs in the io.npz beside a model, or else the rows of its warm-up, if they suit the model."""
     candidates = [read_samples(file).inputs] if file.exists() else []
     warm = [warmup_inputs(config, sample) for sample in config.warmups]
@@ -146,8 +173,7 @@ def _sample_inputs(config: ModelSpec, model: Model, file: Path, any_rows: bool =
         candidates += [{name: np.concatenate([each[name] for each in warm]) for name in warm[0]}] if warm else []
     for inputs in candidates:
         specs = {spec.name: spec for spec in model.inputs if spec.name in inputs or not spec.optional}
-        rows = {name: array[:1] if any_rows and array.ndim else array for name, array in inputs.items()}
-        suits = (a.dtype == specs[name].dtype and specs[name].fits(a.shape) for name, a in rows.items())
+        suits = (a.dtype == specs[name].dtype and specs[name].fits(a.shape) for name, a in inputs.items())
         if inputs.keys() == specs.keys() and all(suits):
             return inputs
     return None

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from opweave import Model, TensorSpec
-from opweave.batching import joining, trial
+from opweave.batching import joining
+from opweave.batching.decision import Candidate, obstacle
 from opweave.batching.merging import Merger, Tensors
-from opweave.batching.ragged import RaggedMerger
 from opweave.formats import Selection, find_model_file
 from opweave.loading import load_with
 from opweave.model import Report
@@ -17,7 +17,7 @@ from opweave_server.backends.engine.batching_check import Examined, examine
 from opweave_server.backends.engine.snapshot import Snapshot
 from opweave_server.config import tensors
 from opweave_server.config.spec import ModelSpec
-from opweave_server.scheduling import cost
+from opweave_server.scheduling.cost import Cost
 from opweave_server.workers.graph_host import RunBatch
 
 
@@ -50,7 +50,7 @@ class Description:
     """Whether the first axis counts samples."""
     batching: str
     """Whether it batches, and why."""
-    cost: cost.Cost
+    cost: Cost
     reloader: Reloader
 
 
@@ -62,40 +62,38 @@ def load_and_describe(
     settings = replace(settings, maps_weights=snapshot.copy is not None)
     with snapshot.file() as file:
         examined = examine(config, file, replace(settings, threads=threads), frees_unasked)
-    model, subject, verdict = examined.model, examined.subject, examined.verdict
+    model, candidate, decision = examined.model, examined.candidate, examined.decision
     most_rows = config.scheduling.most_rows
     batch_axis = tensors.has_batch_axis(config, [*model.inputs, *model.outputs])
-    if joining.has_companions(subject):
+    if joining.has_companions([*candidate.inputs, *candidate.outputs]):
         # Offsets have no batch axis, and the rows of a request are tokens rather than samples.
         batch_axis = False
-    max_batch_size = most_rows if batch_axis or (batch_axis is None and verdict.merger) else 0
-    if any((spec.shape or ())[:1] == (1,) for spec in subject.inputs):
+    max_batch_size = most_rows if batch_axis or (batch_axis is None and decision.merger) else 0
+    if any((spec.shape or ())[:1] == (1,) for spec in candidate.inputs):
         max_batch_size = min(max_batch_size, 1)
-    # Whether the first axis counts samples is a matter of shapes. It does not hang on the trial's verdict.
-    batched = bool(max_batch_size) or (batch_axis is None and _has_rows(subject))
-    measurable = model.report.traits.cost_follows_shapes and not isinstance(verdict.merger, RaggedMerger)
-    timed = cost.measure(subject, verdict, most_rows) if measurable else cost.Cost()
-    timed = replace(timed, steady=measurable and subject.uniform)
+    # Whether the first axis counts samples is a matter of shapes. It does not hang on the proof.
+    batched = bool(max_batch_size) or (batch_axis is None and _has_rows(candidate))
+    cost = examined.first_cost()
     inputs, outputs = seen_by_clients(config, examined)
-    reloader = Reloader(snapshot, examined.selection, examined.settings, verdict.merger)
-    return _run_batch(model, verdict.merger), Description(
-        model.report, inputs, outputs, subject.inputs, max_batch_size, batched, str(verdict), timed, reloader
+    reloader = Reloader(snapshot, examined.selection, examined.settings, decision.merger)
+    return _run_batch(model, decision.merger), Description(
+        model.report, inputs, outputs, candidate.inputs, max_batch_size, batched, str(decision), cost, reloader
     )
 
 
 def seen_by_clients(config: ModelSpec, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    subject, variables = examined.subject, examined.model.report.variables
+    candidate, variables = examined.candidate, examined.model.report.variables
     states = set(config.state_outputs)
-    if missing := sorted(states - set(subject.output_names)):
+    if missing := sorted(states - set(candidate.output_names)):
         raise config.error("sequence_batching.output_name", f"the model has no output '{missing[0]}'", missing[0])
     fed, hidden = config.server_fed_inputs, states - {entry.name for entry in config.outputs}
     fed |= {variable.input for variable in variables}
     hidden |= {variable.output for variable in variables}
-    return [s for s in subject.inputs if s.name not in fed], [s for s in subject.outputs if s.name not in hidden]
+    return [s for s in candidate.inputs if s.name not in fed], [s for s in candidate.outputs if s.name not in hidden]
 
 
-def _has_rows(subject: trial.Subject) -> bool:
-    return trial.obstacle(subject) is None and all(len(spec.shape or ()) > 1 for spec in subject.inputs)
+def _has_rows(candidate: Candidate) -> bool:
+    return obstacle(candidate) is None and all(len(spec.shape or ()) > 1 for spec in candidate.inputs)
 
 
 def _run_batch(model: Model, merger: Merger | None) -> RunBatch:

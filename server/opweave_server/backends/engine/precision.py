@@ -6,8 +6,8 @@ import numpy as np
 
 from opweave import Array, Error, Model
 from opweave.batching import trial_data
+from opweave.batching.decision import Candidate
 from opweave.batching.merging import Tensors
-from opweave.batching.trial import Subject
 from opweave_server.config.spec import ModelSpec
 
 _ROWS, _FREE_SIZE = 4, 32
@@ -18,10 +18,10 @@ def precision_of(config: ModelSpec) -> str:
     return config.choice("precision", ["float32", "int8"], "float32")
 
 
-def describe_error(subject: Subject, exact: Model) -> str:
-    for origin, inputs in _inputs(subject):
+def describe_error(candidate: Candidate, exact: Model) -> str:
+    for origin, inputs in _inputs(candidate):
         try:
-            wanted, got = (run(inputs, subject.output_names) for run in (exact.run_checked, subject.run))
+            wanted, got = (run(inputs, candidate.output_names) for run in (exact.run_checked, candidate.run))
         except Error:
             continue
         errors = [f"'{name}' {_difference(got[name], want)}" for name, want in wanted.items() if _has_numbers(want)]
@@ -29,11 +29,11 @@ def describe_error(subject: Subject, exact: Model) -> str:
     return "the error of int8 is unknown, as the model takes no generated data; an io.npz would help"
 
 
-def _inputs(subject: Subject) -> Iterator[tuple[str, Tensors]]:
+def _inputs(candidate: Candidate) -> Iterator[tuple[str, Tensors]]:
     """Inputs to try, the most telling first."""
-    if subject.samples:
-        yield "its sample data", subject.samples
-    specs = [spec for spec in subject.inputs if not spec.optional]
+    if candidate.samples:
+        yield "its sample data", candidate.samples
+    specs = [spec for spec in candidate.inputs if not spec.optional]
     if any(spec.shape is None or spec.dtype is None for spec in specs):
         return
     inputs = trial_data.generate(specs, _ROWS, _FREE_SIZE, seed=2)

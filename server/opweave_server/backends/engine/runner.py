@@ -80,7 +80,8 @@ class GraphRunner(Runner):
     def classify(self, request: Request) -> None:
         if merger := self._reloader.merger:
             request.group, request.rows, request.length = merger.classify(request.inputs)
-        elif self.batcher.pipeline.signature.batched:
+        elif self.batcher.pipeline.signature.most_rows:
+            # Without a batch axis in its config, a request to a model that runs alone counts as one row.
             request.rows = request.first_size()
 
     def room(self, running: int) -> int:
