@@ -10,6 +10,7 @@ from opweave_server.tasks.pictures.geometry import Geometry, Size
 from opweave_server.tasks.pictures.inputs import Normalization
 
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+LETTERBOX_LEVEL = 114
 _LONGEST_SIDE = 1 << 16
 _MOST_LABELS = 1 << 20
 

@@ -7,14 +7,12 @@ import numpy as np
 
 from opweave import TensorSpec
 from opweave.kernels.images.pixel_formats import PIXEL_FORMATS
-from opweave_server.config.pictures.description import Description, Preprocessing
+from opweave_server.config.pictures.description import LETTERBOX_LEVEL, Description, Preprocessing
 from opweave_server.config.pictures.layout import Layout
 from opweave_server.config.pictures.parameters import ImageParameters
 from opweave_server.tasks.pictures.geometry import Canvas, Geometry, KeepRatio, ShortSide, Size, Stretch
 from opweave_server.tasks.pictures.inputs import ImageInput, Normalization, preprocessor
 from opweave_server.tasks.pictures.resampling import OPENCV_LINEAR
-
-_LETTERBOX_LEVEL = 114
 
 
 class Undecided(Exception):
@@ -64,7 +62,7 @@ def _geometry(given: ImageParameters, own: Preprocessing | None, spec: TensorSpe
 
 def _geometry_to(size: Size, given: ImageParameters, filter: str) -> Geometry:
     if given.resize == "letterbox":
-        return Geometry(KeepRatio(size), filter, Canvas(size, fill=(_LETTERBOX_LEVEL,)))
+        return Geometry(KeepRatio(size), filter, Canvas(size, fill=(LETTERBOX_LEVEL,)))
     if given.resize == "crop":
         width, height = (int(side / (given.crop_pct or 1)) for side in size)
         resize = ShortSide(width) if width == height else KeepRatio((width, height), covers=True)

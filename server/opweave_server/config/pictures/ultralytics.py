@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opweave_server.config.pictures.description import (
+    LETTERBOX_LEVEL,
     Postprocessing,
     Preprocessing,
     UnknownStep,
@@ -19,7 +20,6 @@ from opweave_server.tasks.pictures.resampling import OPENCV_LINEAR
 
 Fields = Mapping[str, Any]
 
-_LETTERBOX_LEVEL = 114
 _LONGEST_LITERAL = 1 << 20
 # Their first columns are a detector's. The masks and keypoints that follow are passed over.
 _WITH_BOXES = ("detect", "segment", "pose")
@@ -50,7 +50,7 @@ def preprocessing(metadata: Fields, fixed: Size | None) -> Preprocessing:
         resize = ShortSide(width) if width == height else Stretch(size)
         geometry = Geometry(resize, "bilinear", Canvas(size, rounding=round))
     else:
-        geometry = Geometry(KeepRatio(size), OPENCV_LINEAR, Canvas(size, fill=(_LETTERBOX_LEVEL,)))
+        geometry = Geometry(KeepRatio(size), OPENCV_LINEAR, Canvas(size, fill=(LETTERBOX_LEVEL,)))
     return Preprocessing(geometry, Normalization((0,), (1 / 255,)))
 
 

@@ -103,7 +103,10 @@ class Segmenter(Head):
 
     def __call__(self, outputs: Sequence[Array], placement: Placement, options: Options) -> list[Any]:
         classes = class_map(outputs[0][0] if self.channels_last else outputs[0][0].transpose(1, 2, 0), placement)
-        present = [index for index in np.unique(classes).tolist() if index >= 0]
+        # Each class starts a run of equal pixels somewhere, and there are far fewer runs than pixels.
+        pixels = classes.ravel()
+        starts = np.append(pixels[1:][pixels[1:] != pixels[:-1]], pixels[0])
+        present = [index for index in np.unique(starts).tolist() if index >= 0]
         return [{"label": self.label(index), "score": None, "mask": _png(classes == index)} for index in present]
 
 
@@ -112,18 +115,25 @@ def class_map(logits: Array, placement: Placement) -> Array:
 
     Pixels outside the part that the model saw are -1.
     """
-    source, visible = placement.source, placement.visible
+    # `take` would otherwise copy all the logits for each strip.
+    logits, source, visible = np.ascontiguousarray(logits), placement.source, placement.visible
     columns, across = _cells(source.width, visible.left, visible.width, logits.shape[1] / placement.canvas[0])
     rows, down = _cells(source.height, visible.top, visible.height, logits.shape[0] / placement.canvas[1])
     classes = np.full(placement.original[::-1], -1, np.int16 if logits.shape[2] < 1 << 15 else np.int32)
     seen = classes[source.top : source.top + source.height, source.left : source.left + source.width]
+    before = np.floor((columns + 0.5) * across - 0.5).astype(np.intp)
+    left, right = (np.clip(before + step, 0, logits.shape[1] - 1) for step in (0, 1))
     # A large photo has gigabytes of resized logits, so they are made in strips, and only for classes that can win.
     strip = max(_MOST_SCORES_AT_ONCE // (max(source.width, logits.shape[1]) * logits.shape[2]), 1)
     for start in range(0, source.height, strip):
         scores = interpolate(logits, 0, rows[start : start + strip], down, OPENCV_LINEAR)
+        best = scores.argmax(axis=2).astype(classes.dtype)
+        seen[start : start + strip] = best[:, left]
+        # A class that wins at two neighbouring logits also wins at every pixel between them.
+        contested = np.flatnonzero((best[:, left] != best[:, right]).any(axis=0))
         contenders = _contenders(scores)
-        scores = interpolate(scores[..., contenders], 1, columns, across, OPENCV_LINEAR)
-        seen[start : start + strip] = contenders[scores.argmax(axis=2)]
+        scores = interpolate(scores[..., contenders], 1, columns[contested], across, OPENCV_LINEAR)
+        seen[start : start + strip, contested] = contenders[scores.argmax(axis=2)]
     return classes
 
 
