@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opweave.analysis.traits import Traits
-from opweave.builder.registry import Runs
 from opweave.errors import InputError, ModelError, quoted
+from opweave.graph.ir import Runs
 from opweave.graph.types import Array, TensorSpec, format_dtype, format_shape
 from opweave.runtime.session import Run
 

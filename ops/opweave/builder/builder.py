@@ -7,11 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opweave.builder.registry import Kernel
 from opweave.builder.weights import movement, rearranged_weights
 from opweave.errors import Error
 from opweave.graph import inference
-from opweave.graph.ir import Graph, GraphBuilder, Node, Value
+from opweave.graph.ir import Graph, GraphBuilder, Kernel, Node, Value
 from opweave.graph.protos import INLINE_BYTES
 from opweave.graph.tensors import dtype_code
 from opweave.graph.types import Array, Quantization, refined_shape

@@ -4,26 +4,16 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import import_module
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 import numpy.typing as npt
 
 from opweave.builder.binding import Site
 from opweave.errors import Error, ModelError, one_line
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Quantized, Returns, Runs, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Runs: TypeAlias = Literal["onnxruntime", "numpy", "c", "refused"]
-Returns: TypeAlias = Callable[[Mapping[str, Any]], Value | Sequence[Value]]
-"""Gives the dtype and shape of a kernel's results, from its arguments by name."""
-Quantized: TypeAlias = Literal["real", "kept", "stored"]
-"""How an op treats quantised tensors.
-
-real: it sees and returns real numbers, and the result is quantised as the file declares.
-kept: the same, and a result that declares nothing is quantised like the first input. For ops that only move values.
-stored: it sees the integers, with their `quantization`, and its result is taken as it is.
-"""
 Around: TypeAlias = Callable[[Callable[[Sequence[Value | None]], Any], Sequence[Value | None], Site], Any]
 """Applies a dialect's conventions: `around(lower, inputs, site)` calls `lower(inputs)`, and may convert both ends."""
 
@@ -40,21 +30,6 @@ class Lowering:
     runs: Runs = "onnxruntime"
     ignored: Container[str] = ()
     around: Around = lambda lower, inputs, _: lower(inputs)
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """An op that is computed in each run, by a function from arrays to arrays."""
-
-    function: Callable[..., Any]
-    returns: Returns | Sequence[Returns] = ()
-    quantized: Quantized = "real"
-    runs: Runs = "numpy"
-    mixes_rows: bool = False
-    pure: bool = True
-    ignored: Container[str] = ()
-    rows: str | None = None
-    """How it keeps the rows of a batch apart: a signature or a name, as in analysis/rules/kernels.py."""
 
 
 SourceOp: TypeAlias = Lowering | Kernel

@@ -12,9 +12,9 @@ from typing import Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-from opweave.builder.registry import Kernel, find_op
+from opweave.builder.registry import find_op
 from opweave.errors import ModelError, UnknownTensorError
-from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.ir import Graph, Kernel, Node, Value
 from opweave.graph.limits import check_nesting
 
 Role = Literal["op", "input", "constant", "identity", "switch", "merge", "enter", "exit", "next", "condition"]

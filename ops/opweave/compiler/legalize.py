@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from opweave.builder.registry import Kernel
 from opweave.errors import ModelError
 from opweave.graph.inference import Schema, find_schema, formals, refused_types
-from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.ir import Graph, Kernel, Node, Value
 from opweave.graph.protos import lone_node_graph
 from opweave.graph.tensors import dtype_code
 from opweave.graph.types import DType

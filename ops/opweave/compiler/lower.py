@@ -7,10 +7,10 @@ from typing import Any
 from opweave.builder.binding import Site, bind
 from opweave.builder.builder import Builder
 from opweave.builder.quantization import annotated, dequantize, quantize
-from opweave.builder.registry import Kernel, SourceOp, find_op
+from opweave.builder.registry import SourceOp, find_op
 from opweave.compiler.standard import StandardOps
 from opweave.errors import Error, ModelError, one_line
-from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.ir import Graph, Kernel, Node, Value
 from opweave.graph.types import refined_shape
 from opweave.runtime.session import DOMAINS
 

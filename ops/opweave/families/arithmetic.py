@@ -10,12 +10,11 @@ import numpy as np
 
 from opweave.builder.op import cast, op
 from opweave.builder.quantization import round_half_away
-from opweave.builder.registry import Kernel
 from opweave.families import sizes
 from opweave.families.shapes import for_axis, slice_axes
 from opweave.families.sizes import require
 from opweave.families.window import channels_first, channels_last
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Value
 from opweave.graph.types import Array
 
 MOST_WINDOW_CELLS = 4096

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.builder.registry import Kernel, Runs
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Runs, Value
 from opweave.graph.types import Dim
 
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from opweave.builder.op import cast, op
-from opweave.builder.registry import Kernel
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Value
 from opweave.graph.types import Array
 from opweave.kernels.indexing.lookup import Index
 

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from opweave.builder.registry import Runs
 from opweave.families import sizes
 from opweave.families.calls import call, typed
 from opweave.families.sizes import Size
-from opweave.graph.ir import Value
+from opweave.graph.ir import Runs, Value
 from opweave.kernels import HAS_C
 from opweave.kernels.indexing import segments
 from opweave.kernels.indexing.rows import Combiner

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+from collections import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Literal, Protocol, TypeAlias
 
 from opweave.graph.types import Array, DType, Quantization, Shape, format_dtype, format_shape
-
-if TYPE_CHECKING:
-    from opweave.builder.registry import Kernel
 
 
 def _operator(op_type: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
@@ -81,6 +79,33 @@ class Container:
     """`sequence`, `optional` or `map`."""
     item: Value
     key: DType | None = None
+
+
+Runs: TypeAlias = Literal["onnxruntime", "numpy", "c", "refused"]
+Returns: TypeAlias = Callable[[Mapping[str, Any]], Value | Sequence[Value]]
+"""Gives the dtype and shape of a kernel's results, from its arguments by name."""
+Quantized: TypeAlias = Literal["real", "kept", "stored"]
+"""How an op treats quantised tensors.
+
+real: it sees and returns real numbers, and the result is quantised as the file declares.
+kept: the same, and a result that declares nothing is quantised like the first input. For ops that only move values.
+stored: it sees the integers, with their `quantization`, and its result is taken as it is.
+"""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An op that is computed in each run, by a function from arrays to arrays."""
+
+    function: Callable[..., Any]
+    returns: Returns | Sequence[Returns] = ()
+    quantized: Quantized = "real"
+    runs: Runs = "numpy"
+    mixes_rows: bool = False
+    pure: bool = True
+    ignored: abc.Container[str] = ()
+    rows: str | None = None
+    """How it keeps the rows of a batch apart: a signature or a name, as in analysis/rules/kernels.py."""
 
 
 @dataclass(eq=False, slots=True)

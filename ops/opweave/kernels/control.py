@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.builder.registry import Kernel
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Value
 from opweave.graph.types import Array
 
 

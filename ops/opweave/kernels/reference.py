@@ -9,9 +9,8 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from opweave.builder.registry import Kernel
 from opweave.errors import ModelError
-from opweave.graph.ir import Node
+from opweave.graph.ir import Kernel, Node
 from opweave.graph.protos import lone_node_graph, model_proto
 from opweave.graph.types import Array, DType
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from opweave.builder.builder import Builder
-from opweave.builder.registry import Runs, find_op
+from opweave.builder.registry import find_op
 from opweave.compiler.compile import compile_graph
 from opweave.compiler.fold import RuntimeEvaluator
 from opweave.compiler.legalize import legalize
@@ -14,7 +14,7 @@ from opweave.compiler.lower import lower
 from opweave.compiler.standard import StandardOps, lowered_opsets, runtime_knows
 from opweave.errors import ModelError
 from opweave.formats import Format, Selection, SourceModel
-from opweave.graph.ir import Graph, Node, Value
+from opweave.graph.ir import Graph, Node, Runs, Value
 from opweave.graph.names import name_values
 from opweave.graph.types import TensorSpec, refined_shape
 from opweave.loading.compiled import Compiled

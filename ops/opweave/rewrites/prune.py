@@ -1,7 +1,7 @@
 """Removes the nodes that no output depends on."""
 
-from opweave.builder.registry import Kernel, find_op
-from opweave.graph.ir import Graph, Node
+from opweave.builder.registry import find_op
+from opweave.graph.ir import Graph, Kernel, Node
 from opweave.runtime.session import DOMAINS
 
 

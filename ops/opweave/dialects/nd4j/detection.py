@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opweave.builder.registry import Runs
 from opweave.dialects.nd4j.arguments import Args, nd4j
 from opweave.families import segments, sizes
 from opweave.families.calls import call, typed
-from opweave.graph.ir import Value
+from opweave.graph.ir import Runs, Value
 from opweave.graph.types import Array
 from opweave.kernels.detection.nms import non_max_suppression
 from opweave.kernels.detection.overlaps import suppress_by_overlaps

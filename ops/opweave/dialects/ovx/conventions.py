@@ -10,9 +10,9 @@ import numpy as np
 from opweave.builder.binding import Site
 from opweave.builder.op import cast, op
 from opweave.builder.quantization import saturate
-from opweave.builder.registry import Dialect, Function, Quantized, Runs
+from opweave.builder.registry import Dialect, Function
 from opweave.families import sizes
-from opweave.graph.ir import Value
+from opweave.graph.ir import Quantized, Runs, Value
 from opweave.kernels import HAS_C
 
 # Any node may carry these. The NPUs round half to even and saturate, whatever the policies say.

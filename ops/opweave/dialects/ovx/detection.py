@@ -8,11 +8,10 @@ import numpy as np
 
 from opweave.builder.op import op
 from opweave.builder.quantization import folded
-from opweave.builder.registry import Runs
 from opweave.dialects.ovx.conventions import IN_C, Definer, Enum, outermost_first, whole
 from opweave.families.calls import call
 from opweave.families.detection import decode_boxes
-from opweave.graph.ir import Value
+from opweave.graph.ir import Runs, Value
 from opweave.graph.types import Array, Shape
 from opweave.kernels.detection import regions
 from opweave.kernels.detection.keypoints import peaks

@@ -8,7 +8,6 @@ import numpy as np
 from opweave.builder.binding import Site
 from opweave.builder.op import cast, multi_op, op
 from opweave.builder.quantization import dequantize
-from opweave.builder.registry import Kernel
 from opweave.dialects.ovx.conventions import (
     Definer,
     Enum,
@@ -24,7 +23,7 @@ from opweave.dialects.ovx.conventions import (
 )
 from opweave.families import indexing, lookup, shapes, sizes
 from opweave.families.calls import call
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Value
 from opweave.graph.types import Array
 from opweave.kernels.indexing.hashing import projected_bits
 from opweave.kernels.numeric import random

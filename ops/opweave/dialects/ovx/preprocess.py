@@ -9,13 +9,12 @@ import numpy as np
 from opweave.builder.binding import Group, Site
 from opweave.builder.op import op
 from opweave.builder.quantization import dequantize
-from opweave.builder.registry import Kernel
 from opweave.dialects.ovx.conventions import IN_C, Definer, Enum, choice, in_floats, older, outermost_first
 from opweave.dialects.ovx.shapes import permute
 from opweave.families import resize, sizes
 from opweave.families.shapes import flip, slice_by_sizes
 from opweave.families.window import channels_first
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Value
 from opweave.graph.types import Array
 from opweave.kernels.images.frames import Crop, Preprocessor
 from opweave.kernels.images.pixel_formats import PIXEL_FORMATS, PixelFormat

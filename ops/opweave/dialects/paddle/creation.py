@@ -7,11 +7,10 @@ import numpy as np
 
 from opweave.builder.binding import Site
 from opweave.builder.op import cast, op
-from opweave.builder.registry import Kernel
 from opweave.dialects.paddle.schema import Values, dtype_of, listed, operator
 from opweave.families import sizes
 from opweave.families.sizes import Size
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Value
 from opweave.graph.types import Array, DType
 from opweave.kernels.limits import allowed_shape
 from opweave.kernels.sequential.lod import SEQUENCE_COUNT_AT

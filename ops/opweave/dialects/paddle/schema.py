@@ -13,12 +13,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opweave.builder.binding import ANY_ATTRIBUTE, Site, bind
-from opweave.builder.registry import Dialect, Function, Runs
+from opweave.builder.registry import Dialect, Function
 from opweave.dialects.paddle.precision import real_inputs, stored_result
 from opweave.families import sizes
 from opweave.families.calls import typed
 from opweave.families.sizes import Size
-from opweave.graph.ir import Value
+from opweave.graph.ir import Runs, Value
 from opweave.graph.types import DType
 
 paddle = Dialect("paddle")

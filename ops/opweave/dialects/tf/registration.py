@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from opweave.builder.binding import ANY_ATTRIBUTE
-from opweave.builder.registry import Dialect, Function, Runs
+from opweave.builder.registry import Dialect, Function
+from opweave.graph.ir import Runs
 
 dialect = Dialect("tf", ignored=ANY_ATTRIBUTE)
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from opweave.builder.quantization import folded
-from opweave.builder.registry import Kernel, Runs, tensor
+from opweave.builder.registry import tensor
 from opweave.dialects.tflite.options import tflite
 from opweave.families.detection import decode_boxes
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Runs, Value
 from opweave.graph.types import Array
 from opweave.kernels import HAS_C
 from opweave.kernels.detection.nms import non_max_suppression, soft_non_max_suppression

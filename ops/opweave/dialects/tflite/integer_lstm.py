@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from opweave.builder.op import op
-from opweave.builder.registry import Runs
 from opweave.families.calls import call, typed
-from opweave.graph.ir import Value
+from opweave.graph.ir import Runs, Value
 from opweave.graph.types import Array, Quantization
 from opweave.kernels import HAS_C
 from opweave.kernels.numeric.fixed_point import Multiplier

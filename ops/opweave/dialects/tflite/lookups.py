@@ -4,10 +4,10 @@ import numpy as np
 
 from opweave.builder.binding import Site
 from opweave.builder.op import cast, op
-from opweave.builder.registry import Kernel, tensor
+from opweave.builder.registry import tensor
 from opweave.dialects.tflite.options import tflite
 from opweave.families import indexing, lookup, sizes
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Value
 from opweave.graph.types import Array
 from opweave.kernels.indexing.hashing import projected_bits
 from opweave.kernels.indexing.lookup import Index

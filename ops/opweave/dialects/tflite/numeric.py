@@ -8,10 +8,9 @@ import numpy as np
 
 from opweave.builder.binding import Group, Site
 from opweave.builder.op import cast
-from opweave.builder.registry import Kernel
 from opweave.dialects.tflite.options import tflite
 from opweave.families import numbers, sizes
-from opweave.graph.ir import Value
+from opweave.graph.ir import Kernel, Value
 from opweave.graph.types import Array
 from opweave.kernels.numeric import random
 

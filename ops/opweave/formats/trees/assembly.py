@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opweave.builder.registry import Kernel
 from opweave.errors import ModelError, UnknownTensorError, reading
 from opweave.formats import Selection, SourceModel
-from opweave.graph.ir import Graph, Node, Value, node_label
+from opweave.graph.ir import Graph, Kernel, Node, Value, node_label
 from opweave.graph.limits import Claims
 from opweave.graph.types import Array
 from opweave.kernels import HAS_C
