@@ -14,14 +14,15 @@ from opweave.graph.limits import MOST_ELEMENTS
 from opweave.kernels.detection import regions, single_shot
 from opweave.kernels.images import frames
 from opweave.kernels.strings import elements
+from opweave_server.api.tasks import tei
 from opweave_server.backends.samples import MOST_SAMPLE_BYTES
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES
 from opweave_server.protocol import signature
 from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.protocol.tf_serving import examples, tensors
-from opweave_server.tasks import text
 from opweave_server.tasks.pictures import decoding, inputs
 from opweave_server.tasks.pictures.task import MOST_PICTURES
+from opweave_server.tasks.text import answers, offsets, texts
 from opweave_server.transport.grpc.native import floods
 from opweave_server.transport.grpc.settings import MOST_OPEN_CALLS
 from tests.support.server import ROOT
@@ -41,8 +42,11 @@ ENFORCED = {
     "Bytes of text that one": elements.MOST_BYTES,
     "Axes of a tensor": signature.MOST_AXES,
     "Product of a shape's sizes": signature._MOST_ELEMENTS,
-    "Texts in a request": text.MOST_TEXTS,
-    "Bytes of text": text.MOST_TEXT_BYTES,
+    "Texts, pairs": texts.MOST_TEXTS,
+    "Bytes of text in a request": texts.MOST_TEXT_BYTES,
+    "Bytes of text whose": offsets.MOST_ALIGNED_BYTES,
+    "Tokens of a request": tei.MOST_LISTED_TOKENS,
+    "Answers to": answers.MOST_ANSWERS,
     "Pictures in a request": MOST_PICTURES,
     "Pixels of a picture": decoding.MOST_PICTURE_PIXELS,
     "Bytes of a request's images": inputs.MOST_RESULT_BYTES,

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.server.tasks.test_text import ENCODER, TABLE, TOKENIZER
+from tests.server.tasks.text.test_tensors import ENCODER, TABLE, TOKENIZER
 from tests.support.browser import chromium
 from tests.support.models import save_text
 from tests.support.odd_names import BROKEN, MODEL, TENSOR, write_odd_models

@@ -15,7 +15,7 @@ import onnxruntime as ort
 import pytest
 from huggingface_hub import hf_hub_download
 
-from tests.support import paddle_models
+from tests.support import paddle_models, text_models
 from tests.support.models import assert_same, parse
 from tests.support.server import Server, opweave, unavailable
 
@@ -23,14 +23,18 @@ COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40, "release/2": "c" * 40}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """One private repository, acme/adder, whose revisions add different numbers."""
+    """A private repository, acme/adder, whose revisions add different numbers, and the server's `others`."""
 
     def do_GET(self):
         self.server.asked.append(self.path)
         url = re.fullmatch(
             r"/(?:api/models/(\w+/\w+)(?:/revision/([^?]+))?|(\w+/\w+)/resolve/([^/]+)/([^?]+)).*", self.path
         )
-        if not url or (url[1] or url[3]) != "acme/adder" or self.headers["Authorization"] != "Bearer secret":
+        if (
+            not url
+            or (url[1] or url[3]) not in ["acme/adder", *self.server.others]
+            or self.headers["Authorization"] != "Bearer secret"
+        ):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if statuses := self.server.failures.get(url[5]):
             return self.reply(statuses.pop(0), {"Retry-After": 0})
@@ -38,7 +42,7 @@ class Hub(BaseHTTPRequestHandler):
         commit = COMMITS.get(revision, revision)
         if commit not in self.server.files:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        files = self.server.files[commit]
+        files = self.server.others.get(url[1] or url[3]) or self.server.files[commit]
         if url[1]:
             listing = {"id": "acme/adder", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self.reply(200, {}, json.dumps(listing).encode())
@@ -65,7 +69,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as http:
-        http.files, http.asked, http.failures = {}, [], {}
+        http.files, http.others, http.asked, http.failures = {}, {}, [], {}
         for addend, commit in enumerate(COMMITS.values(), 1):
             folder = tmp_path / commit
             folder.mkdir()
@@ -99,6 +103,45 @@ def test_a_repository_alone_gives_its_model_also_without_the_hub(hub):
     hub.files[COMMITS["release/2"]] = {"net.tflite": b""}
     told = opweave("inspect", "hf://acme/adder@release%2F2", status=1, env=hub.env).stderr
     assert re.search("has none of onnx/model.onnx.*are:\n  hf://acme/adder@release%2F2/net.tflite\n$", told)
+
+
+def text_repository(folder):
+    text_models.unpack(folder.parent)
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_text_model_comes_with_all_its_modules(hub, tmp_path):
+    hub.others["acme/sentences"] = text_repository(tmp_path / "models/modules")
+    for env in hub.env, hub.env | {"HF_HUB_OFFLINE": "1"}:
+        with Server("hf://acme/sentences", env=env) as server:
+            reply = server.post("/v1/embeddings", {"model": "acme/sentences", "input": text_models.TEXTS})
+        vectors = [item["embedding"] for item in reply.json["data"]]
+        assert vectors == text_models.near(text_models.RECORDED["modules"]["vectors"])
+
+
+@pytest.mark.parametrize(
+    ("card", "config", "found"),
+    [
+        ("base_model: acme/source", {}, "cut at 24 tokens, mean pooling, not normalised"),
+        ("", {"_name_or_path": "acme/source"}, "cut at 24 tokens, mean pooling, not normalised"),
+        ("base_model: acme/gone", {}, "set the parameter text_pooling"),
+        ("base_model: acme/source\nbase_model_relation: finetune", {}, "set the parameter text_pooling"),
+        ("base_model: acme/source", {"num_hidden_layers": 2}, "set the parameter text_pooling"),
+    ],
+)
+def test_a_conversion_takes_the_files_of_the_source_that_it_names(hub, tmp_path, card, config, found):
+    source = hub.others["acme/source"] = text_repository(tmp_path / "models/mean")
+    graph = """g (int64[n, t] input_ids) => (float[n, t, 16] last_hidden_state) {
+        last_hidden_state = Gather(w, input_ids)
+    }"""
+    hub.others["acme/export"] = {
+        "onnx/model.onnx": parse(graph, w=np.zeros((999, 16), np.float32)).SerializeToString(),
+        "README.md": f"---\nlicense: mit\n{card}\n---\n".encode(),
+        "config.json": json.dumps(json.loads(source["config.json"]) | config).encode(),
+        "tokenizer.json": source["tokenizer.json"],
+    }
+    assert found in opweave("inspect", "hf://acme/export", env=hub.env).stdout
+    assert not any(path.endswith("model.safetensors") for path in hub.asked)
 
 
 def test_paddle_weights_come_along_and_nothing_is_asked_for_twice(hub, tmp_path):

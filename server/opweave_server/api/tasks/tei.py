@@ -31,7 +31,7 @@ from opweave_server.tasks.text.texts import (
     text_or_pair,
 )
 
-_MOST_LISTED_TOKENS = 300_000
+MOST_LISTED_TOKENS = 300_000
 _POOLING_NAMES = {"lasttoken": "last_token"}
 _DTYPES = {"FP16": "float16", "BF16": "bfloat16"}
 
@@ -151,8 +151,8 @@ async def decode(call: Call) -> Reply:
 
 
 def _check_listed(tokens: int) -> None:
-    if tokens > _MOST_LISTED_TOKENS:
-        raise BadRequest(f"the request has {tokens} tokens, and the limit is {_MOST_LISTED_TOKENS}")
+    if tokens > MOST_LISTED_TOKENS:
+        raise BadRequest(f"the request has {tokens} tokens, and the limit is {MOST_LISTED_TOKENS}")
 
 
 def _tokens(encoder: Encoder, text: str, with_special: bool) -> list[dict[str, Any]]:

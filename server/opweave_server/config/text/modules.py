@@ -12,6 +12,9 @@ from opweave_server.config.own_files import OwnFiles, read_json
 from opweave_server.tasks.text.embedding import SIMILARITIES, Head
 from opweave_server.tasks.text.pooling import DENSE_ACTIVATIONS, POOLING_MODES, Dense, LayerNorm, Normalize, Step
 
+# Early versions named this file after the architecture.
+_ARCHITECTURES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+TRANSFORMER_FILES = tuple(f"sentence_{name}_config.json" for name in _ARCHITECTURES)
 # Older files have a flag for each mode. Several modes are concatenated in this order.
 _OLD_FLAGS = {
     "cls_token": "cls",
@@ -46,7 +49,15 @@ def read_modules(files: OwnFiles) -> list[Module] | None:
 
 
 def transformer_settings(files: OwnFiles) -> dict[str, Any]:
-    return files.json("sentence_bert_config.json")
+    name = next(filter(files.find, TRANSFORMER_FILES), TRANSFORMER_FILES[0])
+    settings = files.json(name)
+    unknown = [key for key in ("processing_kwargs", "query_expansion") if settings.get(key)]
+    # With the modality `message`, sentence-transformers puts each text into a chat template.
+    if isinstance(modalities := settings.get("modality_config"), dict) and "message" in modalities:
+        unknown.append("a chat template")
+    if unknown:
+        raise ModelError(f"{name} asks for {unknown[0]}, which opweave does not apply")
+    return settings
 
 
 def is_cross_encoder(files: OwnFiles) -> bool:

@@ -24,6 +24,8 @@ _FAMILIES = {
 }
 _BERT_SETTINGS = {"do_lower_case": "lowercase", "strip_accents": "strip_accents"}
 _BERT_SETTINGS |= {"tokenize_chinese_chars": "handle_chinese_chars"}
+# To BERT, a longer word is unknown.
+_LONGEST_WORD = 100
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -87,7 +89,12 @@ def _from_vocabulary(files: OwnFiles) -> "Tokenizer":
     else:
         second = [separator, {"seq": "B", "type_id": 0}, separator]
     tokenizer.post_processor = processors.TemplateProcessing(single, [*single, *second])
-    tokenizer.add_special_tokens([token for token in special.values() if token in vocabulary])
+    for role, name in special.items():
+        if name in vocabulary:
+            # RoBERTa's mask token takes the space before it along.
+            tokenizer.add_special_tokens(
+                [AddedToken(name, lstrip=family == "roberta" and role == "mask", special=True)]
+            )
     added: dict[int, Any] = {number: {"content": token} for token, number in files.json("added_tokens.json").items()}
     added |= {int(number): token for number, token in settings.get("added_tokens_decoder", {}).items()}
     flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -100,7 +107,7 @@ def _word_pieces(files: OwnFiles, unknown: str) -> tuple["Tokenizer", Mapping[st
     from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     vocabulary = {token: number for number, token in enumerate(_lines(_needed(files, "vocab.txt")))}
-    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown, max_input_chars_per_word=_LONGEST_WORD))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
     return tokenizer, vocabulary

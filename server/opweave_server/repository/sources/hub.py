@@ -16,6 +16,7 @@ from opweave.errors import one_line
 from opweave.formats import HUB_MODEL_FILES, folders, identify, is_model_file
 from opweave_server.config.own_files import homes_of, read_json
 from opweave_server.config.spec import Download
+from opweave_server.config.text.modules import TRANSFORMER_FILES
 from opweave_server.observe.logs import log
 from opweave_server.repository.sources.disk import ModelLocation
 
@@ -151,7 +152,8 @@ def _fetch_descriptions(
         names += ["special_tokens_map.json", *(() if "tokenizer.json" in files else _VOCABULARY_FILES)]
     modules = _modules(files["modules.json"]) if "modules.json" in files else {}
     if modules:
-        names += ["sentence_bert_config.json", "config_sentence_transformers.json"]
+        usual, others = TRANSFORMER_FILES[:1], TRANSFORMER_FILES[1:]
+        names += ["config_sentence_transformers.json", *(() if snapshot.fetch_each(homes, usual) else others)]
         names += [posixpath.join(path, "config.json") for path in modules if path]
     names += [posixpath.join(path, "model.safetensors") for path, kind in modules.items() if kind.endswith(_WEIGHTED)]
     snapshot.fetch_each(homes, names)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -38,7 +38,8 @@ class Job(Generic[Result]):
 
     def then(self, step: Callable[[Result], Other]) -> "Job[Other]":
         """The same job with one more step at its end."""
-        return replace(self, finish=lambda kept: step(self.finish(kept)))  # type: ignore[arg-type, return-value]
+        finish = self.finish
+        return Job(self.parts, self.outputs, lambda kept: step(finish(kept)), self.reduce, self.rounds, self.tokens)
 
 
 MakeJob: TypeAlias = Callable[[], Job[Any]]

@@ -20,7 +20,7 @@ from opweave_server.tasks.text.task import TextTask
 from opweave_server.tasks.text.texts import check_size, listed, one_text
 
 ANSWER_OUTPUTS = ("start_logits", "end_logits")
-_USUAL_WINDOW, _USUAL_OVERLAP, _MOST_ANSWERS = 384, 128, 100
+_USUAL_WINDOW, _USUAL_OVERLAP, MOST_ANSWERS = 384, 128, 100
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Answerer(TextTask):
         overlap = options.count(parameters, "doc_stride", min(length // 2, _USUAL_OVERLAP), least=0)
         if length > self.encoder.most_tokens:
             raise BadRequest(f"'max_seq_len' is {length}, and the model takes {self.encoder.most_tokens} tokens")
-        if search.count > _MOST_ANSWERS:
-            raise BadRequest(f"'top_k' is {search.count}, and the limit is {_MOST_ANSWERS}")
+        if search.count > MOST_ANSWERS:
+            raise BadRequest(f"'top_k' is {search.count}, and the limit is {MOST_ANSWERS}")
         located = list(map(self.encoder.located, pairs))
         if not all(places for _, places in located):
             raise BadRequest("'context' gives no tokens")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -169,16 +170,24 @@ class Encoder:
 
     def tensors(self, rows: Sequence[Row]) -> dict[str, Array]:
         """The rows as one batch, padded to the longest, or to the length that the model fixes."""
-        length = self._fixed(1) or max(len(row.ids) for row in rows)
-        if any(len(row.ids) < length for row in rows) and self.pad_id is None:
+        length = self._shape[1] or max([len(row.ids) for row in rows])
+        if len(rows) == 1 and len(rows[0].ids) == length:
+            ids, mask, types = rows[0].ids[None], np.ones((1, length), np.int64), rows[0].types[None]
+        else:
+            ids, mask, types = self._padded(rows, length)
+        arrays = {IDS: ids, MASK: mask, TYPES: types}
+        return {spec.name: arrays[spec.name].astype(spec.dtype, copy=False) for spec in self.inputs}
+
+    def _padded(self, rows: Sequence[Row], length: int) -> Array:
+        """The ids, the mask and the types."""
+        if self.pad_id is None and any(len(row.ids) < length for row in rows):
             raise BadRequest(f"the model has no {MASK} and its files name no padding token, so texts cannot be padded")
-        ids, mask, types = np.zeros((3, len(rows), length), np.int64)
+        ids, mask, types = padded = np.zeros((3, len(rows), length), np.int64)
         ids[:] = self.pad_id or 0
         for index, row in enumerate(rows):
             place = index, self.unpadded(row, length)
             ids[place], mask[place], types[place] = row.ids, 1, row.types
-        arrays = {IDS: ids, MASK: mask, TYPES: types}
-        return {spec.name: arrays[spec.name].astype(spec.dtype, copy=False) for spec in self.inputs}
+        return padded
 
     def unpadded(self, row: Row, length: int) -> slice:
         """Where a row's own tokens are, on an axis of this length."""
@@ -191,7 +200,7 @@ class Encoder:
         """
         if len(rows) > MOST_TEXTS:
             raise BadRequest(f"the request needs {len(rows)} runs of the model, and the limit is {MOST_TEXTS}")
-        parts = [self.tensors([row] * (self._fixed(0) or 1)) for row in rows]
+        parts = [self.tensors([row] * (self._shape[0] or 1)) for row in rows]
         return Job(
             parts,
             outputs,
@@ -201,9 +210,10 @@ class Encoder:
             sum(len(row.ids) for row in rows),
         )
 
-    def _fixed(self, axis: int) -> int | None:
-        shape = self.inputs[0].shape
-        return shape[axis] if shape else None
+    @cached_property
+    def _shape(self) -> tuple[int | None, ...]:
+        """The numbers of rows and of tokens, where the model fixes them."""
+        return self.inputs[0].shape or (None, None)
 
 
 def windows(whole: Row, text: range, length: int, overlap: int) -> list[Window]:

@@ -60,6 +60,7 @@ class Aligner:
             for number, token in zip(ids, tokens, strict=True)
         ]
         word_starts = {word.start() for word in _BYTE_LEVEL_WORD.finditer(text)} if self.byte_level else set()
+        special = added.keys() - {self.unknown_id}
         spans: list[Span] = []
         at = 0
         for index, piece in enumerate(pieces):
@@ -79,9 +80,12 @@ class Aligner:
             end = owners[at - 1][1] if at > first else start if self.byte_level else end
             if self.subword_prefix:
                 begins = not tokens[index].startswith(self.subword_prefix)
+            elif not spans or self.whole_words or not special.isdisjoint(ids[index - 1 : index + 1]):
+                begins = True
+            elif self.byte_level:
+                begins = start - (len(piece) - len(core)) in word_starts and start >= spans[-1].end
             else:
-                begins = self.whole_words or core != piece or not spans
-                begins = begins or (start in word_starts and start >= spans[-1].end)
+                begins = core != piece
             spans.append(Span(start, end, begins))
         return spans
 

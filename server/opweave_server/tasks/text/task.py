@@ -42,10 +42,13 @@ class TextTask(Task):
         return partial(self.tensor_job, request) if TEXT in request.inputs else None
 
     def is_light(self, request: Request) -> bool:
+        if request.size > _MOST_LIGHT_BYTES:
+            return False
         # Texts that come through shared memory do not count in the request's size.
         texts = [array for array in request.inputs.values() if array.dtype == object]
-        sizes = [request.size, *(array.size for array in texts)]
-        return max(sizes) <= _MOST_LIGHT_BYTES >= sum(len(text) for array in texts for text in array.flat)
+        return all(
+            array.size <= _MOST_LIGHT_BYTES and sum(map(len, array.flat)) <= _MOST_LIGHT_BYTES for array in texts
+        )
 
     def wants_embedding(self, request: Request) -> bool:
         return any(each.tensor is own for own in self.unlisted_outputs for each in request.wanted)
