@@ -46,6 +46,7 @@ def run_task(
 
     async def main(control: Control) -> int:
         repository = control.repository
+        await control.find_models()
         if len(repository.entries) != 1:
             raise Error(f"{model} holds {len(repository.entries)} models, and this command runs one")
         await control.start()

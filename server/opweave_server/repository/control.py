@@ -38,18 +38,24 @@ class Control:
         self._polling: asyncio.Task[None] | None = None
         if settings.mode == "lazy":
             repository.look_for_new_models = self._shared_rescan
+        self._has_scanned = False
         # A mistake in a path is reported at once. A download waits until the ports are open.
         if sources.are_local:
             self._take_in_first(sources.scan())
 
     def _take_in_first(self, locations: Mapping[str, ModelLocation]) -> None:
+        self._has_scanned = True
         self._take_in(locations)
         if unknown := [name for name in self.settings.at_start if name != "*" and name not in locations]:
             raise ModelError(f"--load-model names '{unknown[0]}', which is not in the repository")
 
-    async def start(self) -> None:
-        if not self._sources.are_local:
+    async def find_models(self) -> None:
+        """Download and list the models, unless that has been done."""
+        if not self._has_scanned:
             self._take_in_first(await asyncio.to_thread(self._sources.scan))
+
+    async def start(self) -> None:
+        await self.find_models()
         every = self.settings.mode in ("none", "poll") or "*" in self.settings.at_start
         for name, entry in list(self.repository.entries.items()):
             # An ensemble before it may have loaded it already.
