@@ -3,9 +3,9 @@
 import gzip
 import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -45,16 +45,31 @@ def echo_v1(request: Request, signature: Signature, content: bytes) -> object:
 
 def echo_grpc(request: Request, signature: Signature, content: bytes) -> object:
     try:
-        message = _Message.FromString(content)
+        message = grpc_codec.parse_by_outline(content) or grpc_codec.from_whole(_Message.FromString(content))
     except DecodeError:
         return None
     grpc_codec.decode(request, signature, message)
     return grpc_codec.encode(request, signature, request.inputs)
 
 
-def _consume(codec: Codec, signature: Signature, content: bytes) -> None:
-    with suppress(RequestError):
-        codec(Request(len(content)), signature, content)
+def _outcome(codec: Codec, signature: Signature, content: bytes) -> object:
+    request = Request(len(content))
+    try:
+        return codec(request, signature, content), repr(request.parameters)
+    except RequestError as error:
+        return str(error)
+
+
+def _consume(codec: Codec, signature: Signature, sound: bytes, content: bytes) -> None:
+    """Decoding by a known layout, that of the sound request or its own, must agree with decoding in full."""
+    with patch.object(http_codec, "cut_json", _no_cut), patch.object(grpc_codec, "cut_message", _no_cut):
+        in_full = _outcome(codec, signature, content)
+    _outcome(codec, signature, sound)
+    assert _outcome(codec, signature, content) == _outcome(codec, signature, content) == in_full
+
+
+def _no_cut(_: bytes) -> None:
+    return None
 
 
 def _bodies(datatype: str) -> Iterator[tuple[Codec, bytes]]:
@@ -74,7 +89,7 @@ def _bodies(datatype: str) -> Iterator[tuple[Codec, bytes]]:
     for document in {"instances": [{"x": rows[0]}]}, {"inputs": rows, "signature_name": "serving_default"}:
         yield echo_v1, json.dumps(document).encode()
     outputs = [{"name": "x", "parameters": {"classification": {"int64_param": wanted["classification"]}}}]
-    yield echo_grpc, _Message(inputs=[head], raw_input_contents=[raw], outputs=outputs).SerializeToString()
+    yield echo_grpc, _Message(inputs=[head], raw_input_contents=[raw], outputs=outputs, id="i").SerializeToString()
     if datatype == "INT8":
         yield echo_grpc, _Message(inputs=[head | {"contents": {"int_contents": rows[0]}}]).SerializeToString()
         yield echo_v2, plain.replace(b"INT8", b"FP32")
@@ -87,7 +102,7 @@ def _requests(codecs: tuple[Codec, ...], _folder: Path) -> Iterator[Sample]:
         signature = Signature("m", "1", ports, ports, Regions(allowed=True), batched=datatype.startswith("FP"))
         for codec, body in _bodies(datatype):
             if codec in codecs:
-                yield Sample(f"{codec.__name__} {datatype}", body, partial(_consume, codec, signature))
+                yield Sample(f"{codec.__name__} {datatype}", body, partial(_consume, codec, signature, body))
 
 
 TARGETS = {

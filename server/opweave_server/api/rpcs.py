@@ -50,6 +50,11 @@ class GrpcInference(ClientRequest):
         ClientRequest.__init__(self, size)
         self.message, self._metadata, self._on_end = message, metadata, on_end
 
+    @staticmethod
+    def parse(message_class: Any, data: bytes, service: Service) -> Any:
+        """Makes `message`. A subclass may have a quicker way."""
+        return parse_message(message_class, data, service)
+
     @property
     def headers(self) -> Mapping[str, str]:
         return self._metadata

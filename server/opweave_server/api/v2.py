@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from opweave.graph.types import Array
 from opweave_server.api import schemas
 from opweave_server.api.calls import JSON_HEADERS, Call, HttpInference, Reply, json_reply
 from opweave_server.api.routes import Role, RouteGroup
-from opweave_server.api.rpcs import Fields, GrpcInference, RpcGroup
+from opweave_server.api.rpcs import Fields, GrpcInference, RpcGroup, parse_message
 from opweave_server.api.service import Service
 from opweave_server.protocol import grpc_codec, http_codec
 from opweave_server.protocol.errors import BadRequest, shown
@@ -57,13 +58,18 @@ class Infer(HttpInference):
 
 @RPCS.add("ModelInfer")
 class InferRpc(GrpcInference):
+    message: grpc_codec.InferMessage
     replies_in_binary = True
 
+    @staticmethod
+    def parse(message_class: Any, data: bytes, service: Service) -> grpc_codec.InferMessage:
+        return grpc_codec.parse_by_outline(data) or grpc_codec.from_whole(parse_message(message_class, data, service))
+
     def bytes_to_parse(self) -> int:
-        return 0 if len(self.message.raw_input_contents) else self.size
+        return 0 if len(self.message.raw) else self.size
 
     def model(self, service: Service) -> tuple[str, str]:
-        return self.message.model_name, self.message.model_version
+        return self.message.model
 
     def decode(self, signature: Signature) -> None:
         grpc_codec.decode(self, signature, self.message)

@@ -3,7 +3,7 @@
 import asyncio
 
 from opweave_server.api.routes import Role
-from opweave_server.api.rpcs import RpcGroup, Stream, parse_message
+from opweave_server.api.rpcs import RpcGroup, Stream
 from opweave_server.api.service import Service
 from opweave_server.api.v2 import GRPC_SERVICE, InferRpc
 from opweave_server.protocol.errors import RequestError, encodable
@@ -56,8 +56,8 @@ class _StreamedRequest(InferRpc):
     def _response(self, reply: bytes | RequestError | None, final: bool) -> bytes:
         error = _error_response(reply) if isinstance(reply, RequestError) else b""
         if not isinstance(reply, bytes):
-            names = {key: getattr(self.message, key) for key in ("id", "model_name", "model_version")}
-            reply = bytes(_Response(**names).SerializeToString())
+            name, version = self.message.model
+            reply = bytes(_Response(id=self.message.id, model_name=name, model_version=version).SerializeToString())
         mark = _FINAL_MARKS[final]
         return b"".join((error, delimited_start(_INFER_RESPONSE, len(reply) + len(mark)), reply, mark))
 
@@ -132,7 +132,7 @@ class _Exchange:
         try:
             if (data := await self._stream.read()) is None:
                 return False
-            message = parse_message(_InferRequest, data, service)
+            message = InferRpc.parse(_InferRequest, data, service)
         except RequestError as error:
             self._post(_error_response(service.count(error)))
             return True

@@ -19,8 +19,8 @@ def read_binary(incoming: Incoming, data: bytes | memoryview) -> Array:
     if incoming.datatype == "BOOL":
         # A byte other than 0 or 1 is not a valid bool to the code that would read it.
         return np.frombuffer(data, np.uint8).astype(bool).reshape(incoming.shape)
-    array = np.frombuffer(data, incoming.dtype).reshape(incoming.shape)
-    return array if array.flags.aligned else array.copy()
+    array = np.ndarray(incoming.shape, incoming.dtype, data)
+    return array if type(data) is bytes or array.flags.aligned else array.copy()
 
 
 def _read_strings(incoming: Incoming, data: bytes | memoryview) -> Array:

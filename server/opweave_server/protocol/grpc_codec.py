@@ -1,22 +1,25 @@
 """The messages of gRPC inference."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from opweave.graph.types import Array
 from opweave_server.protocol.binary import read_binary, write_binary
 from opweave_server.protocol.errors import BadRequest
-from opweave_server.protocol.json_tensors import read_json
+from opweave_server.protocol.json_tensors import misfit_error
+from opweave_server.protocol.json_text import ELEMENTS_A_PIECE
+from opweave_server.protocol.layouts import cut_message, remember
 from opweave_server.protocol.messages import Message, message_class, parameter_values
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.request import Request
-from opweave_server.protocol.signature import Incoming, Signature
+from opweave_server.protocol.signature import MOST_AXES, Incoming, Signature
 from opweave_server.protocol.wire_format import delimited_start
 
-_Response = message_class("ModelInferResponse")
+_Request, _Response = message_class("ModelInferRequest"), message_class("ModelInferResponse")
 _ID, _RAW_OUTPUT = (_Response.DESCRIPTOR.fields_by_name[name].number for name in ("id", "raw_output_contents"))
 _PARAMETER_FIELDS = {bool: "bool_param", int: "int64_param", str: "string_param"}
 _CONTENTS = {
@@ -26,31 +29,69 @@ _CONTENTS = {
 }
 
 
-def decode(request: Request, signature: Signature, message: Message) -> None:
-    request.id = message.id
-    if message.parameters:
-        request.parameters = parameter_values(message.parameters)
+class InferMessage(NamedTuple):
+    """A ModelInferRequest whose id and raw inputs are kept apart from its other fields."""
+
+    model: tuple[str, str]
+    fields: Message
+    outline: bytes | None
+    """The other fields as they came, if they could be cut apart."""
+    id: str
+    raw: Sequence[bytes]
+
+
+def parse_by_outline(data: bytes) -> InferMessage | None:
+    """None if the message has to be parsed whole."""
+    if (cut := cut_message(data)) and (parsed := _parsed_outline(cut[0])):
+        return InferMessage(*parsed, cut[0], cut[1] or "", cut[2])
+    return None
+
+
+def from_whole(message: Message) -> InferMessage:
+    model = message.model_name, message.model_version
+    return InferMessage(model, message, None, message.id, message.raw_input_contents)
+
+
+@lru_cache(256)
+def _parsed_outline(outline: bytes) -> tuple[tuple[str, str], Message] | None:
+    try:
+        return from_whole(_Request.FromString(outline))[:2]
+    except DecodeError:
+        return None
+
+
+def decode(request: Request, signature: Signature, message: InferMessage) -> None:
+    _, fields, outline, request.id, raw = message
     inputs = request.inputs = {}
-    raw, used = message.raw_input_contents, 0
-    for tensor in message.inputs:
-        incoming = signature.incoming(tensor.name, tensor.datatype, tensor.shape[:])
+    if (layout := signature.layouts.get(outline)) and len(raw) == len(layout.inputs):
+        described, request.wanted, request.parameters, _ = layout
+        for index, incoming in enumerate(described):
+            inputs[incoming.tensor.name] = read_binary(incoming, raw[index])
+        return
+    if fields.parameters:
+        request.parameters = parameter_values(fields.parameters)
+    from_raw: list[Incoming] = []
+    for tensor in fields.inputs:
+        incoming = signature.incoming(tensor.name, tensor.datatype, tensor.shape[: MOST_AXES + 1])
         if tensor.parameters and (span := signature.regions.span(tensor.name, parameter_values(tensor.parameters))):
             array = read_binary(incoming, span.read())
         elif not raw:
             array = _read_contents(incoming, tensor.contents)
         elif tensor.contents.ListFields():
             raise incoming.error("has contents, which cannot be mixed with raw_input_contents")
-        elif used == len(raw):
+        elif len(from_raw) == len(raw):
             raise incoming.error("has no entry in raw_input_contents")
         else:
-            array = read_binary(incoming, raw[used])
-            used += 1
+            array = read_binary(incoming, raw[len(from_raw)])
+            from_raw.append(incoming)
         signature.add_input(inputs, incoming, array)
-    if used < len(raw):
-        raise BadRequest(f"the request has {len(raw)} raw_input_contents for {used} inputs")
+    if len(from_raw) < len(raw):
+        raise BadRequest(f"the request has {len(raw)} raw_input_contents for {len(from_raw)} inputs")
     signature.check_together(inputs)
-    wanted = [signature.wanted(output.name, parameter_values(output.parameters)) for output in message.outputs]
+    wanted = [signature.wanted(output.name, parameter_values(output.parameters)) for output in fields.outputs]
     request.wanted = wanted or signature.all_outputs()
+    if outline and len(from_raw) == len(inputs):
+        remember(signature, outline, request, from_raw)
 
 
 def _read_contents(incoming: Incoming, contents: Message) -> Array:
@@ -60,12 +101,20 @@ def _read_contents(incoming: Incoming, contents: Message) -> Array:
     for given, _ in contents.ListFields():
         if given.name != field:
             raise incoming.error(f"is {incoming.datatype}, so its values belong in {field}, not in {given.name}")
-    values = getattr(contents, field)[:] if field else []
+    values = getattr(contents, field) if field else []
     incoming.check_count(len(values))
-    if incoming.dtype.kind in "iu":
-        # Narrow integers travel in 32 bits, so they need the same range check as in JSON.
-        return read_json(incoming, values)
-    return np.array(values, incoming.dtype).reshape(incoming.shape)
+    array = np.empty(incoming.size, incoming.dtype)
+    # A slice at a time, since each holds the interpreter's lock and makes a Python object of every value.
+    for start in range(0, len(values), ELEMENTS_A_PIECE):
+        piece = values[start : start + ELEMENTS_A_PIECE]
+        try:
+            array[start : start + len(piece)] = piece
+        except OverflowError:
+            # Narrow integers travel in 32 bits.
+            limits = np.iinfo(incoming.dtype)
+            at, value = next((at, n) for at, n in enumerate(piece, start) if not limits.min <= n <= limits.max)
+            raise misfit_error(incoming.tensor, incoming.datatype, str(value), at) from None
+    return array.reshape(incoming.shape)
 
 
 def encode(request: Request, signature: Signature, answers: Mapping[str, Array]) -> bytes:

@@ -2,19 +2,29 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from opweave.graph.types import Array
+from opweave.kernels import HAS_C
 from opweave_server.protocol import json_tensors
 from opweave_server.protocol.binary import read_binary, write_binary
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import BadRequest, encodable, shown
 from opweave_server.protocol.json_text import parse
+from opweave_server.protocol.layouts import Cut, Layout, cut_json, remember
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Incoming, Signature
 
+if HAS_C:
+    from opweave.kernels._native import pack_numbers
+
 _NO_PARAMETERS: Mapping[str, Any] = {}
+_PACKED_FORMATS = {"FP32": b"f", "FP64": b"d", "INT64": b"q", "UINT64": b"Q"}
+# What `cut_json` leaves in an outline. It gives up on a request with an escape in any string, so no string equals one.
+_DATA_MARK, _ID_MARK = b"\0", b"\1"
 
 
 def decode(request: Request, signature: Signature, body: bytes | memoryview, json_length: int | None) -> None:
@@ -25,6 +35,54 @@ def decode(request: Request, signature: Signature, body: bytes | memoryview, jso
         json_length = len(body)
     elif json_length > len(body):
         raise BadRequest(f"Inference-Header-Content-Length is {json_length}, and the body has {len(body)} bytes")
+    cut = cut_json(body[:json_length])
+    # The tuple keeps these outlines apart from gRPC's.
+    if cut and (layout := signature.layouts.get((cut[0],))) and _decode_by(layout, request, cut, body, json_length):
+        return None
+    described = _decode_in_full(request, signature, body, json_length)
+    if cut and not layout:
+        _remember(signature, cut[0], len(cut[2]), request, described)
+    return None
+
+
+def _decode_by(layout: Layout, request: Request, cut: Cut, body: bytes | memoryview, at: int) -> bool:
+    """Returns False for data that is unusual or wrong, which the full decoder then reads or reports."""
+    described, request.wanted, request.parameters, sizes = layout
+    _, request.id, texts = cut
+    inputs = request.inputs = {}
+    if sizes:
+        if at + sum(sizes) != len(body):
+            return False
+        for incoming, size in zip(described, sizes, strict=True):
+            inputs[incoming.tensor.name] = read_binary(incoming, memoryview(body)[at : (at := at + size)])
+        return True
+    for index, (tensor, datatype, dtype, shape, count) in enumerate(described):
+        raw = pack_numbers(texts[index], _PACKED_FORMATS[datatype])
+        if raw is None or len(raw) != count * dtype.itemsize:
+            return False
+        inputs[tensor.name] = np.ndarray(shape, dtype, raw)
+    return at == len(body)
+
+
+def _remember(signature: Signature, outline: bytes, cuts: int, request: Request, described: list[Incoming]) -> None:
+    """Keep a valid request's layout, if the parts that were cut out are exactly its id and its inputs' data."""
+    if cuts and not all(incoming.datatype in _PACKED_FORMATS for incoming in described):
+        return
+    # With a text in place of each mark, the JSON parser shows where the marks stand.
+    document = parse(outline.replace(_DATA_MARK, b'"\\u0000"').replace(_ID_MARK, b'"\\u0001"'))
+    tensors = document["inputs"]
+    if document.get("id") != ("\1" if _ID_MARK in outline else None):
+        return
+    sizes = [_parameters(tensor).get("binary_data_size") for tensor in tensors]
+    if cuts == len(tensors) and all(tensor.get("data") == "\0" for tensor in tensors):
+        remember(signature, (outline,), request, described)
+    elif not cuts and None not in sizes:
+        remember(signature, (outline,), request, described, cast(list[int], sizes))
+
+
+def _decode_in_full(
+    request: Request, signature: Signature, body: bytes | memoryview, json_length: int
+) -> list[Incoming]:
     document = parse(body[:json_length], keeps_numbers=True)
     if type(document) is not dict or type(tensors := document.get("inputs")) is not list:
         raise BadRequest("the request must be a JSON object with a list of 'inputs'")
@@ -34,7 +92,7 @@ def decode(request: Request, signature: Signature, body: bytes | memoryview, jso
             raise BadRequest(f"the request's id is {shown(given)}, not a string of Unicode text")
         request.id = given
     inputs = request.inputs = {}
-    at = json_length
+    at, described = json_length, []
     for tensor in tensors:
         if type(tensor) is not dict:
             raise BadRequest(f"each input must be a JSON object, not {shown(tensor)}")
@@ -45,6 +103,7 @@ def decode(request: Request, signature: Signature, body: bytes | memoryview, jso
             array, used = _read_input(signature, incoming, tensor, memoryview(body)[at:])
             at += used
         signature.add_input(inputs, incoming, array)
+        described.append(incoming)
     if at != len(body):
         raise BadRequest(f"the body has {len(body) - at} bytes that no input's binary_data_size accounts for")
     signature.check_together(inputs)
@@ -52,7 +111,7 @@ def decode(request: Request, signature: Signature, body: bytes | memoryview, jso
         request.wanted = signature.all_outputs()
     else:
         _decode_options(request, signature, document)
-    return None
+    return described
 
 
 def _read_input(

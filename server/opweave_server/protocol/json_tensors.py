@@ -51,7 +51,7 @@ def _packed(incoming: Incoming, values: list[Any]) -> Array:
     if incoming.datatype == "BF16":
         wide = np.frombuffer(raw, np.float32)
         if len(past := np.flatnonzero(np.isfinite(wide) & (np.abs(wide) >= _PAST_BF16))):
-            raise _misfit(incoming.tensor, incoming.datatype, shown(values[past[0]]), past[0])
+            raise misfit_error(incoming.tensor, incoming.datatype, shown(values[past[0]]), past[0])
         return wide.astype(incoming.dtype).reshape(incoming.shape)
     return np.ndarray(incoming.shape, incoming.dtype, raw)
 
@@ -64,14 +64,14 @@ def read_numbers(tensor: TensorInfo, datatype: str, numbers: Numbers) -> Array |
     try:
         wide = numbers.as_array(np.dtype(np.float32) if datatype == "BF16" else dtype)
     except Misfit as misfit:
-        raise _misfit(tensor, datatype, misfit.text, misfit.index) from None
+        raise misfit_error(tensor, datatype, misfit.text, misfit.index) from None
     if wide is None or wide.dtype == dtype:
         return wide
     with np.errstate(over="ignore"):
         array = wide.astype(dtype)
     changed = array != wide if dtype.kind in "iu" else np.isfinite(array) != np.isfinite(wide)
     if changed.any():
-        raise _misfit(tensor, datatype, shown(wide.item(index := int(changed.argmax()))), index)
+        raise misfit_error(tensor, datatype, shown(wide.item(index := int(changed.argmax()))), index)
     return array
 
 
@@ -93,14 +93,14 @@ def _read_carefully(incoming: Incoming, data: Any) -> Array:
             if incoming.datatype != "BYTES":
                 struct.pack(f"<{_STRUCT_CODES[incoming.datatype]}", values[index])
         except (ValueError, KeyError, TypeError, struct.error, OverflowError):
-            raise _misfit(incoming.tensor, incoming.datatype, shown(value), index) from None
+            raise misfit_error(incoming.tensor, incoming.datatype, shown(value), index) from None
     incoming.check_count(len(values))
     return (
         np.array(values, object).reshape(incoming.shape) if incoming.datatype == "BYTES" else _packed(incoming, values)
     )
 
 
-def _misfit(tensor: TensorInfo, datatype: str, value: str, index: int) -> BadRequest:
+def misfit_error(tensor: TensorInfo, datatype: str, value: str, index: int) -> BadRequest:
     return BadRequest(f"input '{tensor.name}' has {value} at index {index}, which is no {datatype} value")
 
 

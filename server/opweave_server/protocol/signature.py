@@ -1,7 +1,7 @@
 """A model's tensors as clients see them, and the checks on a request against them."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -105,6 +105,8 @@ class Signature:
             [RequestedOutput(tensor, tensor.name, binary) for tensor in outputs] for binary in (False, True)
         ]
         self._passed: dict[tuple[Any, ...], Incoming] = {}
+        self.layouts: dict[Hashable, Any] = {}
+        """The layouts of recent requests, by their outlines. See layouts.py."""
 
     def called(self, name: Any) -> "Signature":
         """The signature of this version that a request names. No name is the default one."""

@@ -18,6 +18,7 @@ extern PyMethodDef frames_methods[];
 extern PyMethodDef json_methods[];
 extern PyMethodDef integer_lstm_methods[];
 extern PyMethodDef numbers_methods[];
+extern PyMethodDef requests_methods[];
 extern PyMethodDef rows_methods[];
 
 static PyMethodDef *const tables[] = {
@@ -28,6 +29,7 @@ static PyMethodDef *const tables[] = {
     json_methods,
     integer_lstm_methods,
     numbers_methods,
+    requests_methods,
     rows_methods,
 };
 

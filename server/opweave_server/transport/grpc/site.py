@@ -43,7 +43,7 @@ class GrpcSite:
         """Submit the message of a row with a codec. `end` is called once, perhaps before this returns."""
         assert rpc.codec
         try:
-            request = rpc.codec(parse_message(rpc.request_class, data, self.service), len(data), metadata, end)
+            request = rpc.codec(rpc.codec.parse(rpc.request_class, data, self.service), len(data), metadata, end)
         except Exception as error:
             end(None, self.service.count(as_request_error(error).with_traceback(None)))
             return None

@@ -40,18 +40,15 @@ class Link(Protocol):
 class Call:
     """One HTTP/2 stream, from its headers to its status."""
 
-    deadline = math.inf
-    waiting_since: float | None = None
-    """When the message that is still to arrive was first awaited."""
-    ended = False
-    _has_replied = False
-    _reader: MessageReader | None = None
-    _held = 0
-    _timer: asyncio.TimerHandle | None = None
-    _work: Request | asyncio.Task[None] | None = None
-
     def __init__(self, link: Link, stream_id: int, head: Head, now: float) -> None:
-        self._link, self._id, self._head, self.waiting_since = link, stream_id, head, now
+        self._link, self._id, self._head = link, stream_id, head
+        self.waiting_since: float | None = now
+        """Since when a message has been due that is not whole yet."""
+        self.ended = self._has_replied = False
+        self.deadline, self._held = math.inf, 0
+        self._reader: MessageReader | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._work: Request | asyncio.Task[None] | None = None
         if head.timeout < _LONGEST_TIMER_SECONDS:
             self.deadline = now + head.timeout
             self._timer = asyncio.get_running_loop().call_later(head.timeout, self._expire)
@@ -73,16 +70,15 @@ class Call:
 
     def close(self) -> None:
         """Stop the call's work, and give back its memory."""
-        work, self._work = self._work, None
-        self.ended, self.waiting_since, self._reader = True, None, None
+        self.ended = True
+        self.waiting_since = self._reader = None
         if self._held:
             self._hold(0)
         if self._timer:
             self._timer.cancel()
-        if isinstance(work, Request):
-            work.abandon()
-        elif work:
-            work.cancel()
+        if work := self._work:
+            self._work = None
+            (work.abandon if isinstance(work, Request) else work.cancel)()
 
     def _expire(self) -> None:
         self._link.send_status(self._id, DeadlineExceeded("Deadline Exceeded"), not self._has_replied)
@@ -169,8 +165,8 @@ class UnaryCall(Call):
         if isinstance(outcome, RequestError):
             self.end(outcome)
         elif not self.ended:
-            self._link.send(self._id, outcome, True, True)
             self.close()
+            self._link.send(self._id, outcome, True, True)
 
 
 class StreamingCall(Call):

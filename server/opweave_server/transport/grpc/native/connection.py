@@ -111,13 +111,12 @@ class GrpcConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._closed:
             return
-        self._last_heard, self._will_flush = perf_counter(), True
+        self._last_heard = perf_counter()
         try:
             self._h2.receive_data(data)
         except (NGH2Error, ValueError):
             self.abort()
             return
-        self._handle(self._h2.events())
         self._flush()
 
     def pause_writing(self) -> None:
@@ -155,18 +154,26 @@ class GrpcConnection(asyncio.Protocol):
         try:
             if first:
                 h2.send_response(stream_id, REPLY_HEADERS)
-            h2.send_data(stream_id, PREFIX.pack(0, size))
-            h2.send_data(stream_id, message)
+            if size > _MOST_QUEUED_BY_A_STREAM:
+                h2.send_data(stream_id, PREFIX.pack(0, size))
+                h2.send_data(stream_id, message)
+                self._account()
+            else:
+                h2.send_data(stream_id, PREFIX.pack(0, size) + message)
             if last:
                 h2.send_trailers(stream_id, OK_TRAILERS)
         except NGH2Error:
             return
         self._replies += 1
         self._queued_bytes += PREFIX.size + size
-        if size > _MOST_QUEUED_BY_A_STREAM:
-            self._account()
-        if not self._will_flush:
+        if not last or len(self._calls) > 1:
+            # The replies of one batch then leave in one write.
             self._flush_soon()
+        elif not self._will_flush:
+            self._flush()
+        elif not self._writing_paused:
+            # The client need not wait for the rest of our turn.
+            self._write(h2.data_to_send(_WRITE_BYTES))
 
     def send_status(self, stream_id: int, error: RequestError | None, first: bool) -> None:
         with suppress(NGH2Error):
@@ -255,15 +262,19 @@ class GrpcConnection(asyncio.Protocol):
             self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        """Write as much as the socket takes. The rest stays in ngh2, where a cancelled call's share is freed."""
-        h2, more = self._h2, True
+        """Act on what has happened, and write as much as the socket takes. The rest stays in ngh2."""
+        h2, self._will_flush = self._h2, True
         try:
-            while more and not (self._writing_paused or self._closed):
-                data = h2.data_to_send(_WRITE_BYTES)
-                self._write(data)
-                replies = self._replies
-                self._handle(h2.events())
-                more = len(data) == _WRITE_BYTES or self._replies != replies
+            while not self._closed:
+                if events := h2.events():
+                    self._handle(events)
+                elif self._writing_paused or not h2.want_write:
+                    break
+                elif data := h2.data_to_send(_WRITE_BYTES):
+                    self._write(data)
+                else:
+                    self._handle(h2.events())
+                    break
         except NGH2Error:
             self.abort()
         self._will_flush = False
