@@ -25,11 +25,15 @@ def main() -> None:
     header = json.dumps({"inputs": [head | {"parameters": {"binary_data_size": x.nbytes}}]}).encode()
     binary, message = header + x.tobytes(), kind(inputs=[head], raw_input_contents=[x.tobytes()]).SerializeToString()
 
+    named = {"id": "1", "outputs": [{"name": "x", "parameters": {"binary_data": False}}]}
+    with_options = json.dumps(json.loads(text) | named).encode()
+
     def parsed() -> grpc_codec.InferMessage:
         return grpc_codec.parse_by_outline(message) or grpc_codec.from_whole(kind.FromString(message))
 
     ways = {
         "JSON": lambda: http_codec.decode(Request(0), signature, text, None),
+        "JSON with an id and outputs": lambda: http_codec.decode(Request(0), signature, with_options, None),
         "binary": lambda: http_codec.decode(Request(0), signature, binary, len(header)),
         "gRPC": lambda: grpc_codec.decode(Request(0), signature, parsed()),
     }
@@ -42,7 +46,7 @@ def main() -> None:
                 microseconds.append(
                     min(timeit.repeat(decode, timer=time.thread_time, number=CALLS, repeat=200)) / CALLS * 1e6
                 )
-        print(f"{name:7}{microseconds[0]:5.1f} µs in full, {microseconds[1]:.1f} µs by its layout")
+        print(f"{name:28}{microseconds[0]:5.1f} µs in full, {microseconds[1]:.1f} µs by its layout")
 
 
 if __name__ == "__main__":

@@ -47,6 +47,6 @@ arm64)
 esac
 
 "${python[@]}" -c "from opweave.kernels import _native; assert _native.__file__.startswith('$out/'), _native.__file__"
-mapfile -t tests < <(grep -rlE '^from opweave\.kernels(\.\w+)* import' tests/engine --include 'test_*.py' | sort)
+mapfile -t tests < <(grep -rlE '^from opweave\.kernels(\.\w+)* import' tests/engine tests/server/protocol --include 'test_*.py' | sort)
 # A sanitizer ends the process, and with it whatever pytest has captured from its descriptors.
 exec "${python[@]}" -m pytest -q --capture=sys "${tests[@]}" "${@:2}"

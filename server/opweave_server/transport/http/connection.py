@@ -33,7 +33,6 @@ from opweave_server.transport.http.body import BodyReader
 from opweave_server.transport.http.compression import CompressingClient
 from opweave_server.transport.http.dispatch import respond
 from opweave_server.transport.http.head import Head, HeadersTooLarge, read_head
-from opweave_server.transport.http.polling import Poller
 from opweave_server.transport.http.site import Site
 from opweave_server.transport.http.tls import close_without_goodbye, unsent_bytes
 
@@ -86,7 +85,6 @@ class HttpConnection(asyncio.Protocol):
         self._backlog: deque[tuple[Callable[[], None], int]] = deque()
         """How to start each request that has to wait for earlier replies to leave, and the bytes that it holds."""
         self._head_requests: set[object] = set()
-        self._poller = Poller()
         self._closing = self._ignoring_input = self._lingering = False
         self._writing_paused = self._reading_paused = self._starting = False
 
@@ -212,8 +210,6 @@ class HttpConnection(asyncio.Protocol):
             if must_wait:
                 return self._put_off(partial(self._service.submit, request, self._began), len(body))
             self._service.submit(request, self._began)
-            if not self._replies:
-                self._poller.note_answered_at_once(self._began)
         else:
             self._take_long_path(head, bytes(body), must_wait)
         return None
