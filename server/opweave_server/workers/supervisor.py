@@ -1,6 +1,7 @@
 """Starts the front's child processes through the fork server, carries their messages, and notices when they end."""
 
 import asyncio
+import gc
 import os
 import pickle
 import re
@@ -163,6 +164,8 @@ class Supervisor:
         That is only safe before there is an event loop, a port or a session. A later fork server is a new interpreter.
         """
         sys.stdout.flush()
+        # Our own collector must not write to the shared pages either.
+        gc.freeze()
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             if not (pid := os.fork()):
