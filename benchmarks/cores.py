@@ -1,4 +1,4 @@
-"""One core against two, through the real repository and scheduler, with no network to take a share. Linux only.
+"""One core against two, through the real repository, scheduler and workers, with no network to take a share.
 
     python -m benchmarks.cores MODEL...
 
@@ -9,34 +9,25 @@ import asyncio
 import os
 import statistics
 import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 import numpy as np
 import uvloop
 
-from opweave.runtime.session import Settings
-from opweave_server.backends.version import Resources
-from opweave_server.observe.traces import Tracer
+from opweave_server.cli.launch import Hosting, hosted
 from opweave_server.protocol.datatypes import dtype_of
-from opweave_server.protocol.shared_memory import Regions
-from opweave_server.repository.control import Control, ControlSettings
-from opweave_server.repository.repository import Repository
-from opweave_server.repository.sources import Sources
+from opweave_server.repository.control import Control
 from opweave_server.scheduling.internal_request import InternalRequest
-from opweave_server.workers.pool import Workers
 
 CLIENTS, SECONDS, ROUNDS, LARGE = 32, 2, 3, 256
 
 
-async def measure(path: str, workers: Workers, scratch: Path) -> tuple[float, float]:
+async def measure(control: Control) -> tuple[float, float]:
     """Requests a second under load, and the seconds of a lone large request."""
-    workers.start()
-    repository = Repository(Resources(workers, Settings(), Regions(False), None, False), Tracer(), None)
-    await Control(repository, Sources([path], scratch), ControlSettings("none", 1, []), scratch).start()
+    await control.start()
+    repository = control.repository
     signature = repository.versions()[0].pipeline.signature
 
     async def keep_asking(length: int, seconds: float) -> list[float]:
@@ -59,20 +50,18 @@ async def measure(path: str, workers: Workers, scratch: Path) -> tuple[float, fl
         answers = await asyncio.gather(*(keep_asking(round(n), seconds) for n in np.linspace(8, 64, CLIENTS)))
         rate = sum(map(len, answers)) / (time.perf_counter() - began)
     lone = statistics.median(await keep_asking(LARGE, SECONDS / 2))
-    await asyncio.sleep(0.1)
-    workers.stop()
     return rate, lone
 
 
 def on_cores(path: str, count: int) -> tuple[float, float]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:count])
-    with tempfile.TemporaryDirectory() as scratch:
-        return uvloop.run(measure(path, Workers(count), Path(scratch)))
+    with hosted(Hosting(paths=[path], threads=count)) as control:
+        return uvloop.run(measure(control))
 
 
 if __name__ == "__main__":
     for model in sys.argv[1:]:
-        # A process can only set its pool of threads up once.
+        # The fork server must be a copy of a process that has not yet run anything.
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
             rounds = [list(pool.map(on_cores, [model] * 2, [1, 2])) for _ in range(ROUNDS)]
         (rate, lone), (rate_on_two, lone_on_two) = np.median(rounds, axis=0)

@@ -46,7 +46,7 @@ def write_model(file: Path, milliseconds: float) -> None:
 
 
 def watch(address: str, pid: int, seconds: int) -> tuple[float, list[float]]:
-    """The slowest health check, and RSS in MB. In a process of its own, so that busy clients do not delay it."""
+    """The slowest health check, and PSS in MB. In a process of its own, so that busy clients do not delay it."""
     connection, end, slowest, sizes = HTTPConnection(address), time.perf_counter() + seconds, 0.0, []
     while (began := time.perf_counter()) < end:
         connection.request("GET", "/v2/health/ready")
@@ -92,7 +92,7 @@ async def measure(server: Server, prober: Executor, transport: str, seconds: int
     print(f"{transport}: capacity {before:.1f}/s before, {after:.1f}/s after; good answers {good:.1f}/s, {ratio:.2f}x")
     print(f"  {counts}; a refusal takes {refusal[0]:.0f} ms at p50 and {refusal[1]:.0f} ms at p99")
     print(f"  the slowest health check takes {slowest * 1000:.1f} ms; the clients use {busy:.0%} of their core")
-    print("  peak RSS in each third: " + ", ".join(f"{peak:.0f} MB" for peak in thirds))
+    print("  peak PSS in each third: " + ", ".join(f"{peak:.0f} MB" for peak in thirds))
 
 
 def main(transport: str = "http", milliseconds: str = "10", seconds: str = "60", patience: str = "10") -> None:

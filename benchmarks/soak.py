@@ -54,7 +54,7 @@ async def soak(server: Server, total: int) -> None:
     await asyncio.gather(*(work(client, random.Random(seed)) for seed, client in enumerate(clients)))
     print(f"{total} requests: {outcomes.pop('wrong', 0)} wrong; " + ", ".join(f"{n} {k}" for k, n in outcomes.items()))
     _, early, *_, late = map(np.median, np.array_split(levels, 10))
-    print(f"RSS {early:.1f} MB in the second tenth, {late:.1f} MB in the last: {late / early:.3f}x")
+    print(f"PSS {early:.1f} MB in the second tenth, {late:.1f} MB in the last: {late / early:.3f}x")
 
 
 # A load with no change would be skipped.

@@ -14,6 +14,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} restarted {{ $value }} times in 15 minutes"
 
+      # One request that crashes a model ends its process twice.
+      - alert: OpweaveWorkerRestarting
+        expr: increase(opweave_worker_restarts_total[15m]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The process of {{ $labels.model }} on {{ $labels.instance }} keeps dying"
+
       # Invalid and cancelled requests are the client's doing.
       - alert: OpweaveErrors
         expr: >-

@@ -22,6 +22,18 @@ tests:
           - exp_labels: {severity: warning, job: opweave, instance: a}
             exp_annotations: {summary: a restarted 3 times in 15 minutes}
 
+  - name: a model whose process keeps dying, and one that crashed once
+    interval: 1m
+    input_series:
+      - {series: 'opweave_worker_restarts_total{model="m", instance="a"}', values: 0+1x20}
+      - {series: 'opweave_worker_restarts_total{model="n", instance="a"}', values: 0x9 2x10}
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: OpweaveWorkerRestarting
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, instance: a}
+            exp_annotations: {summary: The process of m on a keeps dying}
+
   - name: shares are taken over all replicas, and bad requests raise nothing
     interval: 1m
     input_series:

@@ -57,7 +57,7 @@ def test_every_query_of_the_dashboard_has_data(query, panel):
     for target in panel["targets"]:
         series = [(labels, value) for labels, value in query(target["expr"]) if math.isfinite(value)]
         assert series, target["expr"]
-        assert panel["title"] == "Queue depth" or any(value > 0 for _, value in series)
+        assert panel["title"] in ("Queue depth", "Worker restarts") or any(value > 0 for _, value in series)
         # One line for each name in the legend, however many replicas there are.
         legend = set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]))
         assert len({tuple(labels[name] for name in legend) for labels, _ in series}) == len(series)

@@ -66,8 +66,11 @@ class Service:
 
     @property
     def ready(self) -> bool:
-        broken = self._strict and any(e.failure and not e.serving for e in self.repository.entries.values())
-        return self.started and not self.leaving and not broken
+        return self.started and not self.leaving and not (self._strict and self._has_broken_model())
+
+    def _has_broken_model(self) -> bool:
+        has_failed = any(entry.failure and not entry.serving for entry in self.repository.entries.values())
+        return has_failed or any(version.pipeline.stages[-1].is_broken() for version in self.repository.versions())
 
     def count(self, error: RequestError) -> RequestError:
         """Count a failure that no model has counted."""

@@ -93,6 +93,9 @@ class Batcher(Scheduler):
         if run is self._isolated:
             self._isolated = None
 
+    def is_broken(self) -> bool:
+        return self._runner.is_broken()
+
     async def close(self) -> None:
         if self._watchdog:
             self._watchdog.cancel()

@@ -62,6 +62,10 @@ class Stage:
     def fail(self, request: Request, error: Exception) -> None:
         self.outer.fail(request, error)
 
+    def is_broken(self) -> bool:
+        """Whether the model's process has died, and the last attempt to start it again has failed."""
+        return False
+
     def lose_state(self, is_lost: Callable[[int], bool]) -> None:
         """The process that served the sequences in some slots has died."""
 

@@ -67,6 +67,9 @@ class Runner:
         """Make a run end soon, whatever that takes."""
         raise NotImplementedError
 
+    def is_broken(self) -> bool:
+        return False
+
     async def why_not_ready(self) -> str | None:
         return None
 

@@ -13,7 +13,7 @@ Running = TypeVar("Running")
 
 _FIRST_PAUSE_SECONDS = 0.025
 # Between deaths the pause stays short, because the model's other clients wait. It only has to bound the CPU time.
-_MOST_SECONDS_AFTER_DEATH = 0.4
+_MOST_SECONDS_AFTER_DEATH = 0.25
 _MOST_SECONDS_AFTER_FAILURE = 10
 _CALM_SECONDS = 5
 """A process that has lived this long is replaced with no pause."""

@@ -109,7 +109,7 @@ def test_a_loaded_model_does_not_depend_on_its_files(tmp_path, has_scratch):
     if has_scratch:
         scratch.mkdir()
     with Server(tmp_path, env={"TMPDIR": str(scratch)}) as server:
-        assert ("cannot be copied" in server.output) != has_scratch
+        assert ("has no copy" in server.output) != has_scratch
         for content in np.full((10_000, 256), 2, np.float32).tobytes(), b"":
             (tmp_path / "m/1/weights").write_bytes(content)
             assert look_up(server, "m", 9_999) == {1}

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from opweave.formats import find_model_file
-from opweave.runtime.session import Settings
-from opweave_server.backends.engine.hosting import Description, load_and_describe
+from opweave.runtime.session import CPU, Settings
+from opweave_server.backends.engine.hosting import Description, Reloader, load_and_describe
 from opweave_server.backends.engine.runner import GraphRunner
 from opweave_server.backends.version import LoadRequest, Version, assemble
 from opweave_server.config import tensors
@@ -25,6 +25,7 @@ from opweave_server.scheduling.pipeline import Stage
 from opweave_server.tasks.pictures.task import PictureTask
 
 _IDLE_SECONDS_WITHOUT_CONFIG = 60
+_MOST_BYTES_IN_THE_FRONT = 4 << 20
 _snapshots = itertools.count()
 
 
@@ -39,7 +40,7 @@ async def load_graph_model(request: LoadRequest, path: Path) -> Version:
     try:
         async with resources.graph_workers.first_loads:
             model, memory = await runner.load(load, await asyncio.to_thread(_libraries, path, resources.engine))
-            await runner.prepare(model.reloader, model.cost.inline_rows)
+            await runner.prepare(model.reloader, model.cost.inline_rows if _fits_the_front(model.reloader) else 0)
             # Tokenizers, labels and the like are read here.
             version = await asyncio.to_thread(_assemble, request, path, model, runner)
     except BaseException:
@@ -49,7 +50,9 @@ async def load_graph_model(request: LoadRequest, path: Path) -> Version:
         log.info("model '%s': %s", request.name, note)
     if problem := model.reloader.snapshot.problem:
         log.warning(
-            "model '%s' needs its files to stay as they are, as they cannot be copied: %s", request.name, problem
+            "model '%s' has no copy of its files, so it can only restart while they are unchanged: %s",
+            request.name,
+            problem,
         )
     version.report, version.why_not_ready = model.report, runner.why_not_ready
     version.memory = 0 if runner.inline_rows else memory
@@ -57,8 +60,14 @@ async def load_graph_model(request: LoadRequest, path: Path) -> Version:
     return version
 
 
+def _fits_the_front(reloader: Reloader) -> bool:
+    """A short run is not enough. Its load must be short too, and must read no file that somebody else may shorten."""
+    is_small = reloader.snapshot.size <= _MOST_BYTES_IN_THE_FRONT
+    return is_small and reloader.snapshot.copy is not None and list(reloader.settings.providers) == [CPU]
+
+
 def _libraries(path: Path, settings: Settings) -> list[str]:
-    """What the fork server should import, so that each worker need not. Lowering alone takes a second."""
+    """What the fork server should import, so that each worker need not."""
     is_plain = find_model_file(path).suffix.lower() == ".onnx"
     return [load_and_describe.__module__, *([] if is_plain or settings.plan_cache else ["opweave.loading.lowering"])]
 

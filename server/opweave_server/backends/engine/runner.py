@@ -123,6 +123,9 @@ class GraphRunner(Runner):
         asyncio.get_running_loop().call_later(_STOP_SECONDS, self._kill_for, run)
         return None
 
+    def is_broken(self) -> bool:
+        return bool(self._instance.problem) and not self._inline
+
     async def why_not_ready(self) -> str | None:
         return None if self._inline else self._instance.why_down
 

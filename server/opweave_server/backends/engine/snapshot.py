@@ -44,6 +44,11 @@ class Snapshot:
             raise ModelError(f"{file} changed while it was being read")
         return snapshot
 
+    @property
+    def size(self) -> int:
+        """The bytes of the model's own files."""
+        return sum(stamp[0] for name, stamp in self.stamps.items() if name.name != SAMPLES_FILE)
+
     @contextmanager
     def file(self) -> Iterator[Path]:
         """The file to load. Errors name the user's own."""

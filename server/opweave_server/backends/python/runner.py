@@ -77,6 +77,9 @@ class PythonRunner(Runner):
         for seat in self._seats:
             self._adopt(seat)
 
+    def is_broken(self) -> bool:
+        return all(seat.instance.problem for seat in self._seats)
+
     async def why_not_ready(self) -> str | None:
         processes = [seat.instance.running for seat in self._seats if seat.instance.running]
         reasons = await asyncio.gather(*(process.why_not_ready() for process in processes))
@@ -98,7 +101,7 @@ class PythonRunner(Runner):
 
     def _usable_seats(self) -> list[_Seat]:
         """A broken instance only takes requests that no other could serve."""
-        takes_any = self._has_sequences or all(seat.instance.problem for seat in self._seats)
+        takes_any = self._has_sequences or self.is_broken()
         return [seat for seat in self._seats if seat.is_free and (seat.instance.running or takes_any)]
 
     def start(self, run: Run) -> None:
