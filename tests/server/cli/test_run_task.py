@@ -6,8 +6,12 @@ import pty
 import shutil
 import subprocess
 
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+
 from tests.support.pictures import CASES
-from tests.support.server import OPWEAVE, ROOT, opweave
+from tests.support.server import OPWEAVE, ROOT, opweave, write_files
 
 RESNET = CASES / "models/tiny-resnet"
 
@@ -46,3 +50,24 @@ def test_mistakes(tmp_path):
     assert "there are no pictures in" in opweave("run", RESNET, tmp_path, status=1).stderr
     assert "no such file" in opweave("run", RESNET, tmp_path / "none.jpg", status=1).stderr
     assert "only takes tensors" in opweave("run", ROOT / "models/digits", CASES / "tall.jpg", status=1).stderr
+
+
+def test_texts_from_the_flag_a_file_of_lines_json_lines_and_a_folder(tmp_path):
+    tokenizer = Tokenizer(WordLevel({"?": 0, "good": 1, "bad": 2}, "?"))
+    tokenizer.pre_tokenizer = Whitespace()
+    config = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "glad", "1": "sad"}}
+    files = {
+        "m/tokenizer.json": tokenizer.to_str(),
+        "m/config.json": json.dumps(config | {"max_position_embeddings": 16}),
+        "m/model.onnx": """g (int64[n, t] input_ids) => (float[n, 2] logits)
+            <float[3, 2] table = {0, 0, 1, 0, 0, 1}, int64[1] axis = {1}>
+            { rows = Gather(table, input_ids)  logits = ReduceSum <keepdims = 0> (rows, axis) }""",
+        "lines.txt": "\ufeffbad\r\n\r\ngood é\r\n".encode(),
+        "lines.jsonl": '"bad bad"\n{\n',
+        "folder/a.txt": "bad\ngood good\n",
+    }
+    arguments = ["m", "--text", "good", "lines.txt", "lines.jsonl", "folder"]
+    answers = lines(opweave("run", *arguments, cwd=write_files(tmp_path, files), status=1))
+    assert "cannot be read" in answers.pop(4)["error"]
+    expected = {"good": "glad", "bad": "sad", "good é": "glad", '"bad bad"': "sad", "folder/a.txt": "glad"}
+    assert [(each["input"], each["output"][0]["label"]) for each in answers] == list(expected.items())
