@@ -2,6 +2,8 @@
 
 Run it once with sentence-transformers 6, transformers 5 and tokenizers 0.23, and once more with transformers 4, the
 last version that answers questions. Each run updates its own part of answers.json.
+
+python -P tests/support/record_text.py
 """
 
 import json

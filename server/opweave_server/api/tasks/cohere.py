@@ -8,7 +8,7 @@ from opweave.graph.types import Array
 from opweave_server.api.calls import Call, Reply
 from opweave_server.api.routes import Role, RouteGroup
 from opweave_server.api.tasks.running import able, chosen_model, run_task
-from opweave_server.protocol.errors import BadRequest, RequestError
+from opweave_server.protocol.errors import BadRequest, RequestError, shown
 from opweave_server.scheduling.middleware.jobs import Job
 from opweave_server.tasks import options
 from opweave_server.tasks.scores import activated, best_first
@@ -38,7 +38,7 @@ async def rerank_documents(call: Call, body: Mapping[str, Any]) -> Reply:
 
     def plan(task: Task) -> Job[Any]:
         reranker, documents = able(task, Classifier, "reranking"), listed(body.get("documents"), "'documents'")
-        fields = text_list(body.get("rank_fields") or ["text"], "'rank_fields'")
+        fields = list(dict.fromkeys(text_list(body.get("rank_fields") or ["text"], "'rank_fields'")))
         texts = [_text_of(document, fields) for document in documents]
         if most_tokens := options.count(body, "max_tokens_per_doc", None):
             texts = reranker.encoder.shortened(texts, most_tokens)
@@ -63,8 +63,8 @@ def _text_of(document: Any, fields: Sequence[str]) -> str:
     if not isinstance(document, dict):
         return one_text(document, "'documents'")
     if missing := [field for field in fields if field not in document]:
-        raise BadRequest(f"a document has no field '{missing[0][:80]}'")
-    return "\n".join(one_text(document[field], "'documents'") for field in dict.fromkeys(fields))
+        raise BadRequest(f"a document has no field {shown(missing[0])}")
+    return "\n".join(one_text(document[field], "'documents'") for field in fields)
 
 
 def _echo(document: Any, text: str) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from opweave_server.tasks.text.texts import (
     text_or_pair,
 )
 
-MOST_LISTED_TOKENS = 300_000
+MOST_LISTED_TOKENS = 100_000
 _POOLING_NAMES = {"lasttoken": "last_token"}
 _DTYPES = {"FP16": "float16", "BF16": "bfloat16"}
 
@@ -159,13 +159,14 @@ def _tokens(encoder: Encoder, text: str, with_special: bool) -> list[dict[str, A
     whole, places = encoder.located(text)
     ids, offsets = whole.ids.tolist(), [0, *accumulate(len(character.encode()) for character in text)]
     spans = dict(zip(places, encoder.aligner.spans(text, ids[places.start : places.stop]), strict=True))
-    tokens = []
+    tokens: list[dict[str, Any]] = []
     for place in range(len(ids)) if with_special else places:
+        token: dict[str, Any] = {"id": ids[place], "special": place not in spans}
         if span := spans.get(place):
-            fields = text[span.start : span.end], False, offsets[span.start], offsets[span.end]
+            token |= {"text": text[span.start : span.end], "start": offsets[span.start], "stop": offsets[span.end]}
         else:
-            fields = encoder.tokenizer.id_to_token(ids[place]), True, None, None  # type: ignore[assignment]
-        tokens.append({"id": ids[place], **dict(zip(("text", "special", "start", "stop"), fields, strict=True))})
+            token |= {"text": encoder.tokenizer.id_to_token(ids[place]), "start": None, "stop": None}
+        tokens.append(token)
     return tokens
 
 

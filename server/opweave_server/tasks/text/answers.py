@@ -110,7 +110,9 @@ def _best_answers(
             answer = {"score": 0.0, "start": start, "end": end, "answer": context[start:end]}
             answers.setdefault(context[start:end].lower(), answer)["score"] += score
     empty = [{"score": no_answer, "start": 0, "end": 0, "answer": ""}] if search.allows_none else []
-    return sorted([*answers.values(), *empty], key=lambda answer: -answer["score"])[: search.count]
+    best = sorted([*answers.values(), *empty], key=lambda answer: -answer["score"])[: search.count]
+    # An answer that several windows hold may sum to more than a probability can be.
+    return [answer | {"score": min(answer["score"], 1.0)} for answer in best]
 
 
 def _candidates(starts: Array, ends: Array, search: _Search) -> Iterator[tuple[int, int, float]]:

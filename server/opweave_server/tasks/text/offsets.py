@@ -3,6 +3,7 @@
 import re
 import string
 import unicodedata
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -53,7 +54,7 @@ class Aligner:
 
     def spans(self, text: str, ids: Sequence[int]) -> list[Span]:
         """`ids` are the text's first tokens, without the special ones around them."""
-        normal, owners = self._normalized(text)
+        normal, starts, ends = self._normalized(text)
         tokens, added = self.tokenizer.decode_tokens(ids), self.tokenizer.added_tokens
         pieces = [
             self._normalized(token)[0].strip() if number in added else self._bytes(token)
@@ -75,9 +76,9 @@ class Aligner:
                     first, at = found, found + len(core)
                 else:
                     at = first
-            start, end = owners[first]
+            start = starts[first]
             # SentencePiece's lone space goes with the character that it was put before.
-            end = owners[at - 1][1] if at > first else start if self.byte_level else end
+            end = ends[at - 1] if at > first else start if self.byte_level else ends[first]
             if self.subword_prefix:
                 begins = not tokens[index].startswith(self.subword_prefix)
             elif not spans or self.whole_words or not special.isdisjoint(ids[index - 1 : index + 1]):
@@ -89,20 +90,21 @@ class Aligner:
             spans.append(Span(start, end, begins))
         return spans
 
-    def _normalized(self, text: str) -> tuple[bytes, list[tuple[int, int]]]:
-        """The normalised text, and the characters that each of its bytes came from. One more entry marks the end."""
+    def _normalized(self, text: str) -> tuple[bytes, Sequence[int], Sequence[int]]:
+        """The normalised text, and where the characters of each of its bytes start and end, and then the text's end."""
         normalize = cache(lambda part: self.normalize(part).replace(_SENTENCEPIECE_SPACE.encode(), b" "))
-        normal, owners = bytearray(), []
+        normal, starts, ends = bytearray(), array("i"), array("i")
         for start, end in _clusters(text):
-            each = [normalize(character) for character in text[start:end]]
-            if end - start > 1 and (joined := normalize(text[start:end])) != b"".join(each):
-                normal += joined
-                owners += [(start, end)] * len(joined)
-                continue
-            for place, part in enumerate(each, start):
+            parts = [(normalize(text[place]), place, place + 1) for place in range(start, end)]
+            if end - start > 1 and (joined := normalize(text[start:end])) != b"".join(part for part, _, _ in parts):
+                parts = [(joined, start, end)]
+            for part, first, last in parts:
                 normal += part
-                owners += [(place, place + 1)] * len(part)
-        return bytes(normal), [*owners, (len(text), len(text))]
+                starts.extend([first] * len(part))
+                ends.extend([last] * len(part))
+        starts.append(len(text))
+        ends.append(len(text))
+        return bytes(normal), starts, ends
 
     def _bytes(self, token: str) -> bytes:
         if self.byte_level:

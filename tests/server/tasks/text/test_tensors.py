@@ -52,6 +52,12 @@ def repository(tmp_path_factory):
             (root / name / "1/tokenizer.json").write_text(
                 "{" if name == "damaged" else json.dumps(TOKENIZER), "utf-8-sig"
             )
+    for side in "left", "right":
+        graph = ENCODER.replace("n, t", "2, 4").replace("CumSum <reverse = 0> (rows, axis)", "Identity(rows)")
+        save_text(root / side / "1/model.onnx", graph, table=TABLE)
+        (root / side / "config.pbtxt").write_text(parameters(text_pooling="weightedmean"))
+        (root / side / "tokenizer.json").write_text(json.dumps(TOKENIZER))
+        (root / side / "tokenizer_config.json").write_text(json.dumps({"pad_token": "blue", "padding_side": side}))
     return root
 
 
@@ -89,6 +95,20 @@ def test_the_parameters(texts):
         assert_same(texts.infer("http", "cls", text("red green"))["embedding"], [unit(TABLE[1])])
     assert texts.statistics("cls")["inference_stats"]["cache_hit"]["count"] == 1
     assert_same(texts.infer("http", "unpooled", text("blue"))["last_hidden_state"], [hidden(1, 6)])
+
+
+@pytest.mark.parametrize(("side", "padded"), [("left", [6, 6, 1, 3]), ("right", [1, 3, 6, 6])])
+def test_a_graph_of_a_fixed_shape(texts, side, padded):
+    got = texts.infer("http", side, text("red", "green", "red green"))["embedding"]
+    rows = [[1, 3], [1, 4], [1, 3, 4]]
+    assert_same(got, np.float32([unit(np.arange(1, len(row) + 1) @ TABLE[row]) for row in rows]))
+    body = {"inputs": [tensor(["red", "red"], None, "BYTES", "text")], "outputs": [{"name": "last_hidden_state"}]}
+    (output,) = texts.post(f"/v2/models/{side}/infer", body).json["outputs"]
+    assert_same(np.float32(output["data"]).reshape(2, 4, 4)[0], TABLE[padded])
+    body = {"inputs": [tensor(["red green red blue"], None, "BYTES", "text")]}
+    assert "limit of 4 tokens" in texts.post(f"/v2/models/{side}/infer", body).json["error"]
+    reply = texts.post(f"/v2/models/{side}/infer", body | {"parameters": {"truncate": True}})
+    assert_same(np.float32(reply.json["outputs"][0]["data"]).ravel(), unit(np.float32([1, 2, 3, 4]) @ TABLE[[1, 3, 4, 3]]))
 
 
 def test_outputs_may_be_named_with_either_input(texts):
