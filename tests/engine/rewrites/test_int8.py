@@ -95,3 +95,13 @@ print(signed_weights_saturate(), model.report.int8_products, *numpy.unique(y.rou
     file = save_text(tmp_path / "m.onnx", DENSE % "y = MatMul(x, w)", w=np.tile(np.float32([1, -1]), (96, 32)))
     command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", script, file]
     assert subprocess.check_output(command, text=True).split() == ["True", "1", "-96.0", "96.0"]
+
+
+def test_a_product_inside_a_branch(tmp_path):
+    text = """g (float[n, 96] x, bool c) => (y) { y = If(c) <
+        then_branch = t () => (float[n, 64] a) { a = MatMul(x, w) },
+        else_branch = e () => (float[n, 64] b) { p = MatMul(x, w)  b = Neg(p) }> }"""
+    model = load_int8(save_text(tmp_path / "m.onnx", text, w=W))
+    assert model.report.int8_products == 2
+    assert_close(model.run({"x": X, "c": True})["y"], PRODUCT)
+    assert_close(model.run({"x": X, "c": False})["y"], -PRODUCT)

@@ -10,17 +10,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opweave.analysis.effects import RULES
+from opweave.analysis.rules import pointwise
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.types import Shape
 from opweave.rewrites.rewriting import Editor, constant, fixed, operand, rewrite
 
 Perm: TypeAlias = tuple[int, ...]
-
-_ELEMENTWISE = """
-    Abs Add And Atan BitwiseAnd BitwiseOr BitwiseXor Cast Ceil Clip Cos Div Elu Equal Erf Exp Floor Gelu Greater
-    GreaterOrEqual HardSigmoid HardSwish Identity LeakyRelu Less LessOrEqual Log Max Min Mod Mul Neg Not Or Pow PRelu
-    Reciprocal Relu Round Selu Sigmoid Sign Sin Softplus Softsign Sqrt Sub Sum Tanh Where Xor
-"""
 
 
 def sink_transposes(graph: Graph) -> None:
@@ -164,7 +160,7 @@ def _as_reshape(editor: Editor, node: Node) -> list[Value] | None:
 
 
 _HANDLERS: dict[str, Callable[[Editor, Node, Perm], list[Value] | None]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **{op: _elementwise for op, rule in RULES.items() if rule in (pointwise.unary, pointwise.elementwise)},
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _quantization),
     **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceL2"), _reduce),
     "Concat": _concat,
