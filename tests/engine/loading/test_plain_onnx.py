@@ -104,8 +104,13 @@ def test_text_bfloat16_and_scalars_in_one_model(load_text, binary):
     assert_same(answers["b2"], b, 0, 0)
     assert_same(answers["k2"], np.float32(-2))
     assert [spec.shape for spec in model.outputs] == [(None,), (None,), ()]
-    with pytest.raises(opweave.InputError, match="'s' holds bytes that are not UTF-8"):
-        model.run({"s": np.array([b"\xff"], object), "b": b, "k": 1})
+    feeds = {"s": np.array([b"\xff"], object), "b": b, "k": 1}
+    if binary:
+        with pytest.raises(opweave.InputError, match="'s' holds bytes that are not UTF-8"):
+            model.run(feeds)
+    else:
+        # A lowered graph that only moves its strings takes any bytes.
+        assert model.run(feeds)["s2"].tolist() == [b"\xff"]
 
 
 @pytest.mark.parametrize("binary", [True, False])

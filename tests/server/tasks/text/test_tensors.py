@@ -108,7 +108,9 @@ def test_a_graph_of_a_fixed_shape(texts, side, padded):
     body = {"inputs": [tensor(["red green red blue"], None, "BYTES", "text")]}
     assert "limit of 4 tokens" in texts.post(f"/v2/models/{side}/infer", body).json["error"]
     reply = texts.post(f"/v2/models/{side}/infer", body | {"parameters": {"truncate": True}})
-    assert_same(np.float32(reply.json["outputs"][0]["data"]).ravel(), unit(np.float32([1, 2, 3, 4]) @ TABLE[[1, 3, 4, 3]]))
+    assert_same(
+        np.float32(reply.json["outputs"][0]["data"]).ravel(), unit(np.float32([1, 2, 3, 4]) @ TABLE[[1, 3, 4, 3]])
+    )
 
 
 def test_outputs_may_be_named_with_either_input(texts):
