@@ -25,13 +25,13 @@ def is_integer(x: Value) -> bool:
 
 
 def divide(a: Value, b: Value) -> Value:
-    """Integers round towards zero, and may not be divided by it."""
+    """Division in which integers round towards zero. Dividing an integer by zero is an error."""
     if not is_integer(b) or (b.const is not None and (b.const > 0).all()):
         return a / b
     b = require(b, op.Equal(b, 0), "an integer is divided by zero")
     if b.dtype is not None and b.dtype.kind == "u":
         return a / b
-    # The processor traps on the lowest integer over -1.
+    # Dividing the lowest integer by -1 overflows, which would crash the process.
     sign = 1 - 2 * cast(op.Equal(b, -1), b.dtype)
     return a / (b * sign) * sign
 
@@ -54,7 +54,7 @@ def _signs_differ(rest: Value, b: Value) -> Value:
 
 
 def power(a: Value, b: Value) -> Value:
-    """onnxruntime raises integers as doubles, so an int64 goes to NumPy."""
+    """`a` to the power `b`. int64 runs in NumPy, because onnxruntime would lose digits by using doubles."""
     y = op.Pow(a, b)
     return (
         a.builder.call(Kernel(_whole_power, rows="elementwise"), [a, b], {}, [y])[0]
@@ -85,7 +85,7 @@ def sign_bit(x: Value) -> Value:
 
 def atan2(y: Value, x: Value) -> Value:
     rise, run = op.Abs(y), op.Abs(x)
-    # 0/0 and inf/inf have angles too.
+    # The angle is also defined where the ratio is NaN: for 0/0 and inf/inf.
     angle = op.Atan(op.Where(op.Equal(rise, run), op.Sign(rise), rise / run))
     angle = op.Where(sign_bit(x), math.pi - angle, angle)
     return angle * (1 - 2 * cast(sign_bit(y), y.dtype))
@@ -115,7 +115,7 @@ def reduce(reduction: Callable[..., Value], x: Value, axes: Value, keep_dims: bo
 
 
 def exact_sum(x: Value, axes: Any, **attributes: Any) -> Value:
-    """ReduceSum. onnxruntime adds integers as doubles, so an int64 is summed in three parts that those hold."""
+    """ReduceSum that is exact for int64. onnxruntime adds as doubles, so each number is split into three parts."""
     if x.dtype != np.int64:
         return op.ReduceSum(x, axes, **attributes)
     base = 1 << 22
@@ -145,7 +145,7 @@ def mean(x: Value, axes: Value, keep_dims: bool) -> Value:
         return cast(total / op.Max(op.Size(x) / op.Max(op.Size(total), 1), 1), x.dtype)
     listed = None if axes.const is None or x.shape is None or x.rank != 4 else set(map(x.axis, axes.const.flat))
     if listed == {1, 2} and x.dtype == np.float32:
-        # As a pool it stays in onnxruntime's blocked layout, and has an integer kernel.
+        # Written as a pooling op, the mean keeps onnxruntime's fast memory layout and can use its integer kernel.
         pooled = op.GlobalAveragePool(channels_first(x, 4))
         return channels_last(pooled, 4) if keep_dims else op.Flatten(pooled)
     return reduce(op.ReduceMean, x, axes, keep_dims)
@@ -177,7 +177,10 @@ def as_real(x: Value) -> Value:
 
 
 def fake_quantize_between(x: Value, low: Value, high: Value, bits: int, narrow: bool, by_inverse: bool) -> Value:
-    """`fake_quantize` for a range of tensors. Dividing by the step and multiplying `by_inverse` round ties apart."""
+    """`fake_quantize` with the bounds as tensors.
+
+    `by_inverse` multiplies by 1 / step, which rounds some ties differently from dividing by the step.
+    """
     if not 2 <= bits <= 16:
         raise ValueError(f"it has {bits} bits, and takes 2 to 16")
     first, last, low, high = int(narrow), 2**bits - 1, cast(low, x.dtype), cast(high, x.dtype)
@@ -192,12 +195,12 @@ def fake_quantize_between(x: Value, low: Value, high: Value, bits: int, narrow: 
 
 
 def softplus(x: Value) -> Value:
-    """ONNX's own has no float64 kernel, and its reference overflows."""
+    """log(1 + exp(x)). ONNX's Softplus has no float64 kernel, and its reference implementation overflows."""
     return op.Softplus(x) if x.dtype == np.float32 else op.Max(x, 0) + op.Log(1 + op.Exp(-op.Abs(x)))
 
 
 def add_bias(x: Value, bias: Value, channels_first: bool) -> Value:
-    """One number for each channel. The channels are on axis 1, or else on the last."""
+    """Add one number to each channel. The channels are on axis 1, or else on the last."""
     if x.shape and bias.shape is not None:
         misfit = sizes.extent(x, 1 if channels_first else -1) - sizes.product(sizes.extents(bias))
         broken, message = sizes.less(0, misfit * misfit), "its bias does not have one number for each channel"
@@ -221,7 +224,7 @@ def index_of(best: Callable[..., Value], x: Value, axis: sizes.Size) -> Value:
 
 
 def selu(x: Value) -> Value:
-    """ONNX's own has its two constants in float32."""
+    """SELU that is also exact in float64. ONNX's Selu holds its two constants as float32."""
     if x.dtype != np.float64:
         return op.Selu(x)
     return op.Where(op.Less(x, 0), (op.Exp(x) - 1) * 1.6732632423543772, x) * 1.0507009873554805

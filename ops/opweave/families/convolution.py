@@ -91,7 +91,7 @@ def _convolve_phases(x: Value, given: Value, weights: Value, bias: Value | None,
 
 
 def _phase_kernels(weights: Array, zero_point: int, taps: Sequence[int], strides: Sequence[int]) -> Array:
-    """[in, out, height, width] as [phase and out, in, *taps]."""
+    """Rearrange weights [in, out, height, width] into a kernel for each phase: [phases * out, in, *taps]."""
     filled = [(0, n * stride - size) for n, stride, size in zip(taps, strides, weights.shape[2:], strict=True)]
     padded = np.pad(weights, [(0, 0), (0, 0), *filled], constant_values=zero_point)
     split = padded.reshape(*weights.shape[:2], taps[0], strides[0], taps[1], strides[1])[:, :, ::-1, :, ::-1]
@@ -103,7 +103,7 @@ def dense(x: Value, weights: Value, bias: Value | None = None) -> Value:
     bias = accumulator_bias(bias, x, weights)
     if bias is None:
         return op.MatMul(x, weights)
-    # Only Gemm takes the bias into onnxruntime's integer kernel, and it only has float kernels besides.
+    # Gemm is the only op whose bias onnxruntime fuses into its integer kernel. Otherwise it only takes floats.
     if x.stored and x.shape is not None and weights.shape is not None and x.rank == weights.rank == 2:
         return op.Gemm(x, weights, bias)
     return op.MatMul(x, weights) + bias
@@ -118,14 +118,14 @@ def dense_rows(x: Value, weights: Value, bias: Value | None = None) -> Value:
 
 
 def _check_channels(x: Value, weights: Value, axis: int, groups: int) -> None:
-    """ONNX's shape inference does not compare these, so the mistake would only show in a request."""
+    """Fail at load if the input and the weights differ in their channels. ONNX's shape inference does not check."""
     given, taken = x.shape and x.shape[1], weights.shape and weights.shape[axis]
     if isinstance(given, int) and isinstance(taken, int) and given != taken * groups:
         raise ValueError(f"its input has {given} channels, and its kernel takes {taken * groups}")
 
 
 def _check_bias(bias: Value | None, weights: Value, axis: int, groups: int = 1) -> None:
-    """Some of onnxruntime's kernels would read past the end of a short one."""
+    """Fail at load if the bias has the wrong length. Some of onnxruntime's kernels would read past its end."""
     made = weights.shape and weights.shape[axis]
     given = bias and bias.shape and bias.shape[-1]
     if isinstance(given, int) and isinstance(made, int) and given != made * groups:

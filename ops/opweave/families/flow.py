@@ -19,12 +19,12 @@ def choose(condition: Value, *arguments: Value, then_branch: control.Body, else_
 
 
 def _truth(x: Value) -> Value:
-    """A scalar is true unless it is zero, and any other tensor unless it is empty."""
+    """TensorFlow's truth value: a scalar is true unless it is zero, and any other tensor unless it is empty."""
     return op.Greater(op.Size(x), 0) if x.shape and x.dtype != bool else cast(x, bool)
 
 
 def repeat(first: Value, *others: Value, cond: control.Body, body: control.Body) -> list[Value]:
-    """Variables that the body only passes on stay outside the loop, so that constants and shapes remain known."""
+    """A while loop. Variables that the body leaves unchanged stay outside it, so their values and shapes stay known."""
     initial = [first, *others]
     with first.builder.body(initial) as trial:
         changes = [after is not before for before, after in zip(trial.inputs, body(*trial.inputs), strict=True)]
@@ -107,7 +107,7 @@ def gather(items: Value, indices: Value) -> Value:
 
 
 def scatter(items: Value, indices: Value, rows: Value, grow: bool) -> Value:
-    """All items of the list are taken to have the shape of the rows."""
+    """Write rows into a tensor list at these indices. Every item is assumed to have the shape of the rows."""
 
     def turn(step: Value, going: Value, before: Value) -> list[Value]:
         return [going, write(before, op.Gather(sizes.longs(indices), step), op.Gather(rows, step), grow)]

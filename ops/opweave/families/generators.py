@@ -14,7 +14,7 @@ def fill(shape: Value, value: Value) -> Value:
 
 
 def broadcast_to(x: Value, shape: Value) -> Value:
-    """ONNX's Expand would also grow the shape to fit `x`."""
+    """Broadcast `x` to exactly this shape. ONNX's Expand alone would also grow the shape to fit `x`."""
     if shape.const is not None and (y := fill(shape, x)).shape == tuple(shape.const.tolist()):
         return y
     lengths, rank = sizes.longs(shape), op.Size(op.Shape(x))

@@ -18,7 +18,7 @@ Combiner = Literal["none", "add", "mul", "max", "min"]
 
 
 def _as_indices(indices: Value) -> Value:
-    """ONNX would take a negative index from the back."""
+    """Indices as int64, with a negative one as an error. ONNX would count it from the end."""
     if indices.dtype is None or indices.dtype.kind not in "iu":
         raise TypeError(f"its indices are {indices}, not integers")
     indices = cast(indices, np.int64)
@@ -26,7 +26,7 @@ def _as_indices(indices: Value) -> Value:
 
 
 def gather(data: Value, indices: Value, axis: int, batch_dims: int = 0) -> Value:
-    """The first `batch_dims` axes of the data and of the indices go together."""
+    """Gather along an axis. The first `batch_dims` axes are batch axes, shared by the data and the indices."""
     if not batch_dims:
         return op.Gather(data, _as_indices(indices), axis=axis)
     axis, batch = data.axis(axis), range(batch_dims)
@@ -97,7 +97,7 @@ def update_slice(x: Value, update: Value, starts: Sequence[Size]) -> Value:
 
 
 def one_hot(indices: Value, depth: Size, on: Value, off: Value, axis: int) -> Value:
-    """An index outside [0, depth) leaves every class off."""
+    """One-hot encoding, in which an index outside [0, depth) gives `off` for every class."""
     fixed = None if indices.shape is None else sizes.known(extents(indices))
     count = sizes.allowed_count(depth, op.Size(indices) if fixed is None else math.prod(fixed))
     spread = op.Unsqueeze(cast(indices, np.int64), [axis])
@@ -116,7 +116,7 @@ def with_diagonal(matrices: Value, diagonal: Value) -> Value:
 def top_k(x: Value, k: Size) -> list[Value]:
     """The largest along the last axis and their int64 indices, best first, ties in input order."""
     if k == 0:
-        # ONNX's shape inference refuses that.
+        # ONNX's shape inference refuses a TopK with this k.
         nothing = op.Slice(x, [0], [0], [-1])
         return [nothing, cast(nothing, np.int64)]
     return multi_op(2).TopK(x, vector(x, [k]))
@@ -151,7 +151,7 @@ def diagonal_of(matrices: Value) -> Value:
 
 
 def nth_element(x: Value, n: Size, from_largest: bool) -> Value:
-    """Along the last axis, which is dropped."""
+    """The element that would be at place `n` if the last axis were sorted. That axis is dropped."""
     n = sizes.checked(n, sizes.less(sizes.smaller(n, extent(x, -1) - 1 - n), 0), "its n is outside the last axis")
     result, rule = typed(x.dtype, x.shape and x.shape[:-1]), "n -> n" if len(x.shape or ()) > 1 else None
     return call(_nth, [x, sizes.scalar(x, n)], result, from_largest=from_largest, rows=rule)[0]
@@ -163,7 +163,7 @@ def _nth(x: Array, n: Array, *, from_largest: bool) -> Array:
 
 
 def in_top_k(scores: Value, targets: Value, k: Size) -> Value:
-    """Whether fewer than k of a row's scores beat its target's. Not for a score that is not finite, or no class."""
+    """Whether each row's target is among its k best scores. It is not if it is no class, or a score is not finite."""
     return call(
         _in_top_k, [scores, targets, sizes.scalar(scores, k)], typed(bool, [extent(scores, 0)]), rows="n, n -> n"
     )[0]

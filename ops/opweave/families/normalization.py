@@ -23,7 +23,10 @@ def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Value:
 
 
 def local_response_normalize(x: Value, radius: int, bias: float, alpha: float, beta: float) -> Value:
-    """Along the last axis. Unlike ONNX's LRN, `alpha` is not divided by the window, and may be any number."""
+    """Local response normalisation along the last axis.
+
+    Unlike in ONNX's LRN, `alpha` is not divided by the window's size, and may be any number.
+    """
     channels = count_to(x, extent(x, -1))
     near = op.LessOrEqual(op.Abs(op.Unsqueeze(channels, [1]) - channels), radius)
     return x * op.Pow(op.MatMul(x * x, cast(near, x.dtype)) * alpha + bias, np.array(-beta, x.dtype))

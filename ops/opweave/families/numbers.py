@@ -14,7 +14,7 @@ from opweave.kernels.limits import allowed_shape
 
 
 def _reinterpreted(x: Array, *, dtype: DType) -> Array:
-    """A narrower type adds a last axis, and a wider one takes it away."""
+    """The same bytes as another type. A narrower type adds a last axis, and a wider one consumes it."""
     if dtype.itemsize > x.itemsize and x.shape[-1:] != (dtype.itemsize // x.itemsize,):
         raise ValueError(f"the last axis of its input {list(x.shape)} does not hold one {dtype}")
     shape = x.shape if dtype.itemsize <= x.itemsize else x.shape[:-1]

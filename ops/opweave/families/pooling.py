@@ -11,7 +11,7 @@ from opweave.graph.ir import Value
 
 
 def max_pool(x: Value, size: Sequence[int], window: Window) -> Value:
-    """Padded cells are skipped."""
+    """Max pooling, in which padding never wins."""
     x = window.enter(x)
     if _pads_past(size, window):
         assert x.dtype is not None
@@ -37,7 +37,10 @@ def average_pool(x: Value, size: Sequence[int], window: Window, count_padding: b
 
 
 def _pads_past(size: Sequence[int], window: Window) -> bool:
-    """onnxruntime refuses padding as wide as the window, and takes none that is worked out at run time."""
+    """Whether the padding needs a Pad of its own.
+
+    onnxruntime's pools refuse padding that is as wide as the window, and take none that is worked out at run time.
+    """
     return window.pads is None or any(pad >= n for pad, n in zip(window.pads, [*size, *size], strict=True))
 
 

@@ -21,20 +21,22 @@ _NORM_EPSILON = 1e-8
 
 
 def tanh(x: Value) -> Value:
-    """The activation that lets a layer be one of onnxruntime's."""
+    """Tanh. A layer whose activation is this very function can run as onnxruntime's RNN, GRU or LSTM."""
     return op.Tanh(x)
 
 
 def sigmoid(x: Value) -> Value:
-    """The same for the gates."""
+    """Sigmoid. A layer whose gates use this very function can run as onnxruntime's GRU or LSTM."""
     return op.Sigmoid(x)
 
 
 @dataclass(frozen=True)
 class Gate:
+    """The weights of one gate of a recurrent layer."""
+
     weights: Value
     recurrent: Value
-    """A vector stands for a diagonal matrix."""
+    """The weights for the last output. A vector stands for a diagonal matrix."""
     bias: Value | None = None
     peephole: Value | None = None
     norm: Value | None = None
@@ -44,8 +46,10 @@ class Gate:
 
 @dataclass(frozen=True)
 class Lstm:
+    """The gates and options of one LSTM layer, in a form that every dialect can fill in."""
+
     input: Gate | None
-    """Without one, the input gate is one minus the forget gate."""
+    """None in a coupled LSTM, whose input gate is one minus the forget gate."""
     forget: Gate
     cell: Gate
     output: Gate
@@ -60,7 +64,10 @@ class Lstm:
 
 
 def over_steps(x: Value, state: Sequence[Value], step: control.Body, reverse: bool = False) -> list[Value]:
-    """`step(item, *state)` gives the next state. The results are its first part at each step, then the last state."""
+    """Run `step(item, *state)`, which gives the next state, over a sequence.
+
+    Returns the first part of the state at every step, and then the last state.
+    """
     state = [_for_batch(value, x) for value in state]
     if sizes.extent(x, 0) == 1:
         state = step(op.Squeeze(x, [0]), *state)
@@ -77,7 +84,7 @@ def over_steps(x: Value, state: Sequence[Value], step: control.Body, reverse: bo
 
 
 def rnn(x: Value, gate: Gate, hidden: Value, activation: Activation = tanh, reverse: bool = False) -> list[Value]:
-    """The outputs and the last state."""
+    """A plain RNN's outputs and last state."""
     if activation is tanh and _is_plain(gate):
         return _native("RNN", x, [gate], [hidden], reverse)
     inputs = _fed(x, gate)
@@ -96,7 +103,7 @@ def gru(
     activation: Activation = tanh,
     gate_activation: Activation = sigmoid,
 ) -> list[Value]:
-    """The outputs and the last state. The weights stack the update, reset and candidate gates."""
+    """A GRU's outputs and last state. The weights stack the update, reset and candidate gates."""
     if activation is tanh and gate_activation is sigmoid:
         gate = Gate(weights, recurrent, bias, recurrent_bias=recurrent_bias)
         return _native("GRU", x, [gate], [hidden], reverse, linear_before_reset=int(reset_after))
@@ -127,7 +134,10 @@ def next_lstm_state(
     cell_clip: float = 0,
     finish_output: Callable[[Value, Value], Value] = lambda total, _cell: total,
 ) -> list[Value]:
-    """The output and the cell, from the sums of the input, forget, cell and output gates. The first may be absent."""
+    """An LSTM's new output and cell, from the sums of its input, forget, cell and output gates.
+
+    The input gate's may be absent.
+    """
     into, forget, new, out = sums
     if not (forget and new and out):
         raise ValueError("it lacks its forget, cell or output gate")
@@ -157,7 +167,7 @@ def steps_first(x: Value, time_major: bool) -> Value:
 
 
 def lstm(x: Value, layer: Lstm, hidden: Value, cell: Value, reverse: bool = False) -> list[Value]:
-    """The outputs, the last output and the last cell state."""
+    """An LSTM's outputs at every step, its last output and its last cell state."""
     gates = [gate for gate in (layer.input, layer.output, layer.forget, layer.cell) if gate]
     simple = layer.input and layer.activation is tanh and layer.projection is None and all(map(_is_plain, gates))
     if simple and layer.gate_activation is sigmoid and _never_clips(x, cell, layer.cell_clip):
@@ -183,7 +193,10 @@ def lstm(x: Value, layer: Lstm, hidden: Value, cell: Value, reverse: bool = Fals
 
 
 def svdf(x: Value, features: Value, times: Value, bias: Value | None, memory: Value, rank: int) -> list[Value]:
-    """One step, of `x` [batch, in]. The memory is [batch, filters * length], oldest first. Gives the sums and it."""
+    """One step of an SVDF layer on `x` [batch, in].
+
+    Returns the sums and the new memory, which is [batch, filters * length], oldest first.
+    """
     filters, length, batch = times.size(0), times.size(1), sizes.extent(x, 0)
     if rank < 1 or filters % rank:
         raise ValueError(f"its {filters} filters are not a multiple of its rank, {rank}")
@@ -198,7 +211,10 @@ def _is_plain(gate: Gate) -> bool:
 
 
 def _never_clips(x: Value, cell: Value, clip: float) -> bool:
-    """ONNX's `clip` is of the gates, not of the cell. But under tanh, a cell grows by at most 1 in a step."""
+    """Whether the cell can never reach its clip, so that ONNX's LSTM, which cannot clip the cell, gives the same.
+
+    Under tanh, a cell grows by at most 1 in a step.
+    """
     steps = sizes.extent(x, 0)
     if clip <= 0:
         return True
@@ -234,7 +250,7 @@ def _native(
 
 
 def _for_batch(state: Value, x: Value) -> Value:
-    """A state of one row serves a batch of any size."""
+    """Repeat an initial state of one row for each row of the batch."""
     shape = [sizes.extent(x, 1), *sizes.extents(state)[min(1, state.rank - 1) :]]
     return state if sizes.extents(state) == shape else sizes.expand(state, shape)
 

@@ -42,7 +42,7 @@ def scatter_into_zeros(indices: Value, updates: Value, shape: Value) -> Value:
 
 
 def reduce(data: Value, ids: Value, count: Size | None, reduction: Reduction, drop_negative: bool = False) -> Value:
-    """Without a count, the ids must be sorted."""
+    """Reduce the slices of `data` that share a segment id. Without a count of segments, the ids must be sorted."""
     inputs = [data, ids, None if count is None else sizes.scalar(data, count)]
     result = _slices(data, ids, count)
     return _call(segments.segment_reduce, inputs, result, reduction=reduction, drop_negative=drop_negative)[0]
@@ -53,7 +53,7 @@ def partition(data: Value, ids: Value, count: int) -> list[Value]:
 
 
 def stitch(inputs: Sequence[Value]) -> Value:
-    """Tensors of indices, then as many of data."""
+    """TensorFlow's DynamicStitch. The inputs are tensors of indices, and then as many tensors of data."""
     if not inputs or len(inputs) % 2:
         raise TypeError(f"it has {len(inputs)} inputs, and needs indices and data in pairs")
     return _call(segments.stitch, inputs, _slices(inputs[len(inputs) // 2], inputs[0]))[0]

@@ -31,7 +31,10 @@ def slice_axes(x: Value, ranges: Mapping[int, tuple[Size, Size, Size]]) -> Value
 
 
 def slice_by_sizes(x: Value, starts: Sequence[Size], lengths: Sequence[Size]) -> Value:
-    """A length of -1 runs to the end. A slice that leaves the tensor is an error, where ONNX would shorten it."""
+    """A slice by starts and lengths, where a length of -1 runs to the end.
+
+    One that leaves the tensor is an error, where ONNX would shorten it.
+    """
     if len(starts) != len(lengths) or (x.shape is not None and len(starts) != x.rank):
         raise ValueError(f"it needs one start and one size for each axis of {x}")
     ranges: dict[int, tuple[Size, Size, Size]] = {}
@@ -122,7 +125,7 @@ def pad_widths(x: Value, before: Sequence[Size], after: Sequence[Size]) -> Value
 
 
 def pad(x: Value, before: Sequence[Size], after: Sequence[Size], value: Any = None) -> Value:
-    """A negative amount crops."""
+    """Pad each axis before and after. A negative amount crops."""
     if all(amount == 0 for amount in (*before, *after)):
         return x
     y = op.Pad(x, pad_widths(x, before, after), value)
@@ -174,7 +177,7 @@ def for_axis(x: Value, axis: Size, build: Callable[[Value, int], Sequence[Value]
     if isinstance(axis, int):
         return build(x, axis if x.shape is None else x.axis(axis))
     chosen = sizes.scalar(x, _index(axis, x.rank, 0)[0])
-    # A branch may not fit the sizes, so it must not know them, or it would fail the load.
+    # Hide the sizes from shape inference. Otherwise a branch that does not fit them would fail the load.
     x = reshape(x, [size + chosen * 0 for size in extents(x)])
 
     def from_axis(first: int) -> Sequence[Value]:
@@ -186,7 +189,7 @@ def for_axis(x: Value, axis: Size, build: Callable[[Value, int], Sequence[Value]
 
 
 def space_to_batch(x: Value, blocks: Sequence[Size], before: Sequence[Size], after: Sequence[Size]) -> Value:
-    """Channels last. The blocks divide the axes that follow the batch."""
+    """TensorFlow's SpaceToBatchND, for channels last. The blocks divide the axes that follow the batch."""
     count, rest = len(blocks), [0] * (x.rank - len(blocks) - 1)
     x = pad(x, [0, *before, *rest], [0, *after, *rest])
     batch, *others = extents(x)
@@ -245,7 +248,7 @@ def split_evenly(x: Value, count: int, axis: Size) -> Sequence[Value]:
 
 
 def split_by_lengths(x: Value, lengths: Sequence[Size], axis: Size) -> Sequence[Value]:
-    """One length may be -1, for whatever the others leave."""
+    """Split an axis into parts of these lengths. One length may be -1, for whatever the others leave."""
 
     def along(x: Value, axis: int) -> list[Value]:
         rest = extent(x, axis) - 1 - sum(lengths)
@@ -296,7 +299,7 @@ def rank_of(x: Value) -> Value:
 
 
 def reshape_to(x: Value, shape: Value) -> Value:
-    """A size of -1 is whatever the others leave, and 0 is 0."""
+    """Reshape as NumPy does: -1 is whatever the other sizes leave, and 0 is 0, where ONNX would copy a size."""
     if shape.const is not None:
         return reshape(x, sizes.entries(shape))
     y, lengths = op.Reshape(x, sizes.longs(shape), allowzero=1), sizes.listed(shape)

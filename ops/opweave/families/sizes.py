@@ -92,7 +92,7 @@ def vector(beside: Value, sizes: Sequence[Size]) -> Value:
 
 
 def sized(x: Value, sizes: Sequence[Size | None]) -> Value:
-    """A new value, told the sizes that ONNX's inference loses once any of them is worked out at run time."""
+    """Record these sizes on a new value. ONNX's inference forgets all sizes once any is worked out at run time."""
     if x.const is None and (x.shape is None or not all(isinstance(size, int) for size in x.shape)):
         x.shape = tuple(size if isinstance(size, int) and size >= 0 else None for size in sizes)
     return x
@@ -206,7 +206,7 @@ def _follows_values(size: Value) -> bool:
     unexplained = {size} if size.const is None else set()
     inputs = set(size.builder.graph.inputs)
     for node in reversed(size.builder.graph.nodes):
-        # No node explains an input, and walking on to the start for each op would make a load quadratic.
+        # Stop once the answer is known: walking to the graph's start for each op would make a load quadratic.
         if not unexplained or not unexplained.isdisjoint(inputs):
             break
         if not unexplained.isdisjoint(node.results):

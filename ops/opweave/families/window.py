@@ -13,7 +13,7 @@ from opweave.graph.ir import Value
 
 @dataclass(frozen=True)
 class Window:
-    """Each list has one entry for each spatial axis."""
+    """The strides, padding, dilations and layout of a sliding window. Each list has an entry for each spatial axis."""
 
     strides: Sequence[int]
     before: Sequence[Size]
@@ -31,7 +31,7 @@ class Window:
 
     @property
     def pads(self) -> list[int] | None:
-        """ONNX's list, unless the padding depends on a size that is only known at run time."""
+        """The padding as ONNX's `pads` attribute, or None if it depends on a size that is only known at run time."""
         return sizes.known([*self.before, *self.after])
 
     @property

@@ -30,7 +30,10 @@ def _number(data: memoryview, position: int, code: str) -> Any:
 
 
 class _Allowance:
-    """Many offsets may point at one vector, so that a small file would take for ever to read."""
+    """Bounds the bytes read from one file.
+
+    Many offsets may point at one vector, so a small file could take for ever.
+    """
 
     def __init__(self, file_size: int) -> None:
         self._left = MOST_READS * file_size + _FREE_BYTES
@@ -42,6 +45,8 @@ class _Allowance:
 
 
 class Table:
+    """One FlatBuffers table. Each method reads a field by its number, and raises DamageError on a bad offset."""
+
     def __init__(self, data: memoryview, reference: int = 0, allowance: _Allowance | None = None) -> None:
         """The table that the offset at `reference` points to: by default, the root."""
         self._data, self.file_size, self._allowance = data, len(data), allowance or _Allowance(len(data))

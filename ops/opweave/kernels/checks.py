@@ -1,4 +1,4 @@
-"""Kernels that are there to fail."""
+"""Kernels for assertions: they pass their input on, or fail the request."""
 
 import numpy as np
 

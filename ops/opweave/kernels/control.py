@@ -13,6 +13,8 @@ from opweave.graph.types import Array
 
 @dataclass(frozen=True)
 class Body:
+    """The compiled body of a branch or loop, with the types of its results."""
+
     run: Callable[..., Sequence[Any]]
     results: Sequence[Value]
 

@@ -8,7 +8,7 @@ from opweave.formats.acuity.expressions import MOST_UNSET_ENTRIES, Fields
 from opweave.formats.acuity.tokens import Token
 from opweave.graph.ir import Node, Value
 
-# The lists whose length a field gives, beyond those that it names as `LIST_num`.
+# Lists whose length is in a field with another name than the usual `LIST_num`.
 _COUNTED = {
     "dim_num": ("size", "perm", "shape", "front_size", "back_size", "start", "length"),
     "repeat_len": ("repeat_host",),
@@ -70,5 +70,5 @@ def _flattened(struct: Fields, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _signed(value: Any) -> Any:
-    """Unsigned fields hold -1 as their largest number."""
+    """Read the largest unsigned number as -1, which is what the C source meant by it."""
     return -1 if isinstance(value, int) and value in (2**32 - 1, 2**64 - 1) else value

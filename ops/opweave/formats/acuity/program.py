@@ -36,7 +36,7 @@ _ASSIGNABLE = re.compile(
     r"|\w+\.dtype\.(fmt|vx_type|qnt_type|fl|scale|zero_point|scales|scale_dim|channel_dim|zero_points|zero_points_dim)"
 )
 Call = Callable[..., Any]
-"""Takes the token of its name, then each argument as a value or a Place."""
+"""A C function as we imitate it. It takes the token of its name, then each argument as a value or a Place."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class _Return(Exception):
 
 
 class Program:
+    """An interpreter for the small part of C that Acuity's generated code uses."""
+
     def __init__(self, calls: Mapping[str, Call]) -> None:
         self.functions: dict[str, Function] = {}
         self._calls = calls
@@ -74,7 +76,7 @@ class Program:
                 cursor.next()
 
     def run(self, name: str, arguments: Sequence[Any] = ()) -> Any:
-        """Parameters that get no argument are null."""
+        """Carry out a function of the C source. Parameters that get no argument are null."""
         function, outer = self.functions[name], self._variables
         if name in self._called:
             raise ValueError(f"{name} calls itself, or is called twice")
@@ -98,7 +100,7 @@ class Program:
             self._statement(cursor, live=True)
 
     def _statement(self, cursor: Cursor, live: bool) -> None:
-        """Pass one statement, and act on it if it is `live`."""
+        """Parse one statement, and carry it out if it is `live`, that is, on the path that is taken."""
         first = cursor.token
         if cursor.peek() == "{":
             body = cursor.enclosed("{", "}")

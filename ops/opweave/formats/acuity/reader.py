@@ -60,12 +60,12 @@ def _in_order(file: Path, nodes: Sequence[Node], inputs: Sequence[Value], output
 
 
 def _plain(name: str) -> str:
-    """The toolkit spells a network's name with and without capitals and underscores."""
+    """A name reduced for comparison, since Acuity spells it with and without capitals and underscores."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 class _Export:
-    """What the calls in the C text would build."""
+    """Collects the tensors and nodes that the calls in the C source would create."""
 
     def __init__(self, file: Path) -> None:
         self._file = file

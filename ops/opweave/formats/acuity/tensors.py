@@ -15,7 +15,7 @@ _MOST_AXES = 8
 
 
 def described(attr: Fields, type_name: Any, virtual: bool) -> Value:
-    """A virtual tensor has no shape of its own."""
+    """A tensor's type and quantisation as a Value. A virtual tensor, which is an intermediate one, has no shape."""
     if type_name not in _DTYPES:
         raise ValueError(f"tensors of the type {type_name} are not supported")
     dtype, rank = np.dtype(_DTYPES[type_name]), attr.get("dim_num", 0)

@@ -59,7 +59,7 @@ def _lines(file: Path) -> Iterator[list[Token]]:
 
 
 class Preprocessor:
-    """It expands macros without parameters. Those with parameters stay calls, which are known by their names."""
+    """A C preprocessor for macros without parameters. Those with parameters stay calls, which are known by name."""
 
     def __init__(self, holds: Callable[[Sequence[Token]], bool]) -> None:
         self.macros: dict[str, list[Token] | None] = {}
@@ -134,12 +134,14 @@ class Preprocessor:
 
 
 class Cursor:
+    """A position in a list of tokens, for the parsers."""
+
     def __init__(self, tokens: Sequence[Token]) -> None:
         self._tokens, self._at = tokens, 0
 
     @property
     def token(self) -> Token:
-        """The next one, or the last."""
+        """The next token, or the last one if the input has ended."""
         return self._tokens[min(self._at, len(self._tokens) - 1)]
 
     def peek(self, ahead: int = 0) -> str:

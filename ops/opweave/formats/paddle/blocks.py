@@ -23,7 +23,7 @@ _UNUSED = {"MomentumTensor", "InState", "InAccum", "Iter", "Seed", "ZeroPoint", 
 
 @dataclass(frozen=True)
 class Held:
-    """What a variable holds."""
+    """What a Paddle variable holds at one point of the program: a tensor, and perhaps its LoD."""
 
     value: Value
     lod: Value | None = None
@@ -36,7 +36,7 @@ class Held:
 
 @dataclass
 class Uses:
-    """By input, the ops that cannot do without its LoD, and those that take it if it is there."""
+    """For each model input, the ops that need its LoD (`needed`) and those that only use it if given (`taken`)."""
 
     needed: dict[str, set[str]] = field(default_factory=dict)
     taken: dict[str, set[str]] = field(default_factory=dict)
@@ -47,6 +47,8 @@ def no_lod() -> Value:
 
 
 class Translator:
+    """Walks a block's ops, adds a node for each, and tracks which value each variable holds."""
+
     def __init__(self, program: Program, fed: dict[str, Held]) -> None:
         self.held = {name: Held(Value(a.dtype, a.shape, a, name=name)) for name, a in program.weights.items()}
         self.nodes: list[Node] = []
@@ -189,7 +191,7 @@ class Translator:
         return self._program.blocks[index]
 
     def _subgraph(self, op: Op) -> None:
-        """The part of a model that `opt` set aside for an accelerator still has its ops."""
+        """Translate a part that `opt` set aside for an accelerator. The file still holds its original ops."""
         self._open.append(self._block(op))
         self._claims.ops(len(self._open[-1].ops))
         self.run(self._open[-1])
@@ -212,7 +214,7 @@ class Translator:
                 if name in op.outputs["Out"] and "__Mangled_" not in name:
                     code = next((code for code, known in DTYPES.items() if dtype is not None and known == dtype), 5)
                     self.held[name] = Held(self.add("create_array", [], [name], slots=[], dtype=code)[0])
-        # A turn may give a variable an LoD that the next turn reads, so the block is translated until none does.
+        # An iteration may give a variable an LoD that the next one reads, so translate until no new LoD appears.
         while True:
             _, after = self._inside(op, {})
             changed = (name for name, held in self.held.items() if name and after[name] is not held)
@@ -273,7 +275,7 @@ def _indifferent_to_rank(program: Program) -> set[str]:
 
 
 def _flat(variables: Sequence[Held], like: Sequence[Held]) -> list[Value]:
-    """Each tensor, followed by its LoD if its counterpart has one."""
+    """Loop variables as a flat list: each tensor, followed by its LoD if the matching variable has one."""
     pairs = zip(variables, like, strict=True)
     return [value for held, model in pairs for value in [held.value, held.lod or no_lod()][: 1 + bool(model.lod)]]
 

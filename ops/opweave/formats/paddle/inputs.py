@@ -1,4 +1,7 @@
-"""What a program's inputs are, where a `.nb` file does not say: `opt` drops LoD levels, and once dropped all types."""
+"""Infers the types, shapes and LoD levels of a program's inputs.
+
+Paddle-Lite's `opt` drops the levels from a `.nb` file, and its old versions dropped the types too.
+"""
 
 from collections.abc import Iterator
 
@@ -11,7 +14,7 @@ from opweave.graph.ir import Value
 
 _CONVOLUTIONS = {"conv2d", "depthwise_conv2d", "conv2d_transpose"}
 _COPIES = {"calib", "io_copy", "layout", "scale", "assign", "reshape", "reshape2", "unsqueeze2", "squeeze2"}
-# A request may give fewer.
+# The most LoD levels that an input of a `.nb` file takes. A request may give fewer.
 _LITE_LEVELS = 2
 _INTEGER_SLOTS = {
     **dict.fromkeys(("Ids", "I", "pre_ids", "ids", "Length", "RoisLod"), np.int64),
@@ -65,7 +68,7 @@ def is_token_column(program: Program, name: str, uses: Uses) -> bool:
 
 
 def lod_levels(program: Program, value: Value, uses: Uses, reaches_output: bool) -> int:
-    """How many companions an input has."""
+    """How many LoD levels an input has. Each is a further input, of offsets."""
     declared = program.blocks[0].variables.get(value.name, Variable()).levels
     needed, taken = uses.needed.get(value.name, set()), uses.taken.get(value.name, set()) - {"concat"}
     rank = 2 if value.shape is None else value.rank

@@ -49,6 +49,8 @@ def _variable(result: dict[str, Any], persistable: bool = False) -> Variable:
 
 
 class _Reader:
+    """Builds a Program from the regions of a PIR document."""
+
     def __init__(self) -> None:
         self.program = Program([Block()], version=3000000)
         self._names: dict[int, list[str]] = {0: []}
@@ -129,7 +131,7 @@ class _Reader:
         index, block = len(self.program.blocks), Block()
         self.program.blocks.append(block)
         yielded = self.read(region, block)
-        # Through copies, since a loop may swap its variables.
+        # Assign through temporary copies, since a loop may swap its variables.
         copies = [f"{target}'" for target in targets]
         block.ops += _assignments([*copies, *targets], [*yielded, *copies])
         return index
@@ -160,7 +162,10 @@ def _assignments(targets: list[str], sources: list[str]) -> list[Op]:
 
 
 def _whole(value: Any, attribute: str) -> Any:
-    """`full` holds every number as a float, and gives one axis where a list of them is meant."""
+    """A constant from PIR's `full` as an attribute.
+
+    `full` holds every number as a float, and gives one number where the attribute is a list.
+    """
     if isinstance(value, list):
         return value
     number = int(value) if float(value).is_integer() and abs(value) < 2**63 else value

@@ -134,6 +134,8 @@ IMPLIED: dict[str, dict[str, int]] = {"shape64": {"out_dtype": 3}, "triu": {"low
 
 @dataclass(frozen=True)
 class Form:
+    """The older op that a PIR op means: its type, its slots in PIR's order, and the attributes that were renamed."""
+
     type: str
     inputs: list[str]
     results: list[str]
@@ -150,5 +152,5 @@ _FORMS = {name: _form(*words) for name, *words in map(str.split, _OPS.strip().sp
 
 
 def form_of(name: str) -> Form:
-    """An op that is not listed has its old name, and one or two inputs."""
+    """How to translate a PIR op. One that is not listed keeps its name, and has one or two inputs."""
     return _FORMS.get(name) or _form(name, "X", "Y")

@@ -18,16 +18,20 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Variable:
+    """A variable's declaration. A persistable one is a weight."""
+
     kind: int = TENSOR
     dtype: DType | None = None
     dims: Sequence[int] | None = None
-    """A free size is negative."""
+    """The declared shape, in which a free size is negative."""
     levels: int = 0
     persistable: bool = False
 
 
 @dataclass
 class Op:
+    """One op. Its inputs and outputs are lists of variable names, by slot."""
+
     type: str
     inputs: dict[str, list[str]]
     outputs: dict[str, list[str]]
@@ -36,15 +40,19 @@ class Op:
 
 @dataclass
 class Block:
+    """Ops in running order, with their variables. Loops and branches have blocks of their own."""
+
     variables: dict[str, Variable] = field(default_factory=dict)
     ops: list[Op] = field(default_factory=list)
 
 
 @dataclass
 class Program:
+    """A whole model. Block 0 is the main one."""
+
     blocks: list[Block]
     version: int = 0
-    """Of the Paddle that saved it: 1008005 is 1.8.5."""
+    """The version of Paddle that saved it: 1008005 is 1.8.5."""
     weights: dict[str, Array] = field(default_factory=dict)
     lite: bool = False
     """Whether Paddle-Lite's `opt` wrote it. That reuses variables, so their declarations say little."""

@@ -52,7 +52,7 @@ def _op(message: Any) -> Op:
             raise DamageError(f"the attribute '{attribute.name}' has the unknown type {attribute.type}")
         field = _FIELDS[attribute.type]
         value = _plain(getattr(attribute, field))
-        # Since 2.4 an attribute may name variables. They become inputs, under the name that PIR's get.
+        # Since Paddle 2.4 an attribute may name variables. They become inputs, named as the PIR reader names them.
         if field == "variable":
             op.inputs[f"{attribute.name}_tensor"] = [value]
         elif field == "variables":

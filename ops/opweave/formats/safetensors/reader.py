@@ -55,6 +55,8 @@ def _text_heads(dense: str, activation: Callable[[Value], Value], classifier: st
 
 @dataclass(frozen=True)
 class Architecture:
+    """How to build one `model_type`: its encoder, and the heads that may follow it."""
+
     encoder: Callable[[Checkpoint], Value]
     prefix: str
     """What the names of the encoder's weights start with, in a model that has a head."""

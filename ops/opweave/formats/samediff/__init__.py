@@ -125,7 +125,7 @@ def _operation(table: Table, values: dict[tuple[int, int], Value]) -> Vertex:
 
 
 def _type_lists(makers: dict[Value, Vertex]) -> None:
-    """A tensor array does not reliably say its type, so it gets that of what is read from it."""
+    """Give each tensor array the type of what is read from it, since the file does not reliably state its type."""
     for item, reader in makers.items():
         if reader.node.op in ("read_list", "gather_list") and item.dtype is not None:
             maker = reader

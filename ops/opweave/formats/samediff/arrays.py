@@ -14,7 +14,7 @@ _ENCODINGS = {50: "utf-8", 51: "utf-16", 52: "utf-32"}
 
 
 def array_of(table: Table) -> Array:
-    """The shape field is the rank, the sizes, the strides, flags, one more stride and the order."""
+    """A stored array. Its shape field holds the rank, the sizes, the strides, flags, one more stride and the order."""
     code, layout = table.number(2, "b"), table.array(0, np.int64).tolist()
     rank = layout[0] if layout else -1
     if code not in DTYPES or rank < 0 or len(layout) < 2 * rank + 4 or min(layout[: rank + 1]) < 0:
@@ -39,7 +39,10 @@ def array_of(table: Table) -> Array:
 
 
 def _texts(content: Array, count: int, encoding: str) -> Array:
-    """Offsets, from 0 to the end, then the bytes. Writers differ in byte order, and some put a count first."""
+    """The strings of a text array, which is offsets from 0 to the end and then the bytes.
+
+    Writers differ in byte order, and some put a count first.
+    """
     for start, order in itertools.product((0, 8), "<>"):
         end = start + 8 * (count + 1)
         offsets = content[start:end].view(f"{order}i8").tolist() if end <= len(content) else []

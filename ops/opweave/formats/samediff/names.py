@@ -51,7 +51,7 @@ LEGACY: dict[int, dict[int, str]] = {
     15: _COMPARISONS,
     20: {4: "lin_space"},
 }
-"""By opType, then by opNum."""
+"""The names of legacy ops, by their opType and then their opNum."""
 REDUCING_TYPES = (5, 6, 8, 9)
 SCALAR_TYPES = (10, 11)
 ACTIVATIONS = ("elu", "lrelu", "relu", "relu6")

@@ -62,7 +62,7 @@ def _inputs(scope: Scope) -> list[Value]:
 
 
 def _rename_twins(edges: Sequence[Value]) -> None:
-    """Names need not be unique in a file, and must be in a request."""
+    """Number the inputs and outputs that share a name. A file allows that, and a request could not tell them apart."""
     taken, seen = {value.name for value in edges}, Counter[str]()
     for value in dict.fromkeys(edges):
         name = value.name

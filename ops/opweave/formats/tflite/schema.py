@@ -44,6 +44,8 @@ TYPE_NAMES = dict(enumerate(_TYPES.split())) | {-1: "uint4"}
 
 @dataclass(frozen=True)
 class Option:
+    """One field of an op's options table. With `choices` it is an enum, and is read as the choice's name."""
+
     name: str
     code: str = "i"
     """A `struct` code, or `[` and one for a vector, or `s` for text."""

@@ -38,7 +38,7 @@ def item(items: Sequence[Any], index: int, what: str) -> Any:
 
 @dataclass
 class Scope:
-    """One use of a subgraph."""
+    """The values and nodes of one use of a subgraph. A subgraph that is called twice gets two scopes."""
 
     index: int
     table: Table
@@ -59,6 +59,8 @@ class Scope:
 
 
 class SubgraphReader:
+    """Reads a file's subgraphs to nodes, and tracks the latest value of each variable and hash table."""
+
     def __init__(self, file: memoryview, model: Table, circle: bool) -> None:
         self._file, self._circle = file, circle
         self.buffers: list[Array] = [tensors.buffer_content(buffer, file) for buffer in model.tables(4)]
@@ -169,7 +171,7 @@ class SubgraphReader:
         node.attributes = attributes_of(proto)
 
     def _update_in_place(self, scope: Scope, node: Node, read: list[int]) -> None:
-        """A recurrent op's new state follows its outputs, in the order of the inputs that held the old."""
+        """Make a recurrent op's new state further outputs, in the order of the inputs that held the old state."""
         for position in _state_positions(node):
             index, before = read[position], node.inputs[position]
             if before is None or not tensors.is_variable(scope.tensor(index)):
@@ -233,7 +235,7 @@ class SubgraphReader:
     def _body(
         self, index: int, arguments: Sequence[Value | None], variables: dict[str, Value]
     ) -> tuple[Graph, dict[str, Value], dict[str, Value]]:
-        """A subgraph, and the variables as it finds them and as it leaves them."""
+        """A subgraph as a Graph, with the values of the variables at its start and at its end."""
         scope = self.open(index)
         parameters = list(map(scope.write, scope.table.integers(1)))
         if len(parameters) != len(arguments):

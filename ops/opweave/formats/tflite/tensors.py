@@ -120,7 +120,7 @@ def _elements(tensor: Table, value: Value, content: Array, count: int) -> Array:
 
 
 def _strings(content: Array, count: int, name: str) -> Array:
-    """The count, then one offset more than that, then the bytes."""
+    """The elements of a string tensor, whose buffer is their count, one more offset than that, and the bytes."""
     header = np.frombuffer(span(content.data, 0, 4 * (count + 2)), "<i4").tolist()
     if header[0] != count or header[1:] != sorted(header[1:]):
         raise DamageError(f"the tensor '{name}' does not hold {count} strings")

@@ -1,4 +1,4 @@
-"""Kernels for object detection."""
+"""Non-maximum suppression in its several forms. kernels/c/nms.c is the C twin of the plain one."""
 
 from collections.abc import Callable
 

@@ -9,7 +9,11 @@ from opweave.kernels.limits import allowed_shape
 def suppress_by_overlaps(
     overlaps: Array, scores: Array, limit: Array, threshold: Array, least_score: Array, *, picks_again: bool
 ) -> Array:
-    """int32 indices, best first. With `picks_again`, a box is suppressed from the threshold on, by itself too."""
+    """The int32 indices of the boxes that stay, best first.
+
+    With `picks_again`, an overlap equal to the threshold suppresses too, and a box that does not suppress itself is
+    picked until the limit.
+    """
     if scores.ndim != 1 or overlaps.shape != scores.shape * 2 or limit.item() < 0:
         raise ValueError("it needs overlaps [N, N], scores [N] and a limit that is not negative")
     waiting = np.flatnonzero(scores > least_score.item())

@@ -95,7 +95,10 @@ def proposals(
     eta: float,
     inclusive: bool,
 ) -> list[Array]:
-    """Boxes, scores, their LoD and each image's count. An image is its height and width, and maybe its scale."""
+    """Region proposals: boxes, scores, their LoD, and the count for each image.
+
+    An image is given as its height and width, and maybe its scale.
+    """
     anchors, variances, least_side = anchors.reshape(-1, 4), variances.reshape(-1, 4), max(least_side, 1)
     found, chances, pixel = [], [], int(inclusive)
     for chance, delta, (height, width, *scale) in zip(scores, deltas, images, strict=True):
@@ -122,7 +125,7 @@ def image_of_each(boxes: Array, lod: Array | None, counts: Array | None, offsets
 
 
 def clip_to_images(boxes: Array, lod: Array | None, images: Array) -> Array:
-    """An image is its height, its width, and the scale that it was resized by."""
+    """Clip each box to its image. A row of `images` is a height, a width, and the scale that it was resized by."""
     height, width = (np.floor(images[:, :2] / images[:, 2:] + 0.5) - 1)[owners(offsets_of(boxes, lod))].T
     shape = (-1, *[1] * (boxes.ndim - 1))
     corners = boxes.reshape(*boxes.shape[:-1], boxes.shape[-1] // 4, 4)

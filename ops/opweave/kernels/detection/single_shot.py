@@ -11,7 +11,7 @@ MOST_DETECTIONS = 1 << 20
 
 
 def just_below(threshold: float) -> float:
-    """Turns the kernels' "above" into "at least"."""
+    """The next lower float, so that a test for "above" this threshold means "at least" the original."""
     return float(np.nextafter(np.float32(threshold), np.float32(-np.inf)))
 
 

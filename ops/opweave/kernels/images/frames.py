@@ -94,12 +94,12 @@ class Preprocessor:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Of one image of the result."""
+        """The shape of one image of the result."""
         count = len(self._table)
         return (self._height, self._width, count) if self._channels_last else (count, self._height, self._width)
 
     def __call__(self, channels: Channels, source: PixelFormat, reverse: bool = False, in_c: bool = HAS_C) -> Array:
-        """The channels come out in the order of the source's, or R, G, B from YUV, unless `reverse` is set."""
+        """Convert a frame. Its channels keep their order, or are R, G, B from YUV, unless `reverse` is set."""
         images, height, width = channels[0].shape
         crop = checked_crop(self._crop, width, height)
         copies = (crop.width, crop.height) == (self._width, self._height)

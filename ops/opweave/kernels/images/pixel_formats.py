@@ -29,9 +29,9 @@ class PixelFormat:
 
     name: str
     split: Callable[..., Channels]
-    """Takes the format's planes."""
+    """From the format's planes to its channels."""
     shape: tuple[int | None, ...]
-    """Of a whole frame in one tensor, without the batch axis."""
+    """The shape of a whole frame in one tensor, without the batch axis."""
     matrix: Array | None = None
     chroma_shifts: tuple[int, int] = (0, 0)
     nearest: bool = False
@@ -60,7 +60,7 @@ class PixelFormat:
 
 
 def _plane(array: Array) -> Array:
-    """[images, height, width], also from [images, 1, height, width]."""
+    """One plane as [images, height, width]. It may come as [images, 1, height, width]."""
     if array.ndim == 4 and array.shape[1] == 1:
         return array[:, 0]
     if array.ndim != 3:

@@ -11,7 +11,7 @@ if HAS_C:
     from opweave.kernels import _native
 
 Combiner = Literal["assign", "add", "subtract", "multiply", "maximum", "minimum", "divide"]
-"""In the order of the C enum."""
+"""How an update is combined with its row. The names are in the order of the enum in rows.h."""
 
 _SLOTS_PER_KEY = 4
 _C_TYPES = tuple(map(np.dtype, (np.float32, np.float64, np.int32, np.int64)))

@@ -88,7 +88,10 @@ def _identity(reduction: Reduction, dtype: Any) -> Any:
 def segment_reduce(
     data: Array, ids: Array, count: Array | None = None, *, reduction: Reduction, drop_negative: bool = False
 ) -> Array:
-    """Without a count the ids must be sorted, and the maximum or minimum of an empty segment is 0."""
+    """Reduce the rows that share an id.
+
+    Without a count the ids must be sorted, and the maximum or minimum of an empty segment is 0.
+    """
     rows, flat = _rows(data, ids), as_ids(ids)
     if drop_negative and flat.min(initial=0) < 0:
         rows, flat = rows[flat >= 0], flat[flat >= 0]
@@ -132,7 +135,7 @@ def _divisors(counts: Array, reduction: Reduction) -> Array:
 def segment_gradient(
     data: Array, ids: Array, gradient: Array, count: Array | None = None, *, reduction: Reduction
 ) -> Array:
-    """Each element that ties for a maximum or a minimum gets the whole gradient."""
+    """The gradient of a segment reduction. Each element that ties for a maximum or a minimum gets all of it."""
     rows, flat = _rows(data, ids), as_ids(ids)
     total = _sorted_count(flat) if count is None else int(count.item())
     if gradient.shape != (total, *data.shape[ids.ndim :]):
@@ -165,7 +168,10 @@ def partition_gradient(data: Array, ids: Array, *gradients: Array) -> Array:
 
 
 def stitch(*arrays: Array) -> Array:
-    """Tensors of indices, then as many of data. A later row replaces an earlier one, and a row without any is 0."""
+    """DynamicStitch, of tensors of indices and then as many of data.
+
+    A later row replaces an earlier one, and a row that no index names is 0.
+    """
     pairs = list(zip(arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :], strict=True))
     first_ids, first = pairs[0]
     count = max((int(ids.max()) + 1 for ids, _ in pairs if ids.size), default=0)
@@ -195,7 +201,7 @@ def repeat(x: Array, counts: Array, *, axis: int) -> Array:
 
 
 def bincount(x: Array, length: Array, weights: Array | None = None, *, dtype: Any) -> Array:
-    """Values from `length` on are left out. Empty weights count as none."""
+    """Count or weigh each value below `length`. Empty weights count as none."""
     ids, (count,) = as_ids(x), allowed_shape([int(length.item())])
     inside = ids < count
     if weights is None or not weights.size:

@@ -24,7 +24,11 @@ def _right_sides(a: Array, b: Array) -> Array:
 
 
 def _solved(a: Array, b: Array) -> Array:
-    """Rounding often leaves a singular matrix a tiny pivot, so one more right side estimates the scaled condition."""
+    """Solve, and refuse a singular matrix.
+
+    Rounding often leaves such a matrix a tiny pivot, so one more right-hand side is solved to estimate the condition
+    number.
+    """
     b = _right_sides(a, b)
     scales = np.abs(a).max(axis=-2, keepdims=True, initial=0)
     probe = (np.abs(a) / scales).sum(axis=-1, keepdims=True) * np.cos(np.arange(a.shape[-1])[:, None] ** 2 + 1.0)
@@ -61,7 +65,7 @@ def triangular_solve(a: Array, b: Array, *, lower: bool, adjoint: bool) -> Array
 def least_squares(
     a: Array, b: Array, ridge: Array, *, method: Literal["normal", "least_norm", "back_substitution"]
 ) -> Array:
-    """Only the normal equations take a ridge. Back-substitution leaves surplus unknowns at 0."""
+    """Least squares. The ridge only applies to the normal equations. Back-substitution leaves surplus unknowns at 0."""
     matrices = _matrices(a, square=False)
     sides, (rows, columns) = _right_sides(matrices, b), a.shape[-2:]
     result: Array
@@ -93,7 +97,7 @@ def signed_log_determinant(a: Array) -> list[Array]:
 
 
 def _unless_nan(result: Array, a: Array) -> Array:
-    """LAPACK can take a NaN pivot for 0."""
+    """Give NaN for a matrix that holds one. LAPACK can take a NaN pivot for 0."""
     return np.where(np.isnan(a).any(axis=(-2, -1)), np.nan, result).astype(a.dtype)
 
 

@@ -29,13 +29,13 @@ def random_words(count: int, seed: int, seed2: int) -> Array:
 
 
 def uniform(shape: Sequence[int], seed: int, seed2: int) -> Array:
-    """float32 in [0, 1)."""
+    """Uniform float32 numbers in [0, 1)."""
     fractions = random_words(_count(shape), seed, seed2) & 0x7FFFFF
     return (fractions.astype(np.float32) / np.float32(1 << 23)).reshape(shape)
 
 
 def standard_normal(shape: Sequence[int], seed: int, seed2: int) -> Array:
-    """float32, by the Box-Muller transform."""
+    """Standard normal float32 numbers, by the Box-Muller transform."""
     count = _count(shape)
     pairs = uniform([(count + 1) // 2, 2], seed, seed2)
     radius, angle = np.sqrt(-2 * np.log(np.maximum(pairs[:, :1], 1e-7))), 2 * np.pi * pairs[:, 1]

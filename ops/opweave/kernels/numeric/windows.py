@@ -100,7 +100,7 @@ def window_kernel(op: str, attributes: dict[str, Any]) -> Any:
 
 
 def _check_channels(x: Array, taken: int) -> None:
-    """einsum would broadcast a single channel."""
+    """Refuse weights whose channels differ from the input's. einsum would silently broadcast a single channel."""
     if x.shape[1] != taken:
         raise ValueError(f"its input has {x.shape[1]} channels, and its kernel takes {taken}")
 

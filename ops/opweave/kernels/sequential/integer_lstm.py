@@ -27,6 +27,8 @@ _BASIC_CELL_WHOLE_BITS, _BASIC_ZERO_POINT = 4, 128
 
 
 class Dense(NamedTuple):
+    """A product with integer weights, whose sums are rescaled in fixed point."""
+
     weights: Array
     """[in, out], as float64, in which sums of these products are exact and quick."""
     terms: Array
@@ -37,6 +39,8 @@ class Dense(NamedTuple):
 
 
 class Norm(NamedTuple):
+    """The layer normalisation of one gate's sums."""
+
     weights: Array
     bias: Array
     multiplier: Multiplier

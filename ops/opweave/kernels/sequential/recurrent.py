@@ -22,9 +22,11 @@ _FUNCTIONS: tuple[Callable[[Array], Array], ...] = (
 
 
 class GruForm(NamedTuple):
+    """The ways in which frameworks' GRUs differ."""
+
     gate: int
     candidate: int
-    """Both count in ACTIVATIONS."""
+    """The activations of the gates and of the candidate, as indices into ACTIVATIONS."""
     update_keeps: bool = False
     """Whether the update gate weighs the old state rather than the candidate."""
     reset_after: bool = False

@@ -71,7 +71,10 @@ def expand_as(x: Array, y: Array, y_lod: Array | None) -> tuple[Array, Array]:
 
 
 def concat(*operands: Array) -> tuple[Array, Array]:
-    """Tensors, then the LoD of each. The first sequences of all are joined, then the second, and so on."""
+    """Join the first sequences of all tensors, then the second, and so on.
+
+    The inputs are the tensors, then their LoDs.
+    """
     tensors = operands[: len(operands) // 2]
     offsets = [offsets_of(x, lod, 0) for x, lod in zip(tensors, operands[len(tensors) :], strict=True)]
     _same_count(*offsets)
@@ -90,7 +93,7 @@ def reshape(x: Array, lod: Array | None, *, width: int) -> tuple[Array, Array]:
 def reset(
     x: Array, x_lod: Array | None, y: Array | None, y_lod: Array | None, *, target: Sequence[int], append: bool
 ) -> Array:
-    """The LoD of `y`, or failing that its values, or failing that `target`."""
+    """A new LoD for `x`: that of `y`, or else the values of `y`, or else `target`."""
     levels = unpack(y_lod)
     if not levels and y is not None and y.dtype.kind == "f":
         levels = [np.array([0, len(y)])]
@@ -100,14 +103,17 @@ def reset(
 
 
 def evenly(counts: Array) -> Array:
-    """For a number of sequences and their common length."""
+    """The LoD of sequences of one length. `counts` is their number and that length."""
     return pack(np.arange(counts[0] + 1) * counts[1])
 
 
 def real_patches(
     rows: Array, grid: Array, sizes: Array, *, shrink: Sequence[int], spare: Sequence[int], strides: Sequence[int]
 ) -> tuple[Array, Array]:
-    """Of `grid` (images, down, across) patches, those within each image's size. `spare` is padding less the window."""
+    """Keep the patches that lie within each image's real size.
+
+    `grid` counts the images, and the patches down and across. `spare` is the padding less the window.
+    """
     if grid[0] == 1:
         return rows, pack(np.array([0, len(rows)]))
     counts = (-(-sizes.reshape(grid[0], 2).astype(np.int64) // shrink) + spare) // strides + 1
@@ -118,7 +124,7 @@ def real_patches(
 
 
 def padded(x: Array, offsets: Array, length: int, filler: Array | float) -> Array:
-    """[sequences, length, ...]."""
+    """The sequences padded to one length, as [sequences, length, ...]."""
     lengths = np.diff(offsets)
     if length < lengths.max(initial=0):
         raise ValueError(f"a sequence is longer than {length}")
@@ -149,7 +155,7 @@ def contexts(x: Array, lod: Array | None, *, start: int, length: int) -> Array:
 
 
 def combine(x: Array, x_lod: Array | None, y: Array, y_lod: Array | None, *, operation: np.ufunc) -> Array:
-    """Pairs of sequences, as far as the shorter goes. The rest of `x` stays."""
+    """Combine each sequence of `x` with the matching one of `y`, as far as the shorter goes. The rest of `x` stays."""
     left, right = offsets_of(x, x_lod, 0), offsets_of(y, y_lod, 0)
     _same_count(left, right)
     shared, result = np.minimum(np.diff(left), np.diff(right)), x.copy()
