@@ -31,7 +31,7 @@ class Traits:
     """The multiply-adds and elements written for one row, if a run of at least one row is harmless.
 
     It is if all shapes are fixed but for the rows, the work grows no faster than the rows do, and every op is on a
-    short list of those that cannot crash or loop.
+    short list of those that cannot crash or loop, or is a kernel that states its work.
     """
 
 
@@ -61,13 +61,14 @@ def _row_work(graph: Graph, opset: int) -> int | None:
         if not isinstance(effect := facts.effects[node], Effect):
             return None
         work += sum(elements(facts.shape(value)) for value in node.results) * (1 + _terms(node, effect, facts))
+        work += (node.kernel and node.kernel.row_work) or 0
     work += _NODE_WORK * len(graph.nodes)
     return int(work) if math.isfinite(work) else None
 
 
 def _is_harmless(node: Node) -> bool:
     if node.kernel:
-        return False
+        return node.kernel.row_work is not None
     of_floats = all(value.dtype is not None and value.dtype.kind == "f" for value in node.reads())
     is_text = any(value.dtype == object for value in node.results) and not node.domain
     return node.qualified_op in _HARMLESS and not is_text and (of_floats or node.op not in ("Div", "Pow"))

@@ -106,6 +106,8 @@ class Kernel:
     ignored: abc.Container[str] = ()
     rows: str | None = None
     """How it keeps the rows of a batch apart: a signature or a name, as in analysis/rules/kernels.py."""
+    row_work: int | None = None
+    """Its time for one row, in multiply-adds, if no input can make it crash or take longer."""
 
 
 @dataclass(eq=False, slots=True)

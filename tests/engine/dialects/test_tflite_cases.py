@@ -12,6 +12,8 @@ import pytest
 import opweave
 from opweave.exporting import convert
 from opweave.formats import Selection
+from opweave.loading import load_with
+from opweave.runtime.session import Settings
 from tests.support.models import assert_same, onnxruntime_answers
 
 ARCHIVES = sorted(Path(__file__).parents[2].glob("cases/tflite/*.tar.gz"))
@@ -81,3 +83,10 @@ def test_quantised_layers_run_in_integer_kernels(cases, name, session_ops):
 
 def test_dynamic_range_weights_are_not_dequantised_in_every_call(cases, session_ops):
     assert not session_ops(cases / "convnet_hybrid_1")["DequantizeLinear"]
+
+
+def test_a_quantised_lstm_for_one_row_takes_a_batch(cases):
+    stored = np.load(cases / "int8_lstm_long/io.npz")
+    model = load_with(cases / "int8_lstm_long", Selection(), Settings(free_batch=True))
+    x = stored[f"in:{model.inputs[0].name}"]
+    assert_same(model.run({model.inputs[0].name: np.concatenate([x[:, ::-1], x])})["y"][1:], stored["out:y"])

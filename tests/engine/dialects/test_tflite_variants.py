@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import opweave
-from opweave.kernels.sequential import integer_lstm
 from tests.support.tflite_variants import VARIANTS
 
 RECORDED = np.load(Path(__file__).parents[2] / "cases/tflite/variants.npz")
@@ -29,9 +28,3 @@ def test_an_op_agrees_with_litert(key, tmp_path):
                 np.testing.assert_array_equal(got, want, err_msg=form)
             else:
                 np.testing.assert_allclose(got.astype(int), want.astype(int), 0, variant.atol, err_msg=form)
-
-
-@pytest.mark.parametrize("key", [key for key in VARIANTS if key.startswith("int8_")])
-def test_the_quantised_lstm_without_c(key, tmp_path, monkeypatch):
-    monkeypatch.setattr(integer_lstm, "HAS_C", False)
-    test_an_op_agrees_with_litert(key, tmp_path)

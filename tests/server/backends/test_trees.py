@@ -3,6 +3,9 @@
 import numpy as np
 import pytest
 
+from opweave.runtime.session import Settings
+from opweave_server.backends.engine.batching_check import examine
+from opweave_server.config.pbtxt import read_spec
 from tests.support.server import Server
 from tests.support.trees import FEATURES, as_objects, recorded, unpack
 
@@ -50,3 +53,10 @@ def test_a_wrong_row_is_named(server, row, cause):
     reply = server.post("/v1/models/xgboost_ubj:predict", {"instances": [dict.fromkeys(FEATURES), row]})
     assert reply.status == 400
     assert cause in reply.json["error"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_they_batch_and_a_few_rows_stay_on_the_loop(root, name):
+    examined = examine(read_spec(None), root / name, Settings())
+    assert examined.decision.merger
+    assert 1 < examined.first_cost().inline_rows < 1000

@@ -122,7 +122,7 @@ def repeat_interleave(X: Value, RepeatsTensor: Value | None = None, *, Repeats: 
     axis, shape = X.axis(dim), extents(X)
     if RepeatsTensor:
         result = typed(X.dtype, [*shape[:axis], None, *shape[axis + 1 :]])
-        return call(segments.repeat, [X, RepeatsTensor], result, axis=axis)[0]
+        return call(segments.repeat, [X, RepeatsTensor], result, rows="n -> n" if axis else None, axis=axis)[0]
     copies = sizes.bounded([*shape[: axis + 1], Repeats, *shape[axis + 1 :]])
     shape[axis] *= Repeats
     return sizes.reshape(sizes.expand(op.Unsqueeze(X, [axis + 1]), copies), shape)

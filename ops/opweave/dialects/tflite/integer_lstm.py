@@ -109,9 +109,11 @@ def lstm(
     dense = _side_by_side(fed), _side_by_side(recurrent)
     layer = Layer(*dense, np.hstack(peepholes), projected, tuple(filter(None, norms)), settings)
     runs: Runs = "c" if HAS_C and not layer.norms else "numpy"
+    # A constant state of one row starts every row of a batch.
+    rule = "n -> n" if all(s.const is not None and len(s.const) == 1 for s in (hidden, cell)) else "n, n, n -> n"
     batch, steps, _ = x.shape or (None,) * 3
     types = typed(np.int8, [batch, steps, outputs]), typed(np.int8, [batch, outputs]), typed(np.int16, [batch, units])
-    return call(integer_lstm.lstm, [_stored(x), hidden, cell], *types, runs=runs, rows="first", layer=layer)
+    return call(integer_lstm.lstm, [_stored(x), hidden, cell], *types, runs=runs, rows=rule, layer=layer)
 
 
 def basic_lstm(x: Value, hidden: Value, weights: Value, bias: Value, cell: Value) -> list[Value]:
@@ -121,5 +123,5 @@ def basic_lstm(x: Value, hidden: Value, weights: Value, bias: Value, cell: Value
     dense = dense._replace(terms=_terms(dense.terms[0], _scale(bias) / _GATE_SCALE))
     shape = [*(joined.shape or ())[:-1], state.size(-1)]
     types = typed(np.uint8, shape), typed(np.int16, shape), typed(np.int16, [*shape[:-1], 4 * state.size(-1)])
-    output, state, sums = call(integer_lstm.basic_lstm, [joined, state], *types, rows="first", dense=dense)
+    output, state, sums = call(integer_lstm.basic_lstm, [joined, state], *types, rows="n, n -> n", dense=dense)
     return [output, state, joined, sums]

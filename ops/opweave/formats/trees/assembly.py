@@ -16,6 +16,8 @@ from opweave.kernels.numeric.forest import HIGHEST_KEY, Forest, Reading, predict
 INPUT, OUTPUT = "features", "prediction"
 MOST_OUTPUTS = 1 << 20
 LEAF = -1
+# A step down a tree takes about as long as this many multiply-adds in a matrix product.
+_STEP_WORK = 40
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,10 @@ def source_model(
     float32 = np.dtype(np.float32)
     x = Value(float32, ("rows", features), name=INPUT)
     y = Value(float32, ("rows", 1 if link == "argmax" else len(start)), name=OUTPUT)
-    kernel = Kernel(predict, runs="c" if HAS_C else "numpy", rows="n -> n")
-    attributes = {"forest": tables.forest(), "start": start, "link": link}
+    forest = tables.forest()
+    work = _STEP_WORK * (tables.steps + len(forest.columns)) if HAS_C else None
+    kernel = Kernel(predict, runs="c" if HAS_C else "numpy", rows="n -> n", row_work=work)
+    attributes = {"forest": forest, "start": start, "link": link}
     node = Node("trees", "Forest", [x], [y], attributes, node_label("trees", "Forest", OUTPUT), kernel)
     return SourceModel(Graph([x], [y], [node]), labels={INPUT: tuple(names)})
 
