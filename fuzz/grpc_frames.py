@@ -25,7 +25,7 @@ from opweave_server.transport.timeouts import Timeouts
 from tests.support import frames
 from tests.support.frames import call, data_frames, frame, headers, message
 
-_LIMIT = 100
+_LIMIT, _LONG_LIMIT = 100, 3000
 _TENSORS = [TensorInfo("x", "FP32", None)]
 _SIGNATURE = Signature("m", "1", _TENSORS, _TENSORS, Regions(allowed=False))
 _SERVED = {"ModelInfer", "ModelStreamInfer", "ServerLive", "Watch", "ServerReflectionInfo"}
@@ -34,7 +34,7 @@ _SERVED = {"ModelInfer", "ModelStreamInfer", "ServerLive", "Watch", "ServerRefle
 def _pieces(content: bytes) -> Iterator[bytes]:
     random, at = Random(content), 0
     while at < len(content):
-        yield content[at : (at := at + random.choice([1, 2, 5, 9, 40, 1000]))]
+        yield content[at : (at := at + random.choice([1, 2, 5, 9, 40, 600, 1000]))]
 
 
 def _plainly_cut(content: bytes) -> Iterator[object]:
@@ -43,7 +43,7 @@ def _plainly_cut(content: bytes) -> Iterator[object]:
         if content[0] > 1:
             yield Malformed
             return
-        if end - 5 > _LIMIT:
+        if end - 5 > _LONG_LIMIT:
             yield TooLarge
         elif end <= len(content):
             yield content[5:end], bool(content[0])
@@ -51,7 +51,7 @@ def _plainly_cut(content: bytes) -> Iterator[object]:
 
 
 def _cut(content: bytes) -> Iterator[object]:
-    reader = MessageReader(_LIMIT, "gzip")
+    reader = MessageReader(_LONG_LIMIT, "gzip")
     for piece in _pieces(content):
         reader.feed(piece)
         while True:
@@ -100,12 +100,13 @@ async def _connect(content: bytes) -> None:
         await asyncio.sleep(0)
     connection.connection_lost(None)
     ends = await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+    await loop.shutdown_default_executor()
     problems += [end for end in ends if isinstance(end, Exception)]
     assert not problems and memory.held == 0, (problems, memory.held)
 
 
 def _messages(_folder: Path) -> Iterator[Sample]:
-    for sizes in (0, 0, 3), (_LIMIT, 1, _LIMIT + 1, 7), (300, 0, 60, 2):
+    for sizes in (0, 0, 3), (_LONG_LIMIT, 1, _LONG_LIMIT + 1, 7), (300, 0, 60, 2), (900, 2000, 700):
         content = b"".join(message(Random(size).randbytes(size), size % 2) for size in sizes)
         yield Sample(str(sizes), content, _compare_cuts)
 

@@ -267,7 +267,10 @@ class Pipeline:
 
     @property
     def queue_depth(self) -> int:
-        return sum([stage.depth for stage in self.stages]) + len(self._decoding.pending)
+        depth = len(self._decoding.pending)
+        for stage in self.stages:
+            depth += stage.depth
+        return depth
 
     async def drain(self) -> None:
         """Wait until no request is in flight and no sequence is open."""

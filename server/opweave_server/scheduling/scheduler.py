@@ -56,7 +56,8 @@ class Scheduler(Stage):
 
     def start(self, request: Request) -> None:
         self.classify(request)
-        if request.parameters or self._policy.priority_levels or self._usual.policy.timeout:
+        asks = request.parameters and ("priority" in request.parameters or "timeout" in request.parameters)
+        if asks or self._policy.priority_levels or self._usual.policy.timeout:
             self._push_with_options(request)
         elif self._came_alone and not self._arrivals and not self.depth and self.run_at_once(request):
             return self._count_arrival()

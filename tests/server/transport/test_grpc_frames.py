@@ -104,7 +104,7 @@ def test_a_message_may_be_divided_anywhere(peer, size):
         ({}, message(ONE, flag=1), "13", "compressed flag 1, and grpc-encoding is identity"),
         ({"grpc-encoding": "gzip"}, message(ONE, flag=2), "13", "compressed flag 2"),
         ({"grpc-encoding": "gzip"}, message(ONE, flag=1), "3", "not valid gzip"),
-        ({"grpc-encoding": "gzip"}, message(gzip.compress(bytes(41 * MB)), flag=1), "8", "--max-request-bytes"),
+        ({"grpc-encoding": "gzip"}, message(gzip.compress(bytes(41 * MB)), flag=1), "8", "--max-memory"),
         ({"grpc-encoding": "snappy"}, message(ONE), "12", "'snappy' is not supported"),
         ({"grpc-timeout": "soon"}, message(ONE), "13", "grpc-timeout is 'soon'"),
         ({}, message(ONE)[:-1], "3", "ended before its message"),

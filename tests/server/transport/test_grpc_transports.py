@@ -10,9 +10,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support import frames
+from tests.support.certificates import self_signed
 from tests.support.frames import INFER, LIVE, PING, STREAM, Peer, frame, headers, infer_request
 from tests.support.python_models import python_model, tensors
-from tests.support.server import Server, adder, wait_for, write_files
+from tests.support.server import Server, adder, infer_inputs, wait_for, write_files
 
 pytestmark = pytest.mark.no_grpcio_run
 both = pytest.mark.parametrize("grpc_transport", ["native", "grpcio"])
@@ -167,6 +168,18 @@ def test_every_watcher_hears_of_the_drain(root, grpc_transport):
         watchers.pop().cancel()
         server.process.terminate()
         assert {next(watcher).status for watcher in watchers} == {health_pb2.HealthCheckResponse.NOT_SERVING}
+
+
+@both
+def test_large_messages_over_tls_and_a_clean_exit(root, tmp_path, grpc_transport):
+    (certificate, key), x = self_signed(tmp_path / "server"), np.arange(5_000_000, dtype=np.float32).reshape(-1, 1)
+    with (
+        Server(root, "--tls-cert", certificate, "--tls-key", key, "--grpc-transport", grpc_transport) as server,
+        server.client("grpc", ssl=True, root_certificates=certificate) as client,
+    ):
+        assert np.array_equal(client.infer("m", infer_inputs("grpc", {"x": x})).as_numpy("y"), x + 1)
+        server.process.terminate()
+        assert server.process.wait(30) == 0 and "without waiting" not in server.output
 
 
 def test_grpcio_is_only_imported_when_it_is_asked_for():

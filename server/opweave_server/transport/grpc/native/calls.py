@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from time import perf_counter
 from typing import Any, Protocol
 
-from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, TooLarge
+from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, TooLarge, as_request_error
 from opweave_server.protocol.request import Request
 from opweave_server.transport.grpc.native.framing import PREFIX, DeadlineExceeded, Head, Malformed, MessageReader
 from opweave_server.transport.grpc.site import NO_MESSAGE, GrpcSite, Outcome
@@ -107,6 +107,10 @@ class UnaryCall(Call):
     def receive(self, data: bytes, last: bool) -> None:
         if self.waiting_since is None:
             return
+        if (reader := self._reader) and reader.size + len(data) < self._held and not last:
+            # The middle of a large message, whose memory has been claimed already.
+            reader.feed(data)
+            return
         site, head, compressed = self._link.site, self._head, False
         length = len(data) - PREFIX.size
         if (
@@ -140,8 +144,10 @@ class UnaryCall(Call):
         )
         try:
             reader.feed(data)
-            self._hold(len(reader.buffer))
-            if taken := reader.take():
+            taken = reader.take()
+            # It claims ahead, but never far, since a length that is merely announced must cost nothing.
+            self._hold(len(taken[0]) if taken else min(reader.needed, 2 * reader.size))
+            if taken:
                 self._reader = None
                 return taken
             if last:
@@ -153,8 +159,8 @@ class UnaryCall(Call):
     async def _answer(self, message: bytes, compressed: bool) -> None:
         try:
             message = await self._inflated(message) if compressed else message
-        except RequestError as error:
-            return self.fail(error)
+        except Exception as error:
+            return self.fail(as_request_error(error))
         self._hold(0)
         return self._reply(
             None, await self._link.site.answer(self._head.rpc, message, self._head.metadata, self.deadline)
@@ -187,18 +193,18 @@ class StreamingCall(Call):
         self._all_received = last
         self._arrival.set()
         try:
-            self._hold(_STREAM_BYTES + len(reader.buffer))
+            self._hold(_STREAM_BYTES + reader.size)
         except RequestError as error:
             self.fail(error)
             return
-        if len(reader.buffer) > _MOST_UNREAD_BYTES and not (self._is_reading or self._paused):
+        if reader.size > _MOST_UNREAD_BYTES and not (self._is_reading or self._paused):
             self._pause(True)
 
     async def read(self) -> bytes | None:
         while reader := self._reader:
             try:
                 taken = reader.take()
-                self._hold(_STREAM_BYTES + len(reader.buffer))
+                self._hold(_STREAM_BYTES + reader.size)
                 if taken:
                     self.waiting_since = None
                     return await self._inflated(taken[0]) if taken[1] else taken[0]

@@ -176,12 +176,14 @@ class GrpcConnection(asyncio.Protocol):
             self._write(h2.data_to_send(_WRITE_BYTES))
 
     def send_status(self, stream_id: int, error: RequestError | None, first: bool) -> None:
-        with suppress(NGH2Error):
+        try:
             if first:
                 self._h2.send_response(stream_id, trailers_only(error), end_stream=True)
             else:
                 self._h2.send_trailers(stream_id, trailers_of(error))
-            self._replies += 1
+        except NGH2Error:
+            return
+        self._replies += 1
         self._flush_soon()
 
     async def drain(self, stream_id: int) -> None:
@@ -208,7 +210,6 @@ class GrpcConnection(asyncio.Protocol):
             elif kind is StreamClosed:
                 if (call := calls.pop(event.stream_id, None)) and not call.ended:
                     call.on_client_gone()
-                self._last_busy = self._last_heard
             elif kind is DataReceived and (call := calls.get(event.stream_id)) and (event.data or event.end_stream):
                 call.receive(event.data, event.end_stream)
             else:
@@ -217,7 +218,7 @@ class GrpcConnection(asyncio.Protocol):
                     return
 
     def _open(self, event: RequestReceived) -> None:
-        stream_id, headers = event.stream_id, event.headers
+        stream_id, headers, self._last_busy = event.stream_id, event.headers, self._last_heard
         if self._held and self._held > self._memory.limit * _MOST_UNREAD_SHARE:
             return self._refuse_call(stream_id, self.site.service.count(Unavailable(_UNREAD)))
         # A client tends to repeat its headers. With keys they are always read anew, to compare keys in constant time.
