@@ -27,8 +27,14 @@ async def inflated(body: bytes, encoding: str, limit: int, memory: MemoryAccount
     room = max(0, min(limit, _MOST_RATIO * len(body), (memory.limit - memory.held) // 3))
     memory.held += 2 * room
     work = asyncio.get_running_loop().run_in_executor(None, inflate, body, encoding, room)
+
+    def give_back(_: object) -> None:
+        memory.held -= 2 * room
+        # asyncio would log an exception that nobody has looked at.
+        work.exception()
+
     # The thread goes on if the client leaves, so the memory stays claimed until it ends.
-    work.add_done_callback(lambda _: setattr(memory, "held", memory.held - 2 * room))
+    work.add_done_callback(give_back)
     try:
         return await asyncio.shield(work)
     except TooLarge:

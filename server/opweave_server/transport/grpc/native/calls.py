@@ -107,10 +107,6 @@ class UnaryCall(Call):
     def receive(self, data: bytes, last: bool) -> None:
         if self.waiting_since is None:
             return
-        if (reader := self._reader) and reader.size + len(data) < self._held and not last:
-            # The middle of a large message, whose memory has been claimed already.
-            reader.feed(data)
-            return
         site, head, compressed = self._link.site, self._head, False
         length = len(data) - PREFIX.size
         if (
@@ -144,10 +140,8 @@ class UnaryCall(Call):
         )
         try:
             reader.feed(data)
-            taken = reader.take()
-            # It claims ahead, but never far, since a length that is merely announced must cost nothing.
-            self._hold(len(taken[0]) if taken else min(reader.needed, 2 * reader.size))
-            if taken:
+            self._hold(len(reader.buffer))
+            if taken := reader.take():
                 self._reader = None
                 return taken
             if last:
@@ -193,18 +187,18 @@ class StreamingCall(Call):
         self._all_received = last
         self._arrival.set()
         try:
-            self._hold(_STREAM_BYTES + reader.size)
+            self._hold(_STREAM_BYTES + len(reader.buffer))
         except RequestError as error:
             self.fail(error)
             return
-        if reader.size > _MOST_UNREAD_BYTES and not (self._is_reading or self._paused):
+        if len(reader.buffer) > _MOST_UNREAD_BYTES and not (self._is_reading or self._paused):
             self._pause(True)
 
     async def read(self) -> bytes | None:
         while reader := self._reader:
             try:
                 taken = reader.take()
-                self._hold(_STREAM_BYTES + reader.size)
+                self._hold(_STREAM_BYTES + len(reader.buffer))
                 if taken:
                     self.waiting_since = None
                     return await self._inflated(taken[0]) if taken[1] else taken[0]

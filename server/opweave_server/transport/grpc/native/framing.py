@@ -33,8 +33,6 @@ _ESCAPED = re.compile(rb"[^ -$&-~]|\A | \Z")
 _TIMEOUT = re.compile(rb"(\d{1,19})([HMSmun])")
 _UNIT_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _FIELD_OVERHEAD = 32
-# A smaller piece would take mostly the memory of its own object.
-_LEAST_PIECE_BYTES = 512
 _NO_METADATA: Mapping[str, str] = {}
 
 
@@ -121,39 +119,27 @@ class MessageReader:
 
     def __init__(self, limit: int, encoding: str) -> None:
         self._limit, self._encoding = limit, encoding
-        self._buffer = bytearray()
-        self._pieces: list[bytes] = []
-        """What follows the buffer. Large pieces wait here until their message is whole, to be copied only once."""
-        self.size = 0
-        """The bytes that it holds."""
-        self.needed = PREFIX.size
-        """`take` has nothing new before it holds this many."""
+        self.buffer = bytearray()
         self._skipping = 0
         """The bytes still to come of a message that was too large."""
 
     def feed(self, data: bytes) -> None:
         if self._skipping:
             data, self._skipping = data[self._skipping :], max(0, self._skipping - len(data))
-        if len(data) >= _LEAST_PIECE_BYTES or (self._pieces and self.size < self.needed <= self.size + len(data)):
-            self._pieces.append(data)
-        else:
-            self._join_pieces()
-            self._buffer += data
-        self.size += len(data)
+        self.buffer += data
 
     @property
     def is_inside_message(self) -> bool:
-        return bool(self.size or self._skipping)
+        return bool(self.buffer or self._skipping)
 
     def take(self) -> tuple[bytes, bool] | None:
         """The next message and whether it is compressed, or None if it is not whole yet.
 
         After TooLarge, reading goes on with the message that follows. Nothing can follow Malformed.
         """
-        if self.size < self.needed:
+        buffer = self.buffer
+        if len(buffer) < PREFIX.size:
             return None
-        self._join_pieces()
-        buffer = self._buffer
         flag, length = PREFIX.unpack_from(buffer)
         if flag > (self._encoding != "identity"):
             raise Malformed(f"a message has the compressed flag {flag}, and grpc-encoding is {self._encoding}")
@@ -161,28 +147,15 @@ class MessageReader:
         if length > self._limit:
             self._skipping = max(0, end - len(buffer))
             del buffer[:end]
-            self.size = len(buffer)
             raise TooLarge(self._limit)
         if len(buffer) < end:
-            self.needed = end
             return None
         # Only the smaller part is copied, so a large message is handed on in place.
         if length > len(buffer) - end:
-            self._buffer = buffer[end:]
+            self.buffer = buffer[end:]
             del buffer[end:], buffer[: PREFIX.size]
             message = buffer
         else:
             message = buffer[PREFIX.size : end]
             del buffer[:end]
-        self.size, self.needed = len(self._buffer), PREFIX.size
         return cast(bytes, message), bool(flag)
-
-    def _join_pieces(self) -> None:
-        if not self._pieces:
-            return
-        # Joining copies the buffer too. If that is the larger part, repeating it would take quadratic time.
-        if 2 * len(self._buffer) < self.size:
-            self._buffer = bytearray().join([self._buffer, *self._pieces])
-        else:
-            self._buffer += b"".join(self._pieces)
-        self._pieces.clear()
