@@ -7,6 +7,7 @@ from opweave.families.flow import MOST_ITEMS
 from opweave.formats import flatbuffer
 from opweave.formats.acuity.expressions import MOST_UNSET_ENTRIES
 from opweave.formats.acuity.tokens import MOST_EXPANDED_TOKENS
+from opweave.formats.tflite.bundle import MOST_GROWTH
 from opweave.formats.tflite.metadata import MOST_LABEL_BYTES
 from opweave.formats.trees.assembly import MOST_OUTPUTS
 from opweave.graph import limits
@@ -51,6 +52,7 @@ ENFORCED = {
     "Pixels of a picture": decoding.MOST_PICTURE_PIXELS,
     "Bytes of a request's images": inputs.MOST_RESULT_BYTES,
     "Elements of a fill": MOST_ELEMENTS,
+    "Times its own size": MOST_GROWTH,
     "Classes or targets": MOST_OUTPUTS,
     "Items in a tensor list": MOST_ITEMS,
     "Detections": single_shot.MOST_DETECTIONS,

@@ -5,6 +5,7 @@ A message follows the file's name. Its indented lines are a command, which tests
 
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -139,8 +140,12 @@ def explanation(file: Path) -> str:
 
 def explanation_in(folder: Path, pattern: str = "*") -> str:
     """For a folder that holds no model: the `explanation` of the first file that is one of another kind."""
-    files = (path for path in sorted(folder.glob(pattern)) if path.is_file() and path.stat().st_size)
-    return next(filter(None, map(explanation, (path for path in files if path.suffix not in (".html", ".htm")))), "")
+    for path in sorted(folder.glob(pattern)):
+        with suppress(OSError):
+            may_be_a_model = path.is_file() and path.stat().st_size and path.suffix not in (".html", ".htm")
+            if may_be_a_model and (found := explanation(path)):
+                return found
+    return ""
 
 
 def _kind(file: Path) -> _Kind | None:
