@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from fuzz.samples import Sample
 from opweave.graph.types import Quantization
-from opweave_server.protocol import grpc_codec, http_codec, v1_codec
+from opweave_server.protocol import grpc_codec, http_codec, json_text, v1_codec
 from opweave_server.protocol.binary import write_binary
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import RequestError
@@ -20,10 +20,12 @@ from opweave_server.protocol.messages import message_class
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.protocol.signature import Signature, TensorInfo
+from opweave_server.protocol.tf_serving import examples, tensors
 from opweave_server.transport.http.compression import inflate
 
 _DATATYPES = ("BOOL", "UINT8", "INT8", "INT64", "UINT64", "FP16", "BF16", "FP32", "FP64", "BYTES")
 _Message = message_class("ModelInferRequest")
+_Predict = message_class("PredictRequest", "tensorflow.serving")
 Codec = Callable[[Request, Signature, bytes], object]
 
 
@@ -50,6 +52,22 @@ def echo_grpc(request: Request, signature: Signature, content: bytes) -> object:
         return None
     grpc_codec.decode(request, signature, message)
     return grpc_codec.encode(request, signature, request.inputs)
+
+
+def echo_predict(request: Request, signature: Signature, content: bytes) -> object:
+    try:
+        message = _Predict.FromString(content)
+    except DecodeError:
+        return None
+    tensors.read_inputs(request, signature, message.inputs)
+    tensors.write_tensor(answer := type(message.inputs["x"])(), signature.inputs[0].datatype, request.inputs["x"])
+    return answer.SerializeToString()
+
+
+def echo_examples(request: Request, signature: Signature, content: bytes) -> object:
+    examples.read_examples(request, signature, *examples.from_json(json_text.parse(content)))
+    examples.want_scores(request, signature, ["x"])
+    return repr(examples.classifications(request, request.inputs))
 
 
 def _outcome(codec: Codec, signature: Signature, content: bytes) -> object:
@@ -90,6 +108,13 @@ def _bodies(datatype: str) -> Iterator[tuple[Codec, bytes]]:
         yield echo_v1, json.dumps(document).encode()
     outputs = [{"name": "x", "parameters": {"classification": {"int64_param": wanted["classification"]}}}]
     yield echo_grpc, _Message(inputs=[head], raw_input_contents=[raw], outputs=outputs, id="i").SerializeToString()
+    yield (
+        echo_examples,
+        json.dumps({"examples": [{"x": rows[0]}, {}], "context": {"x": rows[0], "b": {"b64": ""}}}).encode(),
+    )
+    predict = _Predict()
+    tensors.write_tensor(predict.inputs["x"], datatype, np.array(rows, dtype_of(datatype)))
+    yield echo_predict, predict.SerializeToString()
     if datatype == "INT8":
         yield echo_grpc, _Message(inputs=[head | {"contents": {"int_contents": rows[0]}}]).SerializeToString()
         yield echo_v2, plain.replace(b"INT8", b"FP32")
@@ -108,5 +133,6 @@ def _requests(codecs: tuple[Codec, ...], _folder: Path) -> Iterator[Sample]:
 TARGETS = {
     "v2": partial(_requests, (echo_v2, echo_compressed)),
     "v1": partial(_requests, (echo_v1,)),
+    "tf-serving": partial(_requests, (echo_predict, echo_examples)),
     "grpc": partial(_requests, (echo_grpc,)),
 }

@@ -12,7 +12,7 @@ ROUNDS = {"v2": 3000, "v1": 1000, "grpc": 1000, "npz": 200, "config": 100, "same
 ROUNDS |= {"trees": 300, "ort": 100, "safetensors": 40}
 ROUNDS |= {"grpc-messages": 2000, "grpc-connection": 400}
 ROUNDS |= dict.fromkeys(["onnx", "onnxtxt", "tflite", "paddle", "paddle-lite", "pir", "graphdef", "pbtxt"], 60)
-ROUNDS["savedmodel"] = 60
+ROUNDS |= {"savedmodel": 60, "tf-serving": 1000}
 
 
 @pytest.mark.parametrize("name", ROUNDS)

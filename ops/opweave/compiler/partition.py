@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opweave.errors import ModelError
 from opweave.graph.ir import Graph, Node, Value
-from opweave.kernels.control import CONTROL_KERNELS
+from opweave.kernels.control import CONTROL_KERNELS, SEQUENCE_KERNELS
 
 
 def partition(graph: Graph) -> list[Node | list[Node]]:
@@ -47,4 +47,8 @@ def _as_kernel_if_needed(node: Node) -> Node:
         return node
     if node.qualified_op not in CONTROL_KERNELS:
         raise ModelError(f"{node.label}: only If, Loop and Scan can have a kernel such as {inner.label} in their body")
+    for inner in node.walk():
+        container = inner.inputs[0].container if inner.inputs and inner.inputs[0] else None
+        if container and container.kind == "sequence" and not inner.kernel:
+            inner.kernel = SEQUENCE_KERNELS.get(inner.qualified_op)
     return replace(node, kernel=CONTROL_KERNELS[node.qualified_op])

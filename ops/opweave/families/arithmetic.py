@@ -245,4 +245,8 @@ def mean_or_nan(x: Value, axes: Value, keep_dims: bool) -> Value:
     lengths = [None] if axes.const is None or not x.shape else [x.shape[x.axis(axis)] for axis in axes.const.flat]
     if is_integer(x) or all(isinstance(length, int) and length for length in lengths):
         return y
-    return op.Where(op.Equal(op.Size(x), 0), math.nan, y)
+    if axes.const is None or not x.shape:
+        return op.Where(op.Equal(op.Size(x), 0), math.nan, y)
+    # Only the sizes of those axes count, so that the answer for one row plainly does not depend on the others.
+    shortest = op.Min(*(op.Gather(op.Shape(x), np.int64(x.axis(axis))) for axis in axes.const.flat))
+    return op.Where(op.Equal(shortest, 0), math.nan, y)

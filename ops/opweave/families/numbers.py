@@ -27,7 +27,8 @@ def bitcast(x: Value, dtype: DType) -> Value:
     shape = x.shape
     if shape is not None and dtype.itemsize != x.dtype.itemsize:
         shape = shape[:-1] if dtype.itemsize > x.dtype.itemsize else (*shape, x.dtype.itemsize // dtype.itemsize)
-    return call(_reinterpreted, [x], Value(dtype, shape), dtype=dtype)[0]
+    rows = "elementwise" if dtype.itemsize == x.dtype.itemsize else None
+    return call(_reinterpreted, [x], Value(dtype, shape), rows=rows, dtype=dtype)[0]
 
 
 def _cast_complex(x: Array, *, dtype: DType) -> Array:

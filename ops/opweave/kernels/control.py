@@ -67,3 +67,42 @@ def _stack(steps: Sequence[Sequence[Array]], types: Sequence[Value]) -> list[Arr
 
 
 CONTROL_KERNELS = {"If": Kernel(branch), "Loop": Kernel(loop), "Scan": Kernel(scan)}
+
+
+def _place(items: list[Array], position: Array | None, last: int) -> int:
+    at = last if position is None else position.item()
+    if not -len(items) <= at <= last or last < 0:
+        raise ValueError(f"the position {at} is outside a list of {len(items)} items")
+    return at + len(items) if at < 0 else at
+
+
+def item_at(items: list[Array], position: Array) -> list[Array]:
+    return [items[_place(items, position, len(items) - 1)]]
+
+
+def with_item(items: list[Array], item: Array, position: Array | None = None) -> list[list[Array]]:
+    at = _place(items, position, len(items))
+    return [[*items[:at], item, *items[at:]]]
+
+
+def without_item(items: list[Array], position: Array | None = None) -> list[list[Array]]:
+    at = _place(items, position, len(items) - 1)
+    return [items[:at] + items[at + 1 :]]
+
+
+def item_count(items: list[Array]) -> Array:
+    return np.array(len(items), np.int64)
+
+
+def same_items(items: list[Array]) -> list[list[Array]]:
+    return [items]
+
+
+SEQUENCE_KERNELS = {
+    "SequenceAt": Kernel(item_at),
+    "SequenceInsert": Kernel(with_item),
+    "SequenceErase": Kernel(without_item),
+    "SequenceLength": Kernel(item_count),
+    "Identity": Kernel(same_items),
+}
+"""For the body of a loop that runs here. A session would copy every item of the list in each turn."""

@@ -75,6 +75,8 @@ def lower_source(file: Path, file_format: Format, source: SourceModel, target: T
         graph = lower(source.graph, builder, StandardOps(builder, source.opsets))
         for declared_output, output in zip(source.graph.outputs, graph.outputs, strict=True):
             output.name = output.name or declared_output.name
+        # A lowering may leave nodes that nothing reads, which must not count against batching.
+        prune(graph)
         report = analyse_and_rewrite(graph, opsets[""], target, lowered=True)
         legalize(graph, opsets)
     except ModelError as error:

@@ -79,6 +79,8 @@ class Source:
     def of(cls, graph: Graph, opsets: Mapping[str, int], lowered: bool = False) -> "Source":
         """For a graph whose values are named."""
         model, weights = model_proto(graph, opsets)
+        # Copied now, so that the arrays that transposed weights are views of can go before the session starts.
+        weights = {name: np.require(array, requirements="C") for name, array in weights.items()}
         disabled = unsafe_optimizers(graph, lowered)
         escapes = lowered and exchange.only_moves_strings(graph)
         return cls(
@@ -199,7 +201,7 @@ def _open(source: Source, settings: Settings) -> Any:
         options.enable_profiling = True
         options.profile_file_prefix = str(profiler.folder / str(len(profiler.sessions)))
     # The options only point at these buffers, so they must live until the session has copied them.
-    weights = [ort.OrtValue.ortvalue_from_numpy(np.require(a, requirements="C")) for a in source.weights.values()]
+    weights = [ort.OrtValue.ortvalue_from_numpy(array) for array in source.weights.values()]
     external = {} if isinstance(source.model, Path) and settings.maps_weights else source.external_files
     files = {name: np.memmap(path, mode="r") for name, path in external.items()}
     try:

@@ -99,6 +99,11 @@ def test_a_plan_with_tables_is_cached(models, tmp_path, name):
     assert len(list(tmp_path.glob("*.plan"))) == 1, model.report.notes
 
 
+@pytest.mark.parametrize("name", ["keras3_encoders", "keras2_attention", "keras3_pictures"])
+def test_usual_models_are_proved_to_batch(models, name):
+    assert opweave.load(models / name / "1").report.traits.proof.stop is None
+
+
 def test_signatures_that_compute_the_same_are_grouped(models):
     def groups(name):
         return list(map(list, read_signatures(models / name / "1/saved_model.pb")))

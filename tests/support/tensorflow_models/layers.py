@@ -46,6 +46,11 @@ def tabular(L, colour, number, size):
     ]
 
 
+def encoders(L, colours, steps):
+    counts = L.StringLookup(vocabulary=["red", "blue"], output_mode="count")(colours)
+    return [counts, L.GlobalAveragePooling1D()(steps)]
+
+
 def pictures(L, x):
     for layer in L.Resizing(10, 10, crop_to_aspect_ratio=True), L.CenterCrop(8, 8), L.Rescaling(2, -1):
         x = layer(x)
@@ -70,7 +75,8 @@ def attention(L, x):
 def save(library, build, feeds, folder):
     library.utils.set_random_seed(0)
     tensors = {name: tf.convert_to_tensor(value) for name, value in feeds.items()}
-    inputs = [library.Input(tuple(x.shape[1:]), dtype=x.dtype.name, name=name) for name, x in tensors.items()]
+    shapes = {name: (None, x.shape[2]) if name == "steps" else tuple(x.shape[1:]) for name, x in tensors.items()}
+    inputs = [library.Input(shapes[name], dtype=x.dtype.name, name=name) for name, x in tensors.items()]
     model = library.Model(inputs, build(library.layers, *inputs))
     if library is keras:
         model.export(folder, verbose=False)
@@ -82,6 +88,7 @@ def save(library, build, feeds, folder):
 FEEDS = {
     text: {"text": [[each] for each in TEXTS]},
     tabular: {"colour": COLOURS, "number": NUMBERS, "size": floats(4, 1)},
+    encoders: {"colours": COLOURS, "steps": floats(4, 3, 2)},
     pictures: {"pixels": chances(2, 12, 14, 3)},
     recurrent: {"tokens": integers(9, 3, 5, dtype=np.int32) * np.int32(np.arange(5) < [[5], [2], [3]])},
     attention: {"steps": floats(2, 5, 4)},

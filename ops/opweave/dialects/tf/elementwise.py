@@ -25,6 +25,19 @@ def _truncated_quotient(a: Value, b: Value) -> Value:
     return quotient if arithmetic.is_integer(a) else op.Sign(quotient) * op.Floor(op.Abs(quotient))
 
 
+def _minimum(a: Value, b: Value) -> Value:
+    """Keras's encoders size their counts as min(depth, max(depth, largest value + 1)), which is always the depth.
+
+    Knowing that fixes their width, and shows that no row's answer depends on the largest value of the batch.
+    """
+    if a.const is not None and a.shape == b.shape == () and arithmetic.is_integer(a):
+        maker = next((node for node in reversed(b.builder.graph.nodes) if b in node.outputs), None)
+        bounds = [x.const for x in maker.reads()] if maker and maker.qualified_op == "Max" else []
+        if any(bound is not None and bound >= a.const for bound in bounds):
+            return a
+    return op.Min(a, b)
+
+
 def _shifted_left(x: Value, bits: Value) -> Value:
     amount = op.Clip(cast(bits, np.int64), 0, 8 * np.dtype(x.dtype).itemsize - 1)
     return cast(op.BitShift(cast(x, np.uint64), cast(amount, np.uint64), direction="LEFT"), x.dtype)
@@ -65,7 +78,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "LogicalAnd": op.And,
     "LogicalOr": op.Or,
     "Maximum": op.Max,
-    "Minimum": op.Min,
+    "Minimum": _minimum,
     "Mod TruncateMod": lambda a, b: (
         a - arithmetic.divide(a, b) * b if arithmetic.is_integer(a) else op.Mod(a, b, fmod=1)
     ),

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from opweave.builder.op import op
+from opweave.builder.op import cast, op
 from opweave.dialects.tf.registration import INT32, table, tf
 from opweave.families import linalg
 from opweave.families.shapes import swap_last_axes
 from opweave.families.sizes import single
 from opweave.graph.ir import Value
+from opweave.graph.types import DType
 
 
 def _unary(name: str) -> Callable[..., Value]:
@@ -59,7 +60,9 @@ def MatMul(a: Value, b: Value, *, transpose_a: bool = False, transpose_b: bool =
 
 
 @tf("BatchMatMulV2", "BatchMatMulV3")
-def BatchMatMul(a: Value, b: Value, *, adj_x: bool = False, adj_y: bool = False) -> Value:
+def BatchMatMul(a: Value, b: Value, *, adj_x: bool = False, adj_y: bool = False, Tout: DType | None = None) -> Value:
+    if Tout is not None:
+        a, b = cast(a, Tout), cast(b, Tout)
     return op.MatMul(swap_last_axes(a) if adj_x else a, swap_last_axes(b) if adj_y else b)
 
 

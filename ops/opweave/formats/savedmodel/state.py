@@ -46,14 +46,34 @@ class _Resource:
     """The keys that mark the empty and the deleted buckets of a dense table."""
 
 
+class _Resources:
+    """Apart from State, so that no cycle of references keeps the weights in memory once the graph is lowered."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[tuple[bool, bytes, bytes], _Resource] = {}
+
+    def content(self, proto: Any) -> Array | None:
+        return self.of(proto).content if proto.op in _VARIABLES or proto.op in _TABLES else None
+
+    def of(self, proto: Any) -> _Resource:
+        key = proto.op in _TABLES, proto.attr["container"].s, proto.attr["shared_name"].s or proto.name.encode()
+        if key not in self._by_name:
+            attributes = schema.attributes_of(proto)
+            resource = self._by_name[key] = _Resource(attributes)
+            if proto.op.startswith("Mutable"):
+                values = np.empty((0, *attributes.get("value_shape", ())), attributes["value_dtype"])
+                resource.content = Table(np.empty(0, attributes["key_dtype"]), values).handle()
+        return self._by_name[key]
+
+
 class State:
     """The variables and tables of one meta graph. Once they are filled, its signatures read them as constants."""
 
     def __init__(self, file: Path, graph: Any) -> None:
-        self.library = Library(graph, self._content)
+        self._resources = _Resources()
+        self.library = Library(graph, self._resources.content)
         self.nodes = {node.name: node for node in graph.node}
         self._file = file
-        self._resources: dict[tuple[bool, bytes, bytes], _Resource] = {}
         self._checkpoint: Checkpoint | None = None
 
     def load(self, saver: Any, init_op: str, assets: Mapping[str, str]) -> None:
@@ -81,19 +101,6 @@ class State:
             contents = {path: inside(self._file.parent / path, self._file).read_bytes() for path in paths}
             for node in readers:
                 node.attributes["assets"] = contents
-
-    def _content(self, proto: Any) -> Array | None:
-        return self._resource(proto).content if proto.op in _VARIABLES or proto.op in _TABLES else None
-
-    def _resource(self, proto: Any) -> _Resource:
-        key = proto.op in _TABLES, proto.attr["container"].s, proto.attr["shared_name"].s or proto.name.encode()
-        if key not in self._resources:
-            attributes = schema.attributes_of(proto)
-            resource = self._resources[key] = _Resource(attributes)
-            if proto.op.startswith("Mutable"):
-                values = np.empty((0, *attributes.get("value_shape", ())), attributes["value_dtype"])
-                resource.content = Table(np.empty(0, attributes["key_dtype"]), values).handle()
-        return self._resources[key]
 
     def _run_op(self, name: str, feeds: Mapping[str, Any]) -> None:
         if name.partition(":")[0] not in self.nodes:
@@ -138,8 +145,8 @@ class State:
 
     def _step(self, proto: Any, attributes: Mapping[str, Any], inputs: list[Any], depth: int) -> Sequence[Any]:
         if proto.op in _VARIABLES or proto.op in _TABLES:
-            self._resource(proto).unused_keys = inputs
-            return [self._resource(proto)]
+            self._resources.of(proto).unused_keys = inputs
+            return [self._resources.of(proto)]
         functions = schema.functions_of(proto)
         match proto.op.removesuffix("V2"), inputs:
             case "NoOp" | "Print", _:
