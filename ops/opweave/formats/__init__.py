@@ -134,8 +134,8 @@ FORMATS = (
     Format(
         "savedmodel",
         (),
-        # Its schema version, 1, and then a graph that starts with its description.
-        rb"\x08\x01\x12[\x80-\xff]{1,4}[\x01-\x7f]\x0a",
+        # Its schema version, 1, and then a meta graph, whose fields may come in any order.
+        rb"\x08\x01\x12[\x80-\xff]{1,4}[\x01-\x7f][\x0a\x12\x1a\x22\x2a\x32\x3a]",
         "opweave.formats.savedmodel.reader:read",
         r"saved_model\.c?pb",
         companions="opweave.formats.savedmodel.files:companions",

@@ -15,6 +15,7 @@ from opweave_server.protocol.messages import Message, message_class
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.signature import Signature
 from opweave_server.protocol.tf_serving import examples, tensors
+from opweave_server.protocol.tf_serving.columns import as_answered
 from opweave_server.protocol.tf_serving.metadata import signature_def_map
 
 _PACKAGE = "tensorflow.serving"
@@ -58,7 +59,9 @@ class Predict(_Inference):
         response = self._response("PredictResponse", signature)
         for wanted in self.wanted:
             if (array := answers.get(wanted.tensor.name)) is not None:
-                tensors.write_tensor(response.outputs[wanted.name], *presented(signature, wanted, array))
+                tensors.write_tensor(
+                    response.outputs[wanted.name], *presented(signature, wanted, as_answered(self, array))
+                )
         return response
 
 

@@ -32,6 +32,8 @@ class Request:
     parameters: Mapping[str, Any] = {}
     inputs: dict[str, Array]
     wanted: Sequence[RequestedOutput]
+    is_flat = False
+    """Whether it gave a column as a flat list, and so gets columns back as such."""
     chosen: Signature | None = None
     """The signature that it names, in the APIs that can name one."""
 

@@ -16,6 +16,7 @@ from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.json_text import ELEMENTS_A_PIECE, Numbers, Text, dump_array, opened, parse
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import MOST_AXES, Signature, TensorInfo
+from opweave_server.protocol.tf_serving.columns import as_answered, shape_taken
 
 
 def decode(request: Request, signature: Signature, body: Text) -> bool:
@@ -33,9 +34,11 @@ def decode(request: Request, signature: Signature, body: Text) -> bool:
     for name, data in tensors.items():
         port = signature.input(name)
         if (array := _from_numbers(port, data)) is not None:
-            signature.add_input(request.inputs, signature.incoming(name, port.datatype, list(array.shape)), array)
+            shape = shape_taken(request, signature, port, list(array.shape))
+            signature.add_input(request.inputs, signature.incoming(name, port.datatype, shape), array.reshape(shape))
             continue
         shape, values = _flattened(name, features.listed(port, data))
+        shape = shape_taken(request, signature, port, shape)
         incoming = signature.incoming(name, port.datatype, shape)
         if port.datatype == "BYTES":
             array = np.array([read_string(name, value) for value in values], object).reshape(shape)
@@ -101,7 +104,7 @@ def read_string(name: str, value: Any) -> bytes:
 
 
 def encode(request: Request, answers: Mapping[str, Array], in_rows: bool) -> bytes:
-    arrays = {wanted.name: answers[wanted.name] for wanted in request.wanted if wanted.name in answers}
+    arrays = {each.name: as_answered(request, answers[each.name]) for each in request.wanted if each.name in answers}
     if in_rows and len(arrays) > 1 and len({array.shape[:1] for array in arrays.values()} - {()}) != 1:
         raise BadRequest("the outputs differ in their first size, so they have no rows; send 'inputs' instead")
     if in_rows and (scalars := [name for name, array in arrays.items() if not array.ndim]):

@@ -65,6 +65,17 @@ def test_the_text_form_and_tritons_folder(copy_of, tmp_path):
     check(opweave.load(tmp_path), "columns")
 
 
+def test_the_fields_of_its_graph_in_another_order(copy_of):
+    """Some versions of TensorFlow do not write the description first."""
+    file = copy_of("columns") / "saved_model.pb"
+    (graph,) = schema.SavedModel.FromString(file.read_bytes()).meta_graphs
+    description = type(graph)(meta_info_def=graph.meta_info_def).SerializeToString()
+    graph.ClearField("meta_info_def")
+    content = graph.SerializeToString() + description
+    file.write_bytes(b"\x08\x01\x12" + varint(len(content)) + content)
+    check(opweave.load(file.parent), "columns")
+
+
 def varint(number):
     return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + varint(number // 128)
 

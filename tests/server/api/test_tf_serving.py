@@ -164,6 +164,14 @@ def test_metadata_is_the_files_own(rpc, server):
     assert rpc("GetModelMetadata", "plus")["code"] == "INVALID_ARGUMENT"
 
 
+def test_a_saved_model_takes_a_column_as_a_flat_list(rpc, server):
+    spec = {"signature_name": "predict"}
+    assert rpc("Predict", "half_plus_two", {"x": ["float32", [1, 5]]}, spec)["arrays"] == {"y": [2.5, 4.5]}
+    for repeats in 1, 50_000:
+        reply = server.post("/v1/models/half_plus_two:predict", {"instances": [1.0, 5.0] * repeats, **spec})
+        assert reply.json == {"predictions": [2.5, 4.5] * repeats}
+
+
 def test_an_empty_answer(rpc):
     assert rpc("Predict", "plus", inputs=listed([0, 1]))["arrays"] == {"y": []}
 

@@ -92,7 +92,11 @@ class State:
             if node.op in _TABLES:
                 raise ModelError(f"{node.label} is a table that its init op does not fill")
             if node.op in _VARIABLES:
-                cause = "that nothing restores" if (self._file.parent / INDEX).exists() else f"and {INDEX} is missing"
+                cause = (
+                    "whose value is random, or is not restored"
+                    if (self._file.parent / INDEX).exists()
+                    else f"and {INDEX} is missing"
+                )
                 raise ModelError(f"{node.label} is a variable {cause}")
 
     def give_assets(self, graph: Graph, paths: Iterable[str]) -> None:
@@ -183,6 +187,9 @@ class State:
                 _fill(table, _array(keys), _array(values))
             case "LookupTableInsert", [_Resource() as table, keys, values]:
                 table.content = _array(table).item().updated(_array(keys), _array(values)).handle()
+            case _ if any(value is None for value in inputs):
+                # Such as a random initial value. A variable that gets it is only refused if a signature reads it.
+                return [None] * min(output_count(proto.op, attributes), len(self.nodes))
             case _:
                 return self._evaluate(proto, list(map(_array, inputs)))
         return []

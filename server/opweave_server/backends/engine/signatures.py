@@ -78,7 +78,8 @@ def _config_of(name: str, config: ModelSpec) -> ModelSpec:
 def _joined(versions: Sequence[Version], named: Mapping[str, NamedSignature]) -> Version:
     main, *others = versions
     pipeline = main.pipeline
-    pipeline.signature.named = named
+    for version in versions:
+        version.pipeline.signature.named = named
     if others or DEFAULT_SIGNATURE not in named:
         pipeline.put_in_front(BySignature(pipeline.stages[0], {v.pipeline.signature: v.pipeline for v in others}))
         checks = [version.why_not_ready for version in versions if version.why_not_ready]

@@ -12,6 +12,7 @@ from opweave_server.protocol.json_tensors import read_json
 from opweave_server.protocol.messages import POOL, Message
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Incoming, Signature
+from opweave_server.protocol.tf_serving.columns import shape_taken
 
 _TYPES = POOL.FindEnumTypeByName("opweave.graphdef.Type")
 # By datatype: TensorFlow's name for it, and its list.
@@ -42,7 +43,8 @@ def read_inputs(request: Request, signature: Signature, tensors: Mapping[str, Me
         if not info.takes(datatype):
             wanted = _FORMS[info.datatype][0]
             raise BadRequest(f"input {shown(name)} is {type_name(tensor.dtype)}, and the model takes {wanted}")
-        incoming = signature.incoming(name, datatype, [dim.size for dim in tensor.tensor_shape.dim])
+        shape = shape_taken(request, signature, info, [dim.size for dim in tensor.tensor_shape.dim])
+        incoming = signature.incoming(name, datatype, shape)
         if content := tensor.tensor_content:
             if datatype == "BYTES":
                 raise incoming.error("is DT_STRING, so its values belong in string_val")
