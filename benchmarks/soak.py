@@ -44,6 +44,8 @@ async def soak(server: Server, total: int) -> None:
             outcome = await client.infer(model, x[None] if is_bad else x, 0.001 if is_impatient else 60)
             if is_impatient and not outcome.status:
                 outcomes["disconnects"] += 1
+            elif is_impatient and outcome.status == 503:
+                outcomes["refused for their deadline"] += 1
             elif outcome.status == 400 if is_bad else outcome.values == (x + 1).ravel().tolist():
                 outcomes["bad, and refused" if is_bad else f"right by {type(client).__name__}"] += 1
             else:
