@@ -18,7 +18,7 @@ from opweave.kernels.strings import elements
 from opweave_server.api.tasks import tei
 from opweave_server.backends.samples import MOST_SAMPLE_BYTES
 from opweave_server.cli.launch import DEFAULT_MAX_REQUEST_BYTES
-from opweave_server.protocol import signature
+from opweave_server.protocol import json_text, signature
 from opweave_server.protocol.request import MOST_HEADER_BYTES
 from opweave_server.protocol.tf_serving import examples, tensors
 from opweave_server.tasks.pictures import decoding, inputs
@@ -41,6 +41,8 @@ ENFORCED = {
     "Bytes that TensorProtos": tensors.MOST_REPEATED_BYTES,
     "Bytes of a context": examples.MOST_CONTEXT_BYTES,
     "Bytes of text that one": elements.MOST_BYTES,
+    "Values in a JSON body": json_text.MOST_VALUES,
+    "Nesting of a JSON body": json_text.MOST_DEPTH,
     "Axes of a tensor": signature.MOST_AXES,
     "Product of a shape's sizes": signature._MOST_ELEMENTS,
     "Texts, pairs": texts.MOST_TEXTS,

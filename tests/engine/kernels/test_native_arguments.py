@@ -53,8 +53,9 @@ def wrong_forms(array, written, free_axes):
 
 
 def test_every_function_is_covered():
-    # test_frames.py has the same checks for `resample_frame`.
-    assert {name for name in dir(_native) if name[0] != "_"} == {*CALLS, "resample_frame", "pack_floats"}
+    # test_frames.py has the same checks for `resample_frame`, and tests/server/protocol has those that read requests.
+    on_requests = {"pack_floats", "pack_numbers", "cut_infer_json", "cut_infer_message", "outline_json", "read_numbers"}
+    assert {name for name in dir(_native) if name[0] != "_"} == {*CALLS, "resample_frame", *on_requests}
 
 
 @given(st.lists(st.floats(-3.4e38, 3.4e38) | st.integers(-(2**100), 2**100)))

@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
 from opweave.kernels import HAS_C
 from opweave_server.protocol import grpc_codec, http_codec
 from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.layouts import cut_json, cut_message
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.protocol.signature import Signature, TensorInfo
@@ -116,3 +119,18 @@ def test_grpc():
     for values, cause in ((1,), "no entry"), ((1, 2, 3), "3 raw_input_contents"), ((1, [2, 3]), "has 8 bytes"):
         with pytest.raises(BadRequest, match=cause):
             over_grpc(signature, message(*values))
+
+
+PIECES = [b'{"id":', b'"id": "', b'"data": [', b"]", b'"', b"\\", b"1,", b"\xff", b"1," * 1100, b'"data":[1],' * 40]
+PIECES += [b"\x3a", b"\x1a", b"\x0a", b"\0", b"\1", b"\x80", b"\x3a\0" * 40, b"\x0a\x80\x10" + bytes(2048)]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=6).map(b"".join))
+def test_cutting_loses_no_byte_of_json_and_invents_none_of_a_message(content):
+    """The pieces reach past each of the C code's fixed buffers, which `make test-sanitizers` watches."""
+    if cut := cut_json(content):
+        outline, given_id, texts = cut
+        between = outline.replace(b"\1", f'"{given_id}"'.encode()).split(b"\0")
+        assert b"".join(part for pair in zip(between, [*texts, b""], strict=True) for part in pair) == content
+    if cut := cut_message(content):
+        assert len(cut[0]) + sum(len(raw) + 2 for raw in cut[2]) <= len(content)

@@ -47,6 +47,7 @@ FOR_INFER = (
     r"|POST (.*/infer|.*:predict|/v2/repository/index|/models/.*|/v1/.*|/v2/rerank)"
     r"|GET (/info|/models/.*)|POST /(|embed|embeddings|similarity|rerank|predict|tokenize|decode)"
     r"|ServerMetadata|Model(Ready|Metadata|Config|Statistics|Infer|StreamInfer)|RepositoryIndex|ServerReflectionInfo"
+    r"|Predict|Classify|Regress|GetModel(Status|Metadata)"
 )
 
 

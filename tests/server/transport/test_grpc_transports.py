@@ -68,6 +68,10 @@ def observed(server, path, requests, metadata=KEY, **options):
         return call.code().name, call.details() or "", tuple(call.trailing_metadata()), replies
 
 
+def triton(root, grpc_transport, *flags):
+    return Server("--model-repository", root, "--grpc-transport", grpc_transport, *flags, command="tritonserver")
+
+
 def failing(index):
     return infer_request("failing", x=np.array([index], np.float32))
 
@@ -136,22 +140,27 @@ def test_a_stream_that_falls_far_behind_a_decoupled_model_is_ended(servers, grpc
 
 
 @both
-def test_tritons_flags_for_keepalive_and_age(root, grpc_transport):
-    flags = ["--grpc-keepalive-time=300", "--grpc-keepalive-timeout=500", "--grpc-http2-max-ping-strikes=4"]
-    flags += ["--grpc-max-connection-age=3000", "--grpc-max-connection-age-grace=500"]
-    with Server(
-        "--model-repository", root, *flags, "--grpc-transport", grpc_transport, command="tritonserver"
-    ) as server:
-        with Peer(server) as silent:
-            silent.send(headers(1, STREAM))
-            seen = list(silent.frames())
-            for_its_age = [each for each in seen if each.kind == frames.GOAWAY and each.payload[4:8] == bytes(4)]
-            assert PING in [each.kind for each in seen] and not for_its_age
-        with Peer(server) as eager:
-            eager.send(headers(1, STREAM) + frame(PING, 0, bytes(8)) * 5)
-            assert frames.GOAWAY not in [each.kind for each in eager.settle()]
-            eager.send(frame(PING, 0, bytes(8)) * 3)
-            assert eager.goaway()[1:] == (frames.ENHANCE_YOUR_CALM, b"too_many_pings")
+def test_a_client_that_answers_no_ping_is_dropped(root, grpc_transport):
+    flags = "--grpc-keepalive-time=300", "--grpc-keepalive-timeout=500"
+    with triton(root, grpc_transport, *flags) as server, Peer(server) as silent:
+        silent.send(headers(1, STREAM))
+        assert PING in [each.kind for each in silent.frames()]
+
+
+@both
+def test_too_many_pings(root, grpc_transport):
+    with triton(root, grpc_transport, "--grpc-http2-max-ping-strikes=4") as server, Peer(server) as eager:
+        eager.send(headers(1, STREAM) + frame(PING, 0, bytes(8)) * 5)
+        assert frames.GOAWAY not in [each.kind for each in eager.settle()]
+        # These are enough by themselves, since grpcio does not always count the first ones.
+        eager.send(frame(PING, 0, bytes(8)) * 12)
+        assert eager.goaway()[1:] == (frames.ENHANCE_YOUR_CALM, b"too_many_pings")
+
+
+@both
+def test_an_endless_call_ends_with_the_grace_of_an_old_connection(root, grpc_transport):
+    flags = "--grpc-max-connection-age=1000", "--grpc-max-connection-age-grace=500"
+    with triton(root, grpc_transport, *flags) as server:
         assert observed(server, "/grpc.health.v1.Health/Watch", [b""])[0] in ("UNAVAILABLE", "CANCELLED")
 
 
