@@ -26,6 +26,8 @@ def content_of(call: Call, effect: Effect) -> Content | None:
         return first if op == "Identity" else np.array(first.counts[-2], object) if is_count else None
     if isinstance(first, Ramp) or isinstance(call.content(1), Ramp):
         return _ramp(call, effect)
+    if op == "Concat" and any(_array(call, index) is not None for index in range(len(call.node.inputs))):
+        first = _entries_or_symbols(call, 0)
     if not isinstance(first, np.ndarray):
         return first if op == "Identity" else None
     fixed = [size for size in shape if isinstance(size, int)]
@@ -41,6 +43,14 @@ def content_of(call: Call, effect: Effect) -> Content | None:
 
 def _array(call: Call, index: int) -> Any:
     return content if isinstance(content := call.content(index), np.ndarray) else None
+
+
+def _entries_or_symbols(call: Call, index: int) -> Any:
+    """Sizes that were worked out in floats are not followed, but may be joined to a number of rows that is."""
+    known, shape = _array(call, index), call.shape(index)
+    if known is not None or len(shape) != 1 or not isinstance(shape[0], int) or shape[0] > MOST_ENTRIES:
+        return known
+    return np.array([opaque("entry", call.input(index), n, natural=False) for n in range(shape[0])], object)
 
 
 def _entries(call: Call, x: Array, shape: list[int]) -> Any:
@@ -65,12 +75,12 @@ def _entries(call: Call, x: Array, shape: list[int]) -> Any:
         case "ConstantOfShape":
             filler = np.asarray(call.get("value", 0.0))
             return np.full(shape, int(filler.item()), object) if filler.dtype.kind in "biu" else None
+        case "Concat":
+            return np.concatenate([_entries_or_symbols(call, index) for index in range(len(operands))], call.axis(1))
         case "ReduceProd":
             return product(x.flat) if product(shape) == 1 else None
     if any(operand is None for operand in operands):
         return None
-    if op == "Concat":
-        return np.concatenate(operands, call.axis(1))
     return _each(_ARITHMETIC[op], operands) if op in _ARITHMETIC and _is_signed(call) else None
 
 

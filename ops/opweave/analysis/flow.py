@@ -105,6 +105,8 @@ class Flow:
 
     def through(self, node: Node, effect: Effect) -> Sequence[State]:
         if effect.contents and isinstance(entries := effect.contents[0], np.ndarray):
+            if node.op == "Concat":
+                self._inherit(node, [value for value in node.reads() if self.facts.content(value) is None])
             if any(has_mark(size, self.mark) for size in entries.flat):
                 return [Stop(f"{node.label} uses the number of {self.noun} as a value")]
             return [SHARED]
