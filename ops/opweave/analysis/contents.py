@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opweave.analysis.effects import MOST_ENTRIES, Call, Content, Coordinates, Effect, Lod, Ramp, Tokens
+from opweave.analysis.effects import MOST_ENTRIES, AtLeast, Call, Content, Coordinates, Effect, Lod, Ramp, Tokens
 from opweave.analysis.rules.movement import as_slice, cuts, permutation
-from opweave.analysis.symbols import Size, Sizes, difference, is_natural, opaque, product, quotient, total
+from opweave.analysis.symbols import Size, Sizes, difference, is_natural, least, opaque, product, quotient, total
 from opweave.graph.types import Array
 
 _INT32, _INT64, _BOOL = 6, 7, 9
@@ -26,6 +26,8 @@ def content_of(call: Call, effect: Effect) -> Content | None:
         return first if op == "Identity" else np.array(first.counts[-2], object) if is_count else None
     if isinstance(first, Ramp) or isinstance(call.content(1), Ramp):
         return _ramp(call, effect)
+    if op in ("Max", "Min") and not shape and (bounded := _bounded(call)) is not None:
+        return bounded
     if op == "Concat" and any(_array(call, index) is not None for index in range(len(call.node.inputs))):
         first = _entries_or_symbols(call, 0)
     if not isinstance(first, np.ndarray):
@@ -43,6 +45,19 @@ def content_of(call: Call, effect: Effect) -> Content | None:
 
 def _array(call: Call, index: int) -> Any:
     return content if isinstance(content := call.content(index), np.ndarray) else None
+
+
+def _bounded(call: Call) -> Content | None:
+    """Keras clips the largest value of a batch from both sides to one constant, and uses that as a size."""
+    contents = [call.content(index) for index in range(len(call.node.inputs))]
+    numbers = [each.item() for each in contents if isinstance(each, np.ndarray) and isinstance(each.item(), int)]
+    others = [each for each in contents if not isinstance(each, np.ndarray)]
+    if len(numbers) != 1 or len(contents) != 2 or not others:
+        return None
+    if call.node.op == "Max":
+        return AtLeast(numbers[0])
+    is_fixed = isinstance(others[0], AtLeast) and others[0].bound >= numbers[0]
+    return np.array(numbers[0], object) if is_fixed else None
 
 
 def _entries_or_symbols(call: Call, index: int) -> Any:
@@ -100,7 +115,7 @@ def _each(function: Callable[..., Size], operands: list[Array]) -> list[Size]:
 
 
 def _truth(x: Size) -> Size:
-    return int(x != 0) if isinstance(x, int) else opaque("truth", x)
+    return int(x != 0) if isinstance(x, int) else 1 if least(x) > 0 else opaque("truth", x)
 
 
 def _on_numbers(name: str, function: Callable[..., Any], natural: bool | None = True) -> Callable[..., Size]:
@@ -122,9 +137,9 @@ def _comparison(name: str, holds: Callable[[int, int], bool]) -> Callable[[Size,
             return int(holds(gap, 0))
         for sign in 1, -1:
             # Where the gap is known to be at least 0 or 1, it is enough that all such gaps give one answer.
-            for least in 1, 0:
-                if is_natural(total([product([sign, gap]), -least])) and holds(sign * least, 0) == holds(sign * 2, 0):
-                    return int(holds(sign * 2, 0))
+            bound = min(least(product([sign, gap])), 1)
+            if bound >= 0 and holds(sign * int(bound), 0) == holds(sign * 2, 0):
+                return int(holds(sign * 2, 0))
         return opaque(name, a, b)
 
     return compare
@@ -139,6 +154,14 @@ def _chosen(condition: Size, a: Size, b: Size) -> Size:
     if isinstance(condition, int) or a == b:
         return a if condition else b
     return opaque("Where", condition, a, b, natural=is_natural(a) and is_natural(b))
+
+
+def _extreme(pick: Callable[..., int], sizes: Sizes) -> Size:
+    for size in sizes:
+        gaps = (difference(size, other) if pick is max else difference(other, size) for other in sizes)
+        if all(least(gap) >= 0 for gap in gaps):
+            return size
+    return opaque(pick.__name__, *sizes, natural=(any if pick is max else all)(map(is_natural, sizes)))
 
 
 def _remainder(a: int, b: int) -> int:
@@ -157,8 +180,8 @@ _ARITHMETIC: dict[str, Callable[..., Size]] = {
     "Where": _chosen,
     "Mod": _on_numbers("Mod", _remainder, None),
     "Abs": lambda a: a if is_natural(a) else abs(a) if isinstance(a, int) else opaque("Abs", a),
-    "Min": lambda *sizes: sizes[0] if len(set(sizes)) == 1 else _on_numbers("Min", min, None)(*sizes),
-    "Max": lambda *sizes: sizes[0] if len(set(sizes)) == 1 else _on_numbers("Max", max, None)(*sizes),
+    "Min": lambda *sizes: _extreme(min, sizes),
+    "Max": lambda *sizes: _extreme(max, sizes),
     "Not": _on_numbers("Not", operator.not_),
     "And": _on_numbers("And", operator.and_),
     "Or": _on_numbers("Or", operator.or_),

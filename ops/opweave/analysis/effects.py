@@ -47,7 +47,9 @@ class Effect:
     layouts: Sequence[Sequence[int | None]] = ()
     """Where results differ in their axes: for each result, the number that links use for each axis."""
     reshapes: bool = False
-    """Whether the result is the first input's elements in the same order. It then needs no links."""
+    """Whether the result has an element for each of one input's, in the same order. It then needs no links."""
+    source: int = 0
+    """That input."""
     repeats: Sequence[int] = ()
     """The axes along which the result only repeats itself."""
     counts: Sequence[int] = ()
@@ -99,7 +101,22 @@ class Tokens:
     filler: str
 
 
-Content: TypeAlias = Array | Ramp | Coordinates | Lod | Offsets | Tokens
+@dataclass(frozen=True)
+class Items:
+    """Marks a sequence, whose shape is its length and then that of each item."""
+
+    blank: bool
+    """Whether its items, if it has any, have no elements. Such placeholders take the shape of what is written."""
+
+
+@dataclass(frozen=True)
+class AtLeast:
+    """An integer of which only a lower bound is known."""
+
+    bound: int
+
+
+Content: TypeAlias = Array | Ramp | Coordinates | Lod | Offsets | Tokens | Items | AtLeast
 """What is known of a tensor's elements. An array holds Sizes, as objects."""
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opweave.analysis.effects import Effect, Facts, Mixes, NoRule, Use
+from opweave.analysis.effects import Effect, Facts, Items, Mixes, NoRule, Use
 from opweave.analysis.shapes import is_control, scan_axes, taken_branches
 from opweave.analysis.symbols import Mark, Size, Sizes, count_in, has_mark, product, quotient, uncapped
 from opweave.graph.ir import Graph, Node, Value
@@ -112,7 +112,7 @@ class Flow:
             return [SHARED]
         read, linked = self.facts.read.get(node, ()), [value for value, _ in effect.links]
         if effect.reshapes:
-            linked = node.inputs[:1]
+            linked = [node.inputs[effect.source]]
         settings = [value for value in node.inputs[len(linked) if linked == node.inputs else 0 :] if value not in read]
         # One value may be both an operand and a setting.
         for value in linked if settings else ():
@@ -124,7 +124,7 @@ class Flow:
         found = self._linked(node, effect)
         self._inherit(node, [*linked, *settings])
         if effect.reshapes:
-            return [self._reshaped(node, effect.shapes[0])]
+            return [self._reshaped(node, linked[0], effect.shapes[0])]
         if effect.recounted:
             return self._recounted(node, effect)
         return [
@@ -188,9 +188,8 @@ class Flow:
             states.append((Place(0),) if has_rows else offsets)
         return states
 
-    def _reshaped(self, node: Node, after: Sizes) -> Places:
+    def _reshaped(self, node: Node, x: Value | None, after: Sizes) -> Places:
         """The places stay in order if as many elements come before them as did, or as many after them."""
-        x = node.inputs[0]
         assert x
         before, places = self.facts.shape(x) or (), self.state(x)
         assert isinstance(places, tuple)
@@ -249,8 +248,16 @@ class Flow:
                 self.stops.append(agreed)
         return [self._agreed(node, a, b) for a, b in zip(before, after, strict=False)]
 
+    def _first_state(self, value: Value | None, variable: Value) -> State:
+        """A blank sequence has no places yet. It is taken to have those of the items that the loop writes."""
+        content, state = value and self.facts.content(value), self.state(value)
+        if not (isinstance(content, Items) and content.blank and state == SHARED):
+            return state
+        return tuple(Place(n) for n, size in enumerate(self.facts.shape(variable) or ()) if has_mark(size, self.mark))
+
     def _loop(self, node: Node) -> list[State]:
-        body, initial = node.attributes["body"], [self.state(value) for value in node.inputs[2:]]
+        body = node.attributes["body"]
+        initial = [self._first_state(*pair) for pair in zip(node.inputs[2:], body.inputs[2:], strict=True)]
         _, *results = self._body(body, [SHARED, SHARED, *initial])
         self._require_shared(node, body.outputs[0])
         return [*self._carried(node, initial, results), *(_shifted(state, 0, 1) for state in results[len(initial) :])]
@@ -308,7 +315,7 @@ def _cannot_fail(node: Node, effect: Effect | NoRule, facts: Facts) -> bool:
     if all(isinstance(size, int) for shape in shapes for size in shape):
         is_total = effect.pointwise and node.op not in ("Div", "Mod", "Pow")
         from_contents |= is_total or effect.reshapes or node.op in ("Pad", "ReduceMin", "ReduceProd")
-    return fits and (from_contents or node.op in ("Max", "Min", "Add", "Mul", "Tokenizer"))
+    return fits and (from_contents or node.op in ("Max", "Min", "Add", "Mul", "ReduceMax", "Tokenizer"))
 
 
 def _is_repeatable(node: Node) -> bool:

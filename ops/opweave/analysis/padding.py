@@ -18,6 +18,8 @@ from opweave.graph.ir import Node, Value
 
 # exp() of this much less than the largest score is zero in float32.
 _SUNK = 200
+# Scores that differ by less than this share of their size may be rounded to the same float16.
+_ROUNDING = 2e-3
 _WEIGHT_USERS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "Conv", "DequantizeLinear")
 # A larger constant is a table of embeddings, and reading it would be most of the proof's time.
 _MOST_READ = 1 << 20
@@ -54,7 +56,8 @@ class PaddingFlow(Flow):
         if whole_axis and use in (Use.FIRST, Use.PREFIX):
             return use is Use.PREFIX
         if whole_axis and use is Use.SOFTMAX:
-            if padded.high + _SUNK <= first.low and first.finite and self._span(node, value).high < np.inf:
+            gap = max(_SUNK, abs(first.low) * _ROUNDING)
+            if first.low - padded.high >= gap and first.finite and self._span(node, value).high < np.inf:
                 return True
             raise Stopped(node, "has scores that the mask is not shown to hide")
         if whole_axis and use is Use.MAXIMUM and padded.high <= first.low and first != spans.ANY:
@@ -142,9 +145,9 @@ class PaddingFlow(Flow):
         """For each input, the axis that the result's `index`th place comes from."""
         axes: list[int | None] = [None] * len(node.inputs)
         if effect.reshapes:
-            before = self.state(node.inputs[0])
+            before = self.state(node.inputs[effect.source])
             assert isinstance(before, tuple)
-            axes[0] = before[index].axis
+            axes[effect.source] = before[index].axis
         for position, (value, links) in enumerate(effect.links[: len(axes)]):
             if value is node.inputs[position] and place.axis in links and not effect.layouts:
                 axes[position] = links.index(place.axis)

@@ -9,7 +9,7 @@ from opweave.analysis.effects import Effect, Facts, Offsets, Use
 from opweave.analysis.flow import Flow, Place, State, Stop
 from opweave.analysis.padding import PaddingFlow
 from opweave.analysis.shapes import extend, symbolic
-from opweave.analysis.symbols import Size, Symbol, count, fresh, named
+from opweave.analysis.symbols import Size, Symbol, count, fresh, given
 from opweave.graph.companions import companions
 from opweave.graph.ir import Graph, Node, Value
 
@@ -155,7 +155,7 @@ def _attempts(graph: Graph, opset: int) -> Iterator["_Attempt"]:
         mask = None
     seen = []
     for names in *guesses, apart:
-        if (groups := _equal_axes({axis: named(name) for axis, name in names.items()})) not in seen:
+        if (groups := _equal_axes({axis: given(name) for axis, name in names.items()})) not in seen:
             seen.append(groups)
             yield _Attempt(graph, opset, names, None if names is apart else mask)
 
@@ -165,7 +165,7 @@ class _Attempt:
         self._graph, self.mask, self.facts = graph, mask, _facts(graph, opset)
         self.rows, self.length = count("rows", "rows"), count("length", "length")
         padded = names[Axis(mask.name, 1)] if mask else None
-        self._sizes = {axis: self.length if name == padded else named(name) for axis, name in names.items()}
+        self._sizes = {axis: self.length if name == padded else given(name) for axis, name in names.items()}
         for value in graph.inputs:
             declared = enumerate(symbolic(value.shape) or ())
             sizes = (self._sizes.get(Axis(value.name, axis), size) for axis, size in declared if axis)
@@ -234,7 +234,7 @@ def _sequence_proof(graph: Graph, opset: int, levels: Mapping[str, list[str]], c
         facts.shapes[value] = (fresh(),)
     for name, each in levels.items():
         value = by_name[name]
-        others = (size if isinstance(size, int) else fresh() for size in (value.shape or ())[1:])
+        others = (n if isinstance(n, int) else given(f"{name}:{a}") for a, n in enumerate(value.shape or ()) if a)
         facts.shapes[value], states[value] = (counts[Axis(name)], *others), (Place(0),)
         for level, below in itertools.pairwise([*each, name]):
             facts.contents[by_name[level]] = Offsets(counts[Axis(level)], counts[Axis(below)])

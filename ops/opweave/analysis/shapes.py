@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opweave.analysis.contents import content_of
-from opweave.analysis.effects import RULES, Call, Content, Effect, Facts, Mixes, NoRule, from_front
+from opweave.analysis.effects import RULES, Call, Content, Effect, Facts, Items, Mixes, NoRule, from_front
 from opweave.analysis.rules import kernels
 from opweave.analysis.symbols import Size, Sizes, Symbol, fresh, named, opaque
 from opweave.graph.ir import Graph, Node, Value
@@ -128,6 +128,11 @@ def _run(facts: Facts, body: Graph, inputs: Sequence[_Known], loops: int) -> lis
 
 def _either(value: Value | None, a: _Known, b: _Known) -> _Known:
     """What is known of a value that is one or the other."""
+    if isinstance(a.content, Items) and isinstance(b.content, Items) and a.shape and b.shape:
+        written = [known for known in (a, b) if known.content == Items(blank=False)] or [a]
+        first, last = ((known.shape or ())[1:] for known in (written[0], written[-1]))
+        length = a.shape[0] if a.shape[0] == b.shape[0] else _varying(value, 0, a.shape[0], b.shape[0])
+        return _Known((length, *first), written[0].content) if first == last else _Known(None)
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return _Known(None)
     sizes = enumerate(zip(a.shape, b.shape, strict=True))

@@ -4,6 +4,7 @@ Equal expressions are one object, so sizes compare with `==`. Two that compare u
 """
 
 import itertools
+import math
 from collections.abc import Hashable, Iterable
 from typing import Literal, TypeAlias
 from weakref import WeakValueDictionary
@@ -28,7 +29,7 @@ class Symbol:
         """Whether it is never negative."""
 
     def __repr__(self) -> str:
-        return str(self.arguments[0]) if self.op in ("named", "count") else f"size_{self.serial}"
+        return str(self.arguments[0]) if self.op in ("named", "given", "count") else f"size_{self.serial}"
 
 
 Size: TypeAlias = int | Symbol
@@ -54,9 +55,28 @@ def named(name: str) -> Symbol:
     return opaque("named", name)
 
 
-def count(name: str, mark: Mark) -> Symbol:
+def given(name: str) -> Symbol:
+    """A size of an input in a batch. It is at least 1, since a request with an empty input runs alone."""
+    return opaque("given", name)
+
+
+def count(name: str, mark: Mark, is_given: bool = True) -> Symbol:
     """A new number of rows, or a new length."""
-    return Symbol("count", (name,), frozenset([mark]), True)
+    return Symbol("count", (name, is_given), frozenset([mark]), True)
+
+
+def least(size: Size) -> float:
+    """A lower bound."""
+    if isinstance(size, int):
+        return size
+    parts = [each for each in size.arguments if isinstance(each, int | Symbol)]
+    if size.op == "+":
+        return sum(map(least, parts))
+    if not size.natural:
+        return -math.inf
+    if size.op == "*":
+        return math.prod(max(least(part), 0) for part in parts)
+    return size.op == "given" or (size.op == "count" and bool(size.arguments[1]))
 
 
 def has_mark(size: Size, mark: Mark) -> bool:

@@ -97,12 +97,14 @@ class Cost:
             return
         least = min([size.seconds_per_load for size in settled.values()])
         best = max([step for step, size in settled.items() if size.seconds_per_load <= _NOISE * least])
-        if best == max(settled):
-            self.best_load = math.inf
-        else:
-            # The sizes of a step reach half a step past its power of two.
-            is_known = best + 1 in settled and self._runs % _RETRY_EVERY
-            self.best_load = 2 ** (best + (0.5 if is_known else 1.5))
+        # The sizes of a step reach half a step past its power of two.
+        self.best_load = math.inf if best == max(settled) else 2 ** (best + 0.5)
+        cheapest = min(settled, key=lambda step: settled[step].seconds_per_load)
+        if self._runs % _RETRY_EVERY == 0 or (best + 1 not in settled and best != max(settled)):
+            self.best_load *= 2
+        elif self._runs % _RETRY_EVERY <= _SETTLED_RUNS and cheapest > 0 and cheapest - 1 not in settled:
+            # Under a long queue every batch is full, and nothing else would show that a smaller one is cheaper.
+            self.best_load = 2 ** (cheapest - 0.5)
         if (smallest := settled[min(settled)]) is not settled[best]:
             self.free_padding = max(_LEAST_FREE_PADDING, smallest.load * (smallest.seconds_per_load / least - 1))
 

@@ -52,6 +52,7 @@ def server(tmp_path_factory):
         "limited/config.pbtxt": 'max_batch_size: 4 input { name: "x" data_type: TYPE_FP32 dims: [2, 3] }',
         "kept/1/model.onnx": "g (float[1, 4] x) => (float[1, 4] y) { m = ReduceMax(x)  y = Sub(x, m) }",
         "kept/config.pbtxt": 'input { name: "x" data_type: TYPE_FP32 dims: [4] }',
+        "whole.onnx": "g (float[h, w] x) => (y) { m = ReduceMax(x)  y = Sub(x, m) }",
         "mixing.onnx": "g (float[1, 2, 3] x) => (y) { s = Softmax<axis = 0>(x)  y = Mul(s, x) }",
     }
     with Server(write_files(root, files)) as running:
@@ -202,3 +203,9 @@ from opweave_server.config.pbtxt import read_spec
 folder = pathlib.Path({str(dense)!r})
 print(examine(read_spec(folder), folder, Settings()).model.inputs[0].shape[0], "onnx" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["None", "False"]
+
+
+def test_a_request_to_a_model_that_runs_alone_counts_as_one_inference(server):
+    server.infer("http", "whole", {"x": floats(50, 3)})
+    (stats,) = server.get("/v2/models/whole/stats").json["model_stats"]
+    assert (int(stats["inference_count"]), [int(each["batch_size"]) for each in stats["batch_stats"]]) == (1, [1])

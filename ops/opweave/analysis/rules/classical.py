@@ -32,7 +32,10 @@ def regressor(call: Call) -> Effect:
 @rule("LinearClassifier SVMClassifier TreeEnsembleClassifier", _ML)
 def classifier(call: Call) -> Effect:
     rows = _rows(call)
-    return Effect([(rows,), (rows, opaque("scores", call.node))], [(call.input(0), _SAMPLES)])
+    classes = sum(len(labels) for name, labels in call.node.attributes.items() if name.startswith("classlabels_"))
+    # A support vector machine may score pairs of classes, and a linear model has a score for each intercept.
+    by_class = "Tree" in call.node.op or len(call.get("intercepts", ())) == classes
+    return Effect([(rows,), (rows, classes if by_class else opaque("scores", call.node))], [(call.input(0), _SAMPLES)])
 
 
 @rule("OneHotEncoder", _ML)
@@ -53,6 +56,8 @@ def feature_vectorizer(call: Call) -> Effect:
 def array_feature_extractor(call: Call) -> Effect:
     stack, picks = call.shape()[:-1], call.shape(1)
     shape = (*(stack or (1,)), product(picks))
+    if not stack:
+        return Effect([shape], reshapes=True, source=1)
     # The indices are flattened, which keeps an axis as it is if all others have the size 1.
     own = [len(shape) - 1 if size == shape[-1] != 1 else Use.MOVED for size in picks]
     return Effect([shape], [(call.input(0), [*range(len(stack)), Use.MIXED]), (call.input(1), own)])

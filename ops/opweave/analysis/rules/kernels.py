@@ -76,7 +76,7 @@ def by_signature(call: Call, signature: str) -> Effect:
     for index, word in enumerate(gives):
         names = word.split(":")
         for name in names if word not in lods else ():
-            counts.setdefault(name, count(name, "rows"))
+            counts.setdefault(name, count(name, "rows", is_given=False))
         is_lod = len(names) > 1
         shapes.append(_declared(call, index, () if is_lod else (counts[word],)))
         contents.append(lods.get(word) or Lod(tuple(counts[name] for name in names)) if is_lod else None)
@@ -174,7 +174,7 @@ def sequence_expand(call: Call) -> Effect:
     if groups != (own.counts[0] if own and by_sequence else call.shape()[0]):
         raise NoRule("has inputs whose numbers of sequences are not known to agree")
     call.account_for(2)
-    rows = count("expanded", "rows") if by_sequence else picked
+    rows = count("expanded", "rows", is_given=False) if by_sequence else picked
     contents = [None, Lod((picked, rows)) if by_sequence else None]
     shapes = [(rows, *call.shape()[1:]), _declared(call, 1, ())]
     return Effect(shapes, [_by_first(call, 0, 0)], contents=contents, recounted=[0, 1])

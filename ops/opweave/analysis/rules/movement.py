@@ -26,6 +26,7 @@ from opweave.analysis.symbols import (
     capped,
     difference,
     is_natural,
+    least,
     opaque,
     product,
     quotient,
@@ -205,7 +206,7 @@ def slice_(call: Call) -> Effect:
         uses[axis], sizes[axis] = Use.MIXED, opaque("slice", size, start, end, step)
         if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
             sizes[axis] = len(range(size)[as_slice(size, start, end, step)])
-        elif (start, end, step) in ((0, 1, 1), (-1, _endless(end), 1)) and _is_an_input_size(size):
+        elif (start, end, step) in ((0, 1, 1), (-1, _endless(end), 1)) and least(size) >= 1:
             uses[axis], sizes[axis] = Use.MIXED if start else Use.FIRST, 1
         elif isinstance(size, int) and isinstance(start, int) and 0 <= start < size and step == 1:
             length = difference(end, start)
@@ -217,11 +218,6 @@ def slice_(call: Call) -> Effect:
 
 def _endless(end: Size) -> Size:
     return end if isinstance(end, int) and end >= _ENDLESS else _ENDLESS
-
-
-def _is_an_input_size(size: Size) -> bool:
-    """Such a size is at least 1, since a request with an empty tensor runs alone."""
-    return isinstance(size, Symbol) and size.op in ("named", "count")
 
 
 @rule("Pad")
