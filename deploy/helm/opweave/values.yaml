@@ -29,7 +29,7 @@ resources:
   requests: {cpu: 2, memory: 2Gi}
   limits: {cpu: 2, memory: 2Gi}
 
-# /tmp holds the copies of models from an object store or the hub, and uploads.
+# /tmp holds a copy of each loaded model, the downloads from an object store or the hub, and uploads.
 # Any volume source; an emptyDir, if empty.
 scratch: {}
 

@@ -118,7 +118,7 @@ def test_the_request_that_crashes_a_worker_fails_alone(server, gate, model):
     assert culprit.status == 500
     assert f"this request crashed model '{model}': its process was ended by SIGSEGV" in culprit.json["error"]
     assert restarts(server, model) == before + 2
-    assert f"the process of model '{model}' was ended by SIGSEGV" in server.output
+    wait_for(lambda: f"the process of model '{model}' was ended by SIGSEGV" in server.output)
     assert pid_of(server, "other") == bystander
 
 
@@ -154,6 +154,14 @@ def test_a_hung_run_is_stopped(server, model):
     reply = ask(server, model, row(HANG))
     assert reply.status == 500 and "stopped after 4 s (--max-run-seconds)" in reply.json["error"]
     assert data(ask(server, model, row(2))) == [-2]
+
+
+def test_a_hung_initialize_is_a_failed_load(tmp_path):
+    hung = "class TritonPythonModel:\n    execute = None\n    def initialize(self, args): time.sleep(600)"
+    write_files(tmp_path, {"other.onnxtxt": PID, **python_model("hung", TENSORS, hung)})
+    with Server(tmp_path, *PLUGIN, "--allow-python", "--max-run-seconds", 1) as server:
+        assert server.get("/v2/health/ready").status == 200
+        assert "did not initialise within 20 seconds" in index(server)["hung", "1"][1]
 
 
 def test_a_lost_sequence_is_told_so(server):
