@@ -30,8 +30,7 @@ class Batcher(Scheduler):
         self._runner, runner.batcher, self.is_blocked = runner, self, runner.is_blocked
         self._max_run_seconds = max_run_seconds
         self._recovery = Recovery(runner.is_graph, max_run_seconds)
-        self._running: dict[Run, float] = {}
-        """Each with the time at which it is overdue, the oldest first."""
+        self._running: set[Run] = set()
         self._watchdog: asyncio.TimerHandle | None = None
         self._isolated: Run | None = None
         """A run that must have the model's process to itself."""
@@ -89,7 +88,7 @@ class Batcher(Scheduler):
                 self.outer.fail(request, final)
 
     def finish(self, run: Run) -> None:
-        del self._running[run]
+        self._running.remove(run)
         if run is self._isolated:
             self._isolated = None
 
@@ -102,16 +101,16 @@ class Batcher(Scheduler):
         await self._runner.close()
 
     def _start(self, run: Run) -> None:
-        self._running[run] = perf_counter() + self._max_run_seconds
+        self._running.add(run)
         self._watchdog = self._watchdog or asyncio.get_running_loop().call_later(self._max_run_seconds, self._watch)
         self._runner.start(run)
 
     def _watch(self) -> None:
         """One timer serves all runs, because setting and cancelling one for each would slow short runs down."""
-        now, self._watchdog = perf_counter(), None
-        overdue = [run for run, due in self._running.items() if due <= now and not run.is_overdue]
-        if later := [due for due in self._running.values() if due > now]:
-            self._watchdog = asyncio.get_running_loop().call_later(later[0] - now, self._watch)
+        limit, self._watchdog = perf_counter() - self._max_run_seconds, None
+        overdue = [run for run in self._running if run.began <= limit and not run.is_overdue]
+        if later := [run.began for run in self._running if run.began > limit]:
+            self._watchdog = asyncio.get_running_loop().call_later(min(later) - limit, self._watch)
         for run in overdue:
             run.is_overdue = True
             self._runner.interrupt(run)

@@ -1,7 +1,8 @@
 """What the batcher needs from a backend: somewhere for a batch to run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Protocol
 
 from opweave_server.protocol.request import Request
@@ -16,6 +17,7 @@ class Run:
     needs_memory: bool = False
     """Whether it has failed with an ordinary run's share of memory."""
     is_overdue: bool = False
+    began: float = field(default_factory=perf_counter)
 
 
 class RunListener(Protocol):

@@ -46,7 +46,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MAPPED_WHILE_LOADING, _MAPPED_WHILE_RUNNING = 64 << 10, 16 << 20
 _ONE_READER = select.EPOLLIN | select.EPOLLONESHOT
 # Reading its own size costs as much as a small run, and in this time a worker cannot touch much new memory.
-_MEASURE_SECONDS = 0.02
+_MEASURE_SECONDS = 0.01
 _libc = ctypes.CDLL(None)
 
 

@@ -44,20 +44,22 @@ class GraphWorker:
         self._numbers = itertools.count()
         self._data_bytes = self._at_rest = self._kept = self._allowed = 0
         """Its size at its last reply, and with its models alone; what earlier runs left; what its calls may add."""
-        self._loads = 0
         self._trim_timer: asyncio.TimerHandle | None = None
         process.on_message = self._on_reply
+
+    @property
+    def grown_bytes(self) -> int:
+        """What it held beside its models, at its last reply."""
+        return max(self._data_bytes - self._at_rest, 0)
 
     async def load(self, key: int, load: Load, threads: int, disk_bytes: int) -> Any:
         answered: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
         def on_reply(result: Any) -> None:
-            self._loads -= 1
             self._settle()
             if not answered.done():
                 (answered.set_exception if isinstance(result, Exception) else answered.set_result)(result)
 
-        self._loads += 1
         self._call(on_reply, self._memory.limit + _LOAD_BYTES + _LOAD_GROWTH * disk_bytes, "load", key, load, threads)
         return await answered
 
@@ -108,9 +110,8 @@ class GraphWorker:
         done, more_bytes = self._calls.pop(number)
         self._allowed -= more_bytes
         self._data_bytes = data_bytes
-        # What the calls that still go on have taken counts twice until they end, which errs on the safe side.
-        if not self._loads:
-            self._keep(max(data_bytes - self._at_rest, 0))
+        # While other calls go on, the growth may be theirs. To count it as kept would raise their limit without end.
+        self._keep(min(self._kept, self.grown_bytes) if self._allowed else self.grown_bytes)
         done(result)
 
     def _keep(self, size: int) -> None:
@@ -127,7 +128,7 @@ class GraphWorker:
         self._memory.granted -= grant
         if self._kept > _TRIM_BYTES and self._memory.keeps_too_much:
             self._trim()
-        elif self._kept > _TRIM_BYTES and not self._trim_timer:
+        elif self.grown_bytes > _TRIM_BYTES and not self._trim_timer:
             self._trim_timer = asyncio.get_running_loop().call_later(_TRIM_SECONDS, self._trim)
         done(result)
 
@@ -136,8 +137,14 @@ class GraphWorker:
             self._trim_timer.cancel()
         self._trim_timer = None
         if self.tenants:
+            # It counts as free at once, since the worker trims before it reads anything else.
+            self._keep(0)
             self.process.channel.release_pages()
-            self._call(lambda _: None if self._allowed else self._settle(), 0, "trim")
+            self._call(self._on_trimmed, 0, "trim")
+
+    def _on_trimmed(self, _: object) -> None:
+        if not self._allowed:
+            self._settle()
 
 
 @dataclass(frozen=True)

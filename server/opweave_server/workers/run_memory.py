@@ -28,6 +28,10 @@ class RunMemory:
         return size
 
     @property
+    def is_mostly_free(self) -> bool:
+        return self.granted <= self.limit // 8
+
+    @property
     def keeps_too_much(self) -> bool:
         return self.kept > self.limit // 4
 

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import onnx
@@ -53,8 +55,8 @@ def look_up(server, model, number):
     return set(data(ask(server, model, tensor([number], datatype="INT64", name="ids"))))
 
 
-def fill(server, megabytes):
-    return ask(server, "hungry", tensor([megabytes * MEGABYTE // 4], datatype="INT64", name="count"))
+def fill(server, megabytes, model="hungry"):
+    return ask(server, model, tensor([megabytes * MEGABYTE // 4], datatype="INT64", name="count"))
 
 
 def resident(server):
@@ -63,7 +65,7 @@ def resident(server):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    files = {"hungry.onnx": HUNGRY, **python_model("program", X_TO_Y, HUNGRY_PROGRAM)}
+    files = {"hungry.onnx": HUNGRY, "twin.onnx": HUNGRY, **python_model("program", X_TO_Y, HUNGRY_PROGRAM)}
     root = write_files(tmp_path_factory.mktemp("models"), files)
     save_table(root / "large.onnx", 100_000)
     flags = ["--max-memory", "800MB", "--threads", 2, "--allow-python", "--model-control", "lazy"]
@@ -83,6 +85,12 @@ def test_a_run_may_take_more_than_its_share_and_gives_it_back(server):
     before = resident(server)
     assert data(fill(server, 300)) == [1]
     wait_for(lambda: resident(server) < before + 50)
+
+
+def test_runs_that_only_fit_one_at_a_time_take_turns(server):
+    with ThreadPoolExecutor(2) as pool:
+        replies = pool.map(partial(fill, server, 250), ["hungry", "twin"])
+        assert list(map(data, replies)) == [[1], [1]]
 
 
 def test_a_python_model_cannot_take_more_either(server):

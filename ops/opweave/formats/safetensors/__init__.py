@@ -32,21 +32,24 @@ _DTYPES: dict[str, Any] = {
 def read_tensors(file: Path) -> dict[str, Array]:
     """The tensors of one safetensors file, as arrays that no longer depend on it. Narrow floats become float32."""
     with reading(file):
-        return {name: np.array(widened(array)) for name, array in map_tensors(file).items()}
+        # The server's front calls this, and a mapped file that someone shortens would end it with SIGBUS.
+        return {name: np.array(widened(array)) for name, array in map_tensors(file, copied=True).items()}
 
 
 def widened(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype in (np.float16, ml_dtypes.bfloat16) else array
 
 
-def map_tensors(file: Path) -> dict[str, Array]:
-    """The tensors of one safetensors file, as views of its bytes on disk."""
+def map_tensors(file: Path, copied: bool = False) -> dict[str, Array]:
+    """The tensors of one safetensors file, as views of its bytes on disk, or of a copy of them."""
     with file.open("rb") as stream:
         length, size = int.from_bytes(stream.read(8), "little"), file.stat().st_size
         if stream.peek(1)[:1] != b"{" or length > min(MOST_HEADER_BYTES, size - 8):
             raise ModelError(f"{file} is truncated, or is not a safetensors file")
         header = json.loads(stream.read(length))
-        data = np.asarray(np.memmap(stream, mode="r"))[8 + length :]
+        data = (
+            np.frombuffer(stream.read(), np.uint8) if copied else np.asarray(np.memmap(stream, mode="r"))[8 + length :]
+        )
     header.pop("__metadata__", None)
     return {name: _tensor(file, name, entry, data) for name, entry in header.items()}
 

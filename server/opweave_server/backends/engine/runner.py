@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from time import monotonic
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from opweave_server.backends.engine.hosting import Reloader
@@ -24,8 +24,10 @@ from opweave_server.workers.tensors import pack, unpack
 _ABANDONED_SECONDS = 1
 # onnxruntime only stops between two nodes. An overdue run that does not stop within this time takes its worker with it.
 _STOP_SECONDS = 1
-# After a run has needed more than its share of memory, the next ones ask for more at once, and do not fail first.
+# After a run has needed more than its share of memory, the next ones ask for as much at once, and do not fail first.
 _HUNGRY_SECONDS = 10
+# Such a run waits this long for other runs to give their memory back. Then it tries with what there is.
+_MEMORY_WAIT_SECONDS, _RECHECK_SECONDS = 2, 0.01
 
 
 class _Sent(NamedTuple):
@@ -47,14 +49,14 @@ class GraphRunner(Runner):
         self._budget, self._workers = resources.workers, resources.graph_workers
         self._folder, self._disk_bytes = folder, request.disk_bytes
         self._most_running = request.config.scheduling.most_running or self._budget.budget
-        self._instance = Instance[Placement](request.name, None, self._reload, self._on_attempt)
+        self._instance = Instance[Placement](request.name, None, self._reload, self._resume)
         self._inline: RunBatch | None = None
         self._sent: dict[Run, _Sent] = {}
         self._unsent: list[Run] = []
-        """A model that runs on the loop only gets a worker once a batch is too large for that. These wait for it."""
+        """They wait for memory, or for a worker, which a model on the loop only gets on demand."""
         self._has_killed = self._is_serving = False
         self._early_death: int | None = None
-        self._hungry_until = 0.0
+        self._hunger, self._hungry_until = 0, 0.0
         self._preload: Sequence[str] = ()
 
     async def load(self, load: Load, preload: Sequence[str]) -> tuple[Any, int]:
@@ -101,9 +103,14 @@ class GraphRunner(Runner):
         if not (placement := self._instance.running):
             self._unsent.append(run)
             return self._send_unsent() if self._instance.problem else self._instance.start()
+        may_wait = run.needs_memory and perf_counter() < run.began + _MEMORY_WAIT_SECONDS
+        if may_wait and not self._workers.memory.is_mostly_free:
+            asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._resume)
+            return self._unsent.append(run)
         batches = [([pack(request.inputs) for request in batch], _outputs(batch)) for batch in run.batches]
         size = sum([array.nbytes for batch in run.batches for request in batch for array in request.inputs.values()])
-        wanted = self._workers.memory.limit if run.needs_memory or monotonic() < self._hungry_until else 0
+        wanted = self._hunger if perf_counter() < self._hungry_until else 0
+        wanted = self._workers.memory.limit if run.needs_memory else wanted
         self._budget.occupy(run)
         worker, done = placement.worker, partial(self._on_done, run)
         self._sent[run] = _Sent(worker, *worker.run(placement.key, batches, size, wanted, done))
@@ -144,7 +151,7 @@ class GraphRunner(Runner):
         loading = self._workers.load(self._reloader, self._disk_bytes, self._has_killed, self._on_death, self._preload)
         return (await loading)[0]
 
-    def _on_attempt(self) -> None:
+    def _resume(self) -> None:
         if self._is_serving:
             self._send_unsent()
             self.batcher.dispatch()
@@ -159,7 +166,7 @@ class GraphRunner(Runner):
         self.batcher.finish(run)
         for batch in run.batches:
             for request in batch:
-                self.batcher.outer.fail(request, Unavailable(self._instance.why_down))
+                self.batcher.outer.fail(request, Unavailable(self._instance.why_down or "other runs hold the memory"))
 
     def _on_death(self, status: int) -> None:
         if not self._is_serving:
@@ -184,7 +191,7 @@ class GraphRunner(Runner):
             sent.worker.process.kill()
 
     def _on_done(self, run: Run, executions: list[Execution] | Exception) -> None:
-        allowed_bytes = self._sent.pop(run).allowed_bytes
+        worker, _, allowed_bytes = self._sent.pop(run)
         self.batcher.finish(run)
         if isinstance(executions, Exception):
             executions = [(executions, 0, 0)] * len(run.batches)
@@ -196,7 +203,7 @@ class GraphRunner(Runner):
                     self.batcher.recover(run, batch, outcome)
                     continue
                 if run.needs_memory:
-                    self._hungry_until = monotonic() + _HUNGRY_SECONDS
+                    self._hunger, self._hungry_until = worker.grown_bytes * 5 // 4, perf_counter() + _HUNGRY_SECONDS
                 self.batcher.answer(batch, list(map(unpack, outcome)), started, ended)
         finally:
             # Models that were already waiting for a thread come first.
