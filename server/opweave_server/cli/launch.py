@@ -34,6 +34,7 @@ from opweave_server.server import Address, Network, Server
 from opweave_server.transport.access import Access
 from opweave_server.workers.graph_workers import GraphWorkers
 from opweave_server.workers.pool import Workers
+from opweave_server.workers.scratch import new_scratch_folder
 from opweave_server.workers.supervisor import Supervisor
 
 DEFAULT_MAX_REQUEST_BYTES = "256MiB"
@@ -92,7 +93,7 @@ def hosted(settings: Hosting) -> Iterator[Control]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A thread that decodes or encodes gives the interpreter's lock back to the event loop this soon.
     sys.setswitchinterval(0.001)
-    scratch = Path(os.environ.get("TMPDIR") or "/tmp", f"opweave-{os.urandom(8).hex()}")
+    scratch = new_scratch_folder(Path(os.environ.get("TMPDIR") or "/tmp"))
     threads, supervisor = settings.threads or available_cpus(), Supervisor(scratch, imported_plugins)
     memory = MemoryAccount(settings.max_memory or available_memory() // 2)
     resources = Resources(

@@ -150,7 +150,7 @@ class Supervisor:
     """The front's end of the fork server. Every worker, of a graph or of a Python model, comes from `spawn`."""
 
     def __init__(self, scratch: Path, plugins: Sequence[str] = ()) -> None:
-        """`scratch` is a folder, made on demand, that goes when the front does. Each worker imports `plugins`."""
+        """`scratch` is a folder that goes when the front does. Each worker imports `plugins`."""
         self.scratch, self._plugins = scratch, plugins
         self._control: socket.socket | None = None
         self._pid = 0

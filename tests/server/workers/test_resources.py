@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -167,6 +168,29 @@ def test_nothing_outlives_the_server(tmp_path, ending):
         wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in descendants))
         wait_for(lambda: not list(scratch.iterdir()))
         connection.close()
+
+
+def test_a_start_removes_the_scratch_of_a_killed_server_and_no_other(tmp_path):
+    root = write_files(tmp_path / "models", {"m.onnx": adder(1)})
+    scratch = write_files(tmp_path / "scratch", {"opweave-notes/lock": ""})
+    environment = {"TMPDIR": str(scratch)}
+    with Server(root, env=environment):
+        kept = set(scratch.iterdir())
+        with Server(root, env=environment) as killed:
+            (left,) = set(scratch.iterdir()) - kept
+            # As when a container is killed: no process is left to clean up.
+            front = psutil.Process(killed.process.pid)
+            processes = [front, *front.children(recursive=True)]
+            for process in processes:
+                process.suspend()
+            for process in reversed(processes):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes))
+        assert list(left.glob("*/m.onnx"))
+        with Server(root, env=environment):
+            assert not left.exists()
+            assert len(kept) == 2 and kept < set(scratch.iterdir())
 
 
 def test_the_library_starts_no_process(tmp_path):
