@@ -21,6 +21,34 @@ groups:
         annotations:
           summary: "The process of {{ $labels.model }} on {{ $labels.instance }} keeps dying"
 
+      # Requests may hold half of --max-memory. Runs have the other half.
+      - alert: OpweaveRequestMemoryFull
+        expr: avg_over_time(opweave_held_memory_bytes[5m]) / (opweave_max_memory_bytes / 2) > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests on {{ $labels.instance }} hold {{ $value | humanizePercentage }} of the memory that they may"
+
+      # The models' weights are outside --max-memory, so the whole is compared with the container's limit.
+      - alert: OpweaveMemoryNearLimit
+        expr: process_resident_memory_bytes / opweave_memory_limit_bytes > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its memory limit"
+
+      # Fewer tokens with an empty queue only mean less traffic.
+      - alert: OpweaveTokensSlow
+        expr: >-
+          rate(opweave_tokens_total[10m]) / rate(opweave_tokens_total[10m] offset 1h) < 0.5
+          and avg_over_time(opweave_queue_depth[10m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.model }} on {{ $labels.instance }} has requests waiting,
+            at {{ $value | humanizePercentage }} of the tokens a second of an hour ago
+
       # Invalid and cancelled requests are the client's doing.
       - alert: OpweaveErrors
         expr: >-

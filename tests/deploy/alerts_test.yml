@@ -34,6 +34,46 @@ tests:
           - exp_labels: {severity: warning, model: m, instance: a}
             exp_annotations: {summary: The process of m on a keeps dying}
 
+  - name: memory near either bound, but neither a burst nor weights that are larger than --max-memory
+    interval: 1m
+    input_series:
+      - {series: 'opweave_held_memory_bytes{instance="a"}', values: 450x20}
+      - {series: 'opweave_held_memory_bytes{instance="b"}', values: 0x12 500x2 0x5}
+      - {series: 'opweave_max_memory_bytes{instance="a"}', values: 1000x20}
+      - {series: 'opweave_max_memory_bytes{instance="b"}', values: 1000x20}
+      - {series: 'process_resident_memory_bytes{instance="a"}', values: 1500x20}
+      - {series: 'process_resident_memory_bytes{instance="b"}', values: 1900x20}
+      - {series: 'process_resident_memory_bytes{instance="node"}', values: 9000x20}
+      - {series: 'opweave_memory_limit_bytes{instance="a"}', values: 2000x20}
+      - {series: 'opweave_memory_limit_bytes{instance="b"}', values: 2000x20}
+    alert_rule_test:
+      - eval_time: 15m
+        alertname: OpweaveRequestMemoryFull
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: Requests on a hold 90% of the memory that they may}
+      - eval_time: 15m
+        alertname: OpweaveMemoryNearLimit
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations: {summary: b uses 95% of its memory limit}
+
+  - name: fewer tokens while requests wait, but neither less traffic nor a steady queue
+    interval: 1m
+    input_series:
+      - {series: 'opweave_tokens_total{model="m", instance="a"}', values: 0+400x59 24000+100x40}
+      - {series: 'opweave_queue_depth{model="m", instance="a"}', values: 5x100}
+      - {series: 'opweave_tokens_total{model="quiet", instance="a"}', values: 0+400x59 24000+100x40}
+      - {series: 'opweave_queue_depth{model="quiet", instance="a"}', values: 0x100}
+      - {series: 'opweave_tokens_total{model="busy", instance="a"}', values: 0+400x100}
+      - {series: 'opweave_queue_depth{model="busy", instance="a"}', values: 5x100}
+    alert_rule_test:
+      - eval_time: 90m
+        alertname: OpweaveTokensSlow
+        exp_alerts:
+          - exp_labels: {severity: warning, model: m, instance: a}
+            exp_annotations: {summary: "m on a has requests waiting, at 25% of the tokens a second of an hour ago"}
+
   - name: shares are taken over all replicas, and bad requests raise nothing
     interval: 1m
     input_series:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
@@ -11,6 +12,7 @@ import pytest
 import yaml
 
 from tests.deploy.programs import DEPLOY, free_ports, render, run, running
+from tests.support import text_models
 from tests.support.server import Server, adder, ask, data, row, wait_for, write_files
 
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
@@ -23,6 +25,7 @@ def query(tmp_path_factory):
     """Asks a Prometheus about the time in which it scraped two replicas under load."""
     folder = tmp_path_factory.mktemp("prometheus")
     models = write_files(folder / "models", {"add.onnx": adder(1), "idle.onnx": adder(2)})
+    (text_models.unpack(folder / "texts") / "mean").rename(models / "text")
     address = f"127.0.0.1:{free_ports(1)[0]}"
 
     def query(expression):
@@ -36,13 +39,16 @@ def query(tmp_path_factory):
         for server in a, b:
             assert data(ask(server, "add", row(1))) == [2]
             assert ask(server, "add", row(1, 2)).status == 400
+            assert server.post("/v1/embeddings", {"model": "text", "input": text_models.QUERY}).status == 200
             assert ask(server, "unknown", row(1)).status in (400, 404)
         try:
             return len(query('changes(opweave_requests_total{outcome="invalid"}[5m]) >= 2')) == 2
         except OSError:
             return False
 
-    with Server(models) as a, Server(models) as b:
+    with Server(models) as a, Server(models) as b, closing(a.connection()) as unfinished:
+        # A body that is still arriving holds memory.
+        unfinished.request("POST", "/v2/models/add/infer", bytes(1000), {"Content-Length": "2000"})
         targets = {"targets": [a.addresses["metrics"], b.addresses["metrics"]], "labels": {"namespace": "serving"}}
         jobs = [{"job_name": JOB, "scrape_interval": "500ms", "static_configs": [targets]}]
         (folder / "config.yml").write_text(yaml.safe_dump({"scrape_configs": jobs}))
@@ -68,7 +74,7 @@ def test_the_dashboards_menus_have_entries(query):
     for variable in DASHBOARD["templating"]["list"][1:]:
         expression, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         found[variable["name"]] = {labels[label] for labels, _ in query(expression)}
-    assert found == {"job": {JOB}, "model": {"add", "idle"}}
+    assert found == {"job": {JOB}, "model": {"add", "idle", "text"}}
 
 
 def test_the_autoscalers_query_gives_one_number(query):

@@ -9,6 +9,8 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from opweave.runtime.cpus import available_memory
+
 
 class TreeUsage(NamedTuple):
     processes: int
@@ -52,6 +54,7 @@ class ProcessMetrics(Collector):
             ("process_open_fds", "Open file descriptors of all processes.", usage.open_files),
             ("process_max_fds", "The limit on those of one process.", resource.getrlimit(resource.RLIMIT_NOFILE)[0]),
             ("process_start_time_seconds", "When the server started, in seconds since 1970.", usage.start_time),
+            ("opweave_memory_limit_bytes", "The cgroup's memory limit, or the machine's memory.", available_memory()),
             ("opweave_processes", "The server, its workers, and what they have started.", usage.processes),
         ):
             yield GaugeMetricFamily(name, meaning, value)
