@@ -18,7 +18,10 @@ test-sanitizers test-arm64: dev
 
 # Needs root and buildah. BASE=IMAGE builds on another base than the Dockerfile's.
 test-image: dev
-	buildah build --isolation chroot --format docker $(if $(BASE),--build-arg BASE=$(BASE)) -t localhost/opweave .
+	for variant in full board; do \
+		buildah build --layers --isolation chroot --format docker $(if $(BASE),--build-arg BASE=$(BASE)) \
+			--build-arg VARIANT=$$variant -t localhost/opweave:$$variant . || exit; \
+	done
 	$(BIN)/pytest -q tests/deploy/built_image.py $(ARGS)
 
 lint: dev
@@ -77,6 +80,11 @@ tools: .tools/grpcurl/bin/grpcurl .tools/grpc-js/node_modules .tools/perf/perf_a
 
 .tools/deploy/bin/helm:
 	micromamba create -y -q -p $(CURDIR)/.tools/deploy -c conda-forge kubernetes-helm docker-compose
+
+tools: .tools/cluster/bin/kube-apiserver
+
+.tools/cluster/bin/kube-apiserver:
+	micromamba create -y -q -p $(CURDIR)/.tools/cluster -c conda-forge kubernetes-server etcd
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -12,9 +12,9 @@ services:
     build: .
     command: [serve, /models, --model-control=poll]
     read_only: true
-    tmpfs: [/tmp]
     stop_grace_period: 35s
-    volumes: ["./models:/models:ro"]
+    # /tmp holds a copy of each loaded model, which a tmpfs would keep in memory.
+    volumes: ["./models:/models:ro", "scratch:/tmp"]
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:8001:8001", "127.0.0.1:8002:8002"]
 
   prometheus:
@@ -43,3 +43,4 @@ services:
 
 volumes:
   prometheus:
+  scratch:

@@ -14,7 +14,8 @@ from tests.support.server import ROOT, unavailable
 
 DEPLOY = ROOT / "deploy"
 CHART = DEPLOY / "helm/opweave"
-_PATH = [ROOT / ".tools/deploy/bin", Path(sys.executable).parent, os.environ["PATH"], "/usr/sbin"]
+_TOOLS = [ROOT / ".tools/deploy/bin", ROOT / ".tools/cluster/bin"]
+_PATH = [*_TOOLS, Path(sys.executable).parent, os.environ["PATH"], "/usr/sbin"]
 
 
 def program(name):
@@ -42,10 +43,11 @@ def free_ports(count):
         return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def helm(*command, status=0, **values):
+def helm(*command, status=0, kubeconfig=None, **values):
+    """Helm never sees the user's own clusters."""
     text = yaml.safe_dump({"image": {"repository": "example.com/opweave"}} | values)
-    # The chart is only rendered, so no cluster is ever asked.
-    return run("helm", *command, CHART, "--values=-", input=text, status=status, env={"KUBECONFIG": os.devnull})
+    variables = {"KUBECONFIG": kubeconfig, "HOME": kubeconfig.parent} if kubeconfig else {"KUBECONFIG": os.devnull}
+    return run("helm", *command, CHART, "--values=-", input=text, status=status, env=variables)
 
 
 def render(**values):

@@ -1,13 +1,15 @@
-"""The Helm chart and the KServe runtime. No cluster runs here, so the tests stand in for the kubelet."""
+"""The Helm chart and the KServe runtime. No pod runs here, so the tests stand in for the kubelet."""
 
 import json
 import ssl
 from http.client import HTTPSConnection
+from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.deploy.programs import DEPLOY, helm, render, run
+from tests.support.certificates import self_signed
 from tests.support.server import FREE_PORTS, ROOT, Server, adder, ask, data, read_reply, row, unavailable, write_files
 
 VOLUME = {"volume": {"persistentVolumeClaim": {"claimName": "models"}}}
@@ -87,6 +89,36 @@ def test_the_cpu_limit_sets_the_threads(limit, request_, threads):
     assert flags_of(pod_of(objects)).get("--threads") == threads
 
 
+@pytest.mark.parametrize(
+    ("limit", "percent", "size"),
+    [
+        ("2Gi", 50, 2**30),
+        ("1.5Gi", 25, 384 * 2**20),
+        ("512Mi", 12.5, 64 * 2**20),
+        ("3G", 50, 1_500_000_000),
+        ("129e6", 50, 64_500_000),
+        (2**36, 50, 2**35),
+        ("128974848000m", 50, 64_487_424),
+        (None, 50, None),
+    ],
+)
+def test_the_memory_limit_sets_max_memory(limit, percent, size):
+    objects = render(models=VOLUME, resources={"limits": {"memory": limit}}, maxMemoryPercent=percent)
+    assert flags_of(pod_of(objects)).get("--max-memory") == (size and str(size))
+
+
+@pytest.mark.parametrize(
+    ("volume", "expected"),
+    [
+        (VOLUME["volume"], {"persistentVolumeClaim": {"claimName": "models", "readOnly": True}}),
+        ({"persistentVolumeClaim": {"claimName": "models", "readOnly": False}}, None),
+        ({"configMap": {"name": "models"}}, None),
+    ],
+)
+def test_a_claim_of_models_is_read_only_so_that_its_files_keep_their_group(volume, expected):
+    assert {"name": "models"} | (expected or volume) in pod_of(render(models={"volume": volume}))["volumes"]
+
+
 def test_the_drain_and_the_load_get_their_time():
     pod = pod_of(render(models=VOLUME, drainSeconds=100, drainDelaySeconds=2.5, startupSeconds=3001))
     flags, probe = flags_of(pod), pod["containers"][0]["startupProbe"]
@@ -105,6 +137,8 @@ def test_grpc_clients_reconnect_before_a_pod_stops_answering():
     ("values", "cause"),
     [
         ({}, "set models.volume or models.paths"),
+        (STORE | {"maxMemoryPercent": "50%"}, "maxMemoryPercent must be a number"),
+        (STORE | {"resources": {"limits": {"memory": "2GB"}}}, "not a size such as 2Gi"),
         (STORE | {"image": {}}, "set image.repository"),
         (STORE | {"tls": {"clientCaSecretName": "clients"}}, "needs tls.secretName"),
         (STORE | {"autoscaling": {"enabled": True}}, "set autoscaling.prometheusAddress"),
@@ -116,11 +150,9 @@ def test_a_missing_value_is_named(values, cause):
 
 def test_the_charts_arguments_serve_with_tls_and_keys_from_secrets(tmp_path):
     contents = {"models/add/1/model.onnx": adder(1), "keys/api-keys": "the-key-of-a-client infer\n"}
-    write_files(tmp_path, contents | {"certificate/tls.key": "", "clients/ca.crt": ""})
-    certificate, key = tmp_path / "certificate/tls.crt", tmp_path / "certificate/tls.key"
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject)
-    (tmp_path / "clients/ca.crt").write_bytes(certificate.read_bytes())
+    (tmp_path / "certificate").mkdir()
+    certificate, key = self_signed(tmp_path / "certificate/tls")
+    write_files(tmp_path, contents | {"clients/ca.crt": Path(certificate).read_bytes()})
     pod = pod_of(render(**EVERYTHING))
     (container,) = pod["containers"]
     folders = {v["name"]: tmp_path / v.get("secret", {}).get("secretName", v["name"]) for v in pod["volumes"]}
@@ -134,6 +166,7 @@ def test_the_charts_arguments_serve_with_tls_and_keys_from_secrets(tmp_path):
 
     with start(container, mounts) as server:
         assert_probes_pass(server, container, "metrics")
+        assert server.metric("opweave_max_memory_bytes") == 2**30
         authorised = {"Authorization": "Bearer the-key-of-a-client"}
         with pytest.raises((ssl.SSLError, ConnectionError)):
             infer(authorised)

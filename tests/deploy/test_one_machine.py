@@ -31,7 +31,9 @@ def test_the_systemd_unit(tmp_path):
     run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
     settings = configparser.ConfigParser(strict=False, interpolation=None)
     settings.read_string(text)
+    (tmp_path / "opweave").mkdir()
     variables = shlex.split(settings["Service"]["Environment"].replace("%C", str(tmp_path)))
     _, command, *arguments = shlex.split(settings["Service"]["ExecStart"].replace("/srv/models", str(ROOT / "models")))
     with Server(*arguments, command=command, env=[variable.split("=") for variable in variables]) as server:
         assert server.get("/v2/health/ready").status == 200
+        assert list((tmp_path / "opweave").glob("opweave-*/model*")), "the models' copies are not in the cache folder"

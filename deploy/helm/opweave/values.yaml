@@ -29,8 +29,12 @@ resources:
   requests: {cpu: 2, memory: 2Gi}
   limits: {cpu: 2, memory: 2Gi}
 
-# /tmp holds a copy of each loaded model, the downloads from an object store or the hub, and uploads.
-# Any volume source; an emptyDir, if empty.
+# The share of the memory limit that requests may use, as --max-memory.
+# The models' weights and the server itself must fit in the rest, so lower it for large models.
+maxMemoryPercent: 50
+
+# /tmp holds a private copy of each loaded model, besides uploads and downloads from an object store or the hub.
+# Any volume source; an emptyDir, if empty. One with `medium: Memory` counts against the memory limit.
 scratch: {}
 
 # How long a pod may take to fetch and load its models before it is restarted.

@@ -36,6 +36,9 @@ spec:
         runAsNonRoot: true
         runAsUser: 1000
         runAsGroup: 1000
+        # A fresh volume belongs to root, until the kubelet gives it to this group.
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: opweave
@@ -53,6 +56,9 @@ spec:
             - --drain-seconds={{ .Values.drainSeconds }}
             {{- with include "opweave.threads" . }}
             - --threads={{ . }}
+            {{- end }}
+            {{- with include "opweave.maxMemory" . }}
+            - --max-memory={{ . }}
             {{- end }}
             {{- with .Values.maxConnectionAgeSeconds }}
             - --max-connection-age={{ . }}
@@ -87,7 +93,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 2
-          # A later load of a large model holds up every answer for some seconds.
+          # A restart loads every model again, so a pod that is only short of CPU gets a minute.
           livenessProbe:
             httpGet: {path: /v2/health/live, port: metrics}
             periodSeconds: 10
@@ -111,7 +117,9 @@ spec:
       volumes:
         - {{ merge (dict "name" "scratch") (.Values.scratch | default (dict "emptyDir" dict)) | toJson }}
         {{- with .Values.models.volume }}
-        - {{ merge (dict "name" "models") . | toJson }}
+        {{- /* fsGroup would change the group of every file on a claim that is not itself read-only. */}}
+        {{- $claim := hasKey . "persistentVolumeClaim" | ternary (dict "persistentVolumeClaim" (dict "readOnly" true)) dict }}
+        - {{ mergeOverwrite $claim . (dict "name" "models") | toJson }}
         {{- end }}
         {{- range $name, $secret := $secrets }}
         {{- if $secret }}
