@@ -17,7 +17,7 @@ MASKED = """g (float[n, s] x, int64[n, s] mask) => (float[n, s] y, float[n, 3] f
 <int64[1] one = {1}, float[3] three = {1, 2, 3}> {
     held = %s(x)
     weights = Cast <to = 1> (mask)
-    kept = Mul(held, weights)
+    kept = Mul(x, weights)
     total = ReduceSum(kept, one)
     y = Add(held, total)
     fixed = Mul(total, three)

@@ -1,5 +1,6 @@
 """What workers take and give back: memory, threads, files and the processes themselves."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -140,6 +141,20 @@ def test_models_in_different_workers_share_the_budget_of_threads(tmp_path, budge
         wait_for(lambda: server.metric("opweave_queue_depth", model="b") == 2)
         gate.open()
         assert {read_reply(connection).status for connection in waiting} == {200}
+
+
+def test_a_lone_large_run_gets_help(tmp_path):
+    products = "  ".join(f"h{n + 1} = MatMul(h{n}, h0)" for n in range(20))
+    write_files(tmp_path, {"m.onnx": f"g (float[n, n] h0) => (float[n, n] h20) {{ {products} }}"})
+    with Server(tmp_path, "--threads", 2) as server:
+        (worker,) = psutil.Process(server.process.pid).children()[0].children()
+
+        def seconds():
+            """Of the threads that run at the loader's policy, which onnxruntime's helpers inherit."""
+            return sum(t.user_time for t in worker.threads() if os.sched_getscheduler(t.id) == os.SCHED_BATCH)
+
+        before, identity = seconds(), np.eye(512, dtype=np.float32)
+        wait_for(lambda: (server.infer("http", "m", {"h0": identity})["h20"] == identity).all() and seconds() > before)
 
 
 LINGERING = """
