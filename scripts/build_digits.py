@@ -52,6 +52,7 @@ def build(folder: Path) -> None:
 
     (folder / "1").mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / "1/model.onnx")
+    np.savez(folder / "1/io.npz", **{"in:pixels": test_pixels[:1]})
     (folder / "config.pbtxt").write_text(CONFIG)
     (folder / "labels.txt").write_text("\n".join(LABELS) + "\n")
 

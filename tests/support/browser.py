@@ -1,4 +1,4 @@
-"""The Chromium on PATH, driven by Playwright."""
+"""The Chromium and the Firefox on PATH, driven by Playwright."""
 
 import shutil
 from contextlib import contextmanager
@@ -17,5 +17,16 @@ def chromium():
         unavailable("there is no chromium on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=[*_QUIET, "--disable-gpu"])
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def firefox():
+    """The channel drives an ordinary Firefox, by WebDriver BiDi. Its profile turns off the calls to its makers."""
+    if not (program := shutil.which("firefox-esr")):
+        unavailable("there is no firefox-esr on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.firefox.launch(channel="moz-firefox", executable_path=program)
         yield browser
         browser.close()

@@ -117,6 +117,8 @@ class Call:
         self._open: dict[Request, asyncio.Future[Any]] = {}
         self._parsed: dict[str, Any] = {}
         self.has_inferred = False
+        self.has_keys, self.is_admin = True, False
+        """Whether the server asks for keys, and whether this caller may use the admin routes."""
 
     @cached_property
     def query(self) -> dict[str, str]:

@@ -7,9 +7,11 @@ from typing import Any
 
 from opweave_server.api import schemas
 from opweave_server.api.calls import Call, Reply, json_reply
+from opweave_server.api.openapi_examples import add_model_examples
 from opweave_server.api.routes import Role, Route, RouteGroup
 from opweave_server.protocol.errors import BadRequest, NotFound
 
+_INTRODUCTION = "A body must fit the model that it goes to. [The page](ui) has a valid one for each model."
 _FILES = {"swagger-ui.css": b"text/css", "swagger-ui-bundle.js": b"text/javascript", "favicon-32x32.png": b"image/png"}
 # Addresses are relative, for a proxy that adds a prefix. With a validator, the page would call its makers' site.
 _PAGE = b"""<!DOCTYPE html>
@@ -30,7 +32,11 @@ def docs_routes(documented: Sequence[Route]) -> RouteGroup:
 
     @routes.get("/openapi.json")
     async def document(call: Call) -> Reply:
-        return json_reply(_document(documented, call.service.server_metadata()["version"]))
+        described = _document(documented, call.service.server_metadata()["version"])
+        # The document needs no key, so a server that has keys names no model in it.
+        if not call.has_keys:
+            await add_model_examples(described["paths"], call.service.repository)
+        return json_reply(described)
 
     @routes.get("/docs")
     async def page(call: Call) -> Reply:
@@ -54,7 +60,7 @@ def _document(routes: Sequence[Route], version: str) -> dict[str, Any]:
             paths[route.path.replace(":path}", "}")][route.method.lower()] = _operation(route)
     return {
         "openapi": "3.0.3",
-        "info": {"title": "opweave", "version": version},
+        "info": {"title": "opweave", "version": version, "description": _INTRODUCTION},
         "paths": paths,
         "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }

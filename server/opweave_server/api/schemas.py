@@ -35,8 +35,7 @@ INFER = {
                 inputs={"type": "array", "items": _TENSOR},
                 outputs={"type": "array", "items": _object(["name"], name=_STRING, parameters=_PARAMETERS)},
                 parameters=_PARAMETERS,
-            ),
-            {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}]},
+            )
         ),
     },
     "responses": {

@@ -1,13 +1,13 @@
 """What the server answers, whichever transport asks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version as installed_version
 from time import perf_counter
 from typing import Any
 
-from opweave_server.observe.history import History
 from opweave_server.observe.logs import LogSettings
+from opweave_server.observe.turns import map_in_turns
 from opweave_server.protocol.errors import BadRequest, RequestError, Unavailable, as_request_error, shown
 from opweave_server.protocol.messages import Message
 from opweave_server.protocol.request import Request
@@ -45,7 +45,6 @@ class Service:
         self.control, self.repository, self.max_request_bytes = control, control.repository, max_request_bytes
         self.regions = self.repository.resources.regions
         self.memory = self.repository.resources.memory
-        self.history = History(self.repository.all_stats, self.repository.unrouted.total)
         self.started = self.leaving = False
         self._logs, self._strict = logs, strict_readiness
         self._closed_at: float | None = None
@@ -61,7 +60,7 @@ class Service:
     def infer(self, name: str, version: str, request: Request, began: float = math.inf) -> None:
         """`began` is when the request's first byte came, if that was before it was whole."""
         if self._closed_at is not None and self._closed_at < began:
-            return self.repository.refuse(request, Unavailable("the server is shutting down"))
+            return self.repository.refuse(request, Unavailable("the server is shutting down"), name)
         return self.repository.route(name, version, request)
 
     @property
@@ -72,9 +71,9 @@ class Service:
         has_failed = any(entry.failure and not entry.serving for entry in self.repository.entries.values())
         return has_failed or any(version.pipeline.stages[-1].is_broken() for version in self.repository.versions())
 
-    def count(self, error: RequestError) -> RequestError:
+    def count(self, error: RequestError, name: str = "") -> RequestError:
         """Count a failure that no model has counted."""
-        self.repository.unrouted[error.outcome] += 1
+        self.repository.count(error, name)
         return error
 
     def close(self) -> None:
@@ -97,12 +96,15 @@ class Service:
     async def model_config(self, name: str, version: str) -> Message:
         return (await self.repository.acquire(name, version)).config
 
-    def statistics(self, name: str, version: str) -> dict[str, Any]:
-        """With no name, every model's; with no version, every version's."""
+    async def statistics(self, name: str, version: str, encode: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+        """With no name, every model's; with no version, every version's.
+
+        Each is encoded at once, since the dictionaries of thousands of models would set off a long garbage collection.
+        """
         chosen = [s for s in self.repository.all_stats() if name in ("", s.name) and version in ("", s.version)]
         if name and not chosen:
             raise BadRequest(self.repository.why_not_ready(name, version) or f"model '{name}' has not been loaded yet")
-        return {"model_stats": [stats.statistics() for stats in chosen]}
+        return {"model_stats": await map_in_turns(lambda stats: encode(stats.statistics()), chosen)}
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
         """Files must be bytes by now."""

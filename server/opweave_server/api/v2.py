@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from orjson import Fragment
+
 from opweave.graph.types import Array
 from opweave_server.api import schemas
 from opweave_server.api.calls import JSON_HEADERS, Call, HttpInference, Reply, json_reply
@@ -12,7 +14,7 @@ from opweave_server.api.rpcs import Fields, GrpcInference, RpcGroup, parse_messa
 from opweave_server.api.service import Service
 from opweave_server.protocol import grpc_codec, http_codec
 from opweave_server.protocol.errors import BadRequest, shown
-from opweave_server.protocol.messages import Message, to_json_form
+from opweave_server.protocol.messages import Message, message_class, to_json_form
 from opweave_server.protocol.signature import Signature
 
 GRPC_SERVICE = "inference.GRPCInferenceService"
@@ -134,9 +136,10 @@ async def model_config_rpc(service: Service, request: Message) -> Fields:
 
 @ROUTES.get("/v2/models/stats", *_model_paths("/stats"))
 async def model_statistics(call: Call) -> Reply:
-    return json_reply(call.service.statistics(*_model(call)))
+    return json_reply(await call.service.statistics(*_model(call), lambda each: Fragment(json_reply(each).body)))
 
 
 @RPCS.add("ModelStatistics")
 async def model_statistics_rpc(service: Service, request: Message) -> Fields:
-    return service.statistics(request.name, request.version)
+    message = message_class("ModelStatistics")
+    return await service.statistics(request.name, request.version, lambda fields: message(**fields))

@@ -3,10 +3,12 @@
 import time
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from opweave_server.observe.history import Histogram, History
 
 STAGES = ("decode", "queue", "compute", "encode")
 OUTCOMES = ("success", "invalid", "denied", "rejected", "cancelled", "error")
@@ -25,6 +27,8 @@ class ModelStats:
         self.name, self.version = name, version
         self.tags: Mapping[str, str] = {}
         self.queue_depth: Callable[[], int] = int
+        self.histories: Sequence[History] = ()
+        """Those of its model and of the server."""
         self.load_seconds = 0.0
         self.restarts = 0
         """How often a process that held it has died."""
@@ -45,6 +49,8 @@ class ModelStats:
         self._failed_seconds = 0.0
         self._last_inference = 0.0
         self._moments: list[float] = []
+        self._runs: list[float] = []
+        """The time and the rows of each batch that the histories do not have yet."""
 
     def record_success(self, rows: int, moments: Moments) -> None:
         self.rows += rows
@@ -52,13 +58,18 @@ class ModelStats:
         if len(self._moments) >= _MOST_UNSUMMED:
             self.settle()
 
-    def record_failure(self, outcome: str, seconds: float) -> None:
+    def record_failure(self, status: int, outcome: str, message: str, seconds: float) -> None:
         self.failures[outcome] += 1
+        for history in self.histories:
+            history.add_failure(self.name, status, outcome, message)
         self._failed_seconds += seconds
 
     def record_batch(self, rows: int, seconds: float) -> None:
         self.batches[rows] += 1
         self._batch_seconds[rows] += seconds
+        self._runs += time.perf_counter(), rows
+        if len(self._runs) >= _MOST_UNSUMMED:
+            self.settle()
 
     def record_first_reply(self, seconds: float) -> None:
         self.first_replies[bisect_left(FIRST_REPLY_BUCKETS_MS, seconds * 1000)] += 1
@@ -69,13 +80,18 @@ class ModelStats:
         self.cache_seconds["hit" if hit else "miss"] += seconds
 
     def settle(self) -> None:
-        """Bring `bucket_counts` and `seconds` up to date."""
-        if not self._moments:
+        """Bring `bucket_counts`, `seconds` and the histories up to date."""
+        if not (self._moments or self._runs):
             return
         moments = np.array(self._moments).reshape(-1, _MOMENTS).T
-        self._last_inference = time.time() - (time.perf_counter() - self._moments[-1])
-        self._moments.clear()
+        if self._moments:
+            self._last_inference = time.time() - (time.perf_counter() - self._moments[-1])
         durations = np.vstack([np.diff(moments, axis=0), moments[-1] - moments[0]])
+        histogram = Histogram.of(moments[-1], durations, np.array(self._runs).reshape(-1, 2))
+        for history in self.histories:
+            history.add(histogram)
+        self._moments.clear()
+        self._runs.clear()
         self.recent = np.hstack([self.recent, durations])[:, -_MOST_UNSUMMED // _MOMENTS :]
         self.seconds += durations.sum(axis=1)
         for counts, buckets in zip(self.bucket_counts, np.searchsorted(LATENCY_BUCKETS, durations), strict=True):

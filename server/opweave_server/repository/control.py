@@ -8,6 +8,7 @@ from pathlib import Path
 from opweave import Error, ModelError
 from opweave_server.backends.version import Fingerprint, Version
 from opweave_server.observe.logs import log
+from opweave_server.observe.turns import map_in_turns
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.repository.entry import Entry
 from opweave_server.repository.repository import Repository
@@ -57,9 +58,10 @@ class Control:
     async def start(self) -> None:
         await self.find_models()
         every = self.settings.mode in ("none", "poll") or "*" in self.settings.at_start
-        for name, entry in list(self.repository.entries.items()):
+        for name, entry in self.repository.entries.items():
+            entry.asked_for |= every or name in self.settings.at_start
+        for entry in list(self.repository.entries.values()):
             # An ensemble before it may have loaded it already.
-            entry.asked_for = every or name in self.settings.at_start
             if entry.asked_for and entry.tried is None:
                 await self.repository.load(entry)
         if self.settings.mode == "poll":
@@ -72,7 +74,7 @@ class Control:
     async def index(self, ready_only: bool) -> list[dict[str, str]]:
         if self.settings.mode in ("explicit", "lazy"):
             await self._rescan()
-        rows = [row for entry in self.repository.entries.values() for row in entry.index_rows()]
+        rows = [row for each in await map_in_turns(Entry.index_rows, self.repository.entries.values()) for row in each]
         return [row for row in rows if row.get("state") == "READY"] if ready_only else rows
 
     async def is_ready(self, name: str, version: str) -> bool:

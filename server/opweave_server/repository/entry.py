@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from opweave_server.backends.version import Fingerprint, Version
+from opweave_server.observe.history import History
 from opweave_server.observe.stats import ModelStats
 from opweave_server.repository.sources.disk import ModelLocation
 from opweave_server.repository.states import State, VersionState
@@ -29,6 +30,8 @@ class Entry:
     """The state of its files at the latest attempt to load it."""
     stats: dict[int, ModelStats] = field(default_factory=dict)
     """The counters of each version. They outlive an eviction or a reload."""
+    history: History = field(default_factory=History)
+    """The recent requests to any of its versions, and those that came while none served."""
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
     waiting: int = 0
     """How many callers wait for it to load. It is not evicted under them."""

@@ -14,6 +14,7 @@ from opweave.errors import one_line
 from opweave_server.backends.version import Fingerprint, LoadRequest, ModelControl, Resources, Version
 from opweave_server.config.pbtxt import parse_spec, read_spec
 from opweave_server.config.spec import ModelSpec
+from opweave_server.observe.history import History
 from opweave_server.observe.logs import log
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished, Tracer
@@ -37,6 +38,7 @@ class Repository:
         self.entries: dict[str, Entry] = {}
         self.resources, self.tracer = resources, tracer
         self.unrouted = Counter[str]()
+        self.history = History()
         self.look_for_new_models: Callable[[], Awaitable[object]] | None = None
         self._routes: dict[tuple[str, str], Version] = {}
         self._retiring: set[Version] = set()
@@ -54,15 +56,23 @@ class Repository:
             return serving.pipeline.submit(request)
         entry = self.entries.get(name)
         if (entry.serving or not entry.on_demand) if entry else not self.look_for_new_models:
-            return self.refuse(request, self._absence(name, version))
+            return self.refuse(request, self._absence(name, version), name)
         if entry and entry.waiting >= DEFAULT_QUEUE_SIZE:
-            return self.refuse(request, Unavailable(f"Exceeds maximum queue size: model '{name}' is still loading"))
+            refusal = Unavailable(f"Exceeds maximum queue size: model '{name}' is still loading")
+            return self.refuse(request, refusal, name)
         self.spawn(self._route_once_loaded(name, version, request))
         return None
 
-    def refuse(self, request: Request, refusal: RequestError) -> None:
-        """For a request that reaches no model."""
+    def count(self, refusal: RequestError, name: str = "") -> None:
+        """Count a failed request that no version has counted. `name` is the model that it asked for, if known."""
         self.unrouted[refusal.outcome] += 1
+        entry = self.entries.get(name)
+        for history in (self.history, entry.history) if entry else (self.history,):
+            history.add_failure(name if entry else None, refusal.http_status, refusal.outcome, str(refusal))
+
+    def refuse(self, request: Request, refusal: RequestError, name: str = "") -> None:
+        """For a request that reaches no model."""
+        self.count(refusal, name)
         if self.tracer.wants_all:
             moments = (request.arrived, perf_counter())
             self.tracer.record(None, Finished(request.id, request.headers, moments, refusal.outcome, str(refusal)))
@@ -72,7 +82,7 @@ class Repository:
         try:
             serving = await self.acquire(name, version)
         except RequestError as refusal:
-            return self.refuse(request, refusal)
+            return self.refuse(request, refusal, name)
         return serving.pipeline.submit(request)
 
     def find(self, name: str, version: str) -> Version:
@@ -207,6 +217,7 @@ class Repository:
         # Fresh counters, so that the warm-up is not in them.
         stats = version.pipeline.stats = entry.stats.setdefault(number, ModelStats(name, str(number)))
         stats.tags, stats.load_seconds = dict(config.metric_tags), perf_counter() - began
+        stats.histories = entry.history, self.history
         stats.queue_depth = partial(_queue_depth, entry, number)
         log.debug("loaded %s, version %d, in %.2f s", name, number, stats.load_seconds)
         return version
@@ -239,6 +250,7 @@ class Repository:
 
     async def _retire(self, entry: Entry, number: int, version: Version) -> None:
         await version.pipeline.close()
+        version.pipeline.stats.settle()
         self._retiring.discard(version)
         if (state := entry.versions.get(number)) and state.state is State.UNLOADING:
             state.end_unload()

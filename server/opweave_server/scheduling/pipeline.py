@@ -244,7 +244,7 @@ class Pipeline:
     def fail(self, request: Request, error: Exception) -> None:
         refusal = as_request_error(error)
         moments = (request.arrived, perf_counter())
-        self.stats.record_failure(refusal.outcome, moments[1] - moments[0])
+        self.stats.record_failure(refusal.http_status, refusal.outcome, str(refusal), moments[1] - moments[0])
         if self.trace:
             self.trace(Finished(request.id, request.headers, moments, refusal.outcome, str(refusal)))
         if request.abandoned and request.taken:

@@ -39,12 +39,12 @@ BODY = json.dumps({"inputs": [row(1)]})
 INFER = "/v2/models/m/infer"
 # What is not listed here must ask for an admin, so a new route fails the walk until it is guarded or listed.
 OPEN = (
-    r"GET (/|/health|/v2/health/\w+|/docs.*|/openapi.json|/ui/?|/ui/static/.*)"
+    r"GET (/|/health|/v2/health/\w+|/docs.*|/openapi.json|/ui/?|/ui/access|/ui/static/.*)"
     r"|Server(Live|Ready)|Check|List|Watch"
 )
 FOR_INFER = (
-    r"GET (/v2|/v2/models|/v2/models/stats|/v2/models/x(/versions/x)?(/ready|/config|/stats)?|/v1/.*|/ui/api/.*)"
-    r"|POST (.*/infer|.*:predict|/v2/repository/index|/models/.*|/v1/.*|/v2/rerank)"
+    r"GET (/v2|/v2/models|/v2/models/stats|/v2/models/x(/versions/x)?(/ready|/config|/stats)?|/v1/.*)"
+    r"|POST (.*/infer|.*:predict|/v2/repository/index|/models/.*|/v1/.*|/v2/rerank|/ui/api/.*)"
     r"|GET (/info|/models/.*)|POST /(|embed|embeddings|similarity|rerank|predict|tokenize|decode)"
     r"|ServerMetadata|Model(Ready|Metadata|Config|Statistics|Infer|StreamInfer)|RepositoryIndex|ServerReflectionInfo"
     r"|Predict|Classify|Regress|GetModel(Status|Metadata)"

@@ -1,12 +1,16 @@
-"""The page at /ui: its files, and the two routes that it reads. Neither loads a model, nor counts as a use of one."""
+"""The page at /ui: its files, and the routes that it reads. None loads a model, or counts as a use of one."""
 
+import asyncio
 from pathlib import Path
 from typing import Any
 
 from opweave_server.api.calls import JSON_HEADERS, Call, Reply, json_reply
 from opweave_server.api.routes import Role, RouteGroup
-from opweave_server.api.ui.views import model_details, model_row
-from opweave_server.protocol.errors import NotFound, shown
+from opweave_server.api.ui.details import model_details
+from opweave_server.api.ui.live import live_view
+from opweave_server.api.ui.preview import preview_png
+from opweave_server.protocol.errors import BadRequest, NotFound, shown
+from opweave_server.tasks.pictures.task import PictureTask
 
 ROUTES = RouteGroup(None, Role.INFER)
 _STATIC = Path(__file__).with_name("static")
@@ -37,20 +41,47 @@ async def page_with_a_slash(call: Call) -> Reply:
     return Reply(307, b"location: ../ui\r\n", b"")
 
 
-@ROUTES.get("/ui/api/live")
+@ROUTES.get("/ui/access", role=Role.NONE)
+async def access(call: Call) -> Reply:
+    """Lets the page ask for a key without first being refused, which would count as a denied request."""
+    return _json({"needs_key": call.has_keys})
+
+
+# These are POSTs because browsers then send Origin, by which a server without keys tells who is an admin.
+@ROUTES.post("/ui/api/live")
 async def live(call: Call) -> Reply:
-    service = call.service
-    models = [model_row(entry) for entry in service.repository.entries.values()]
-    history = service.history.since(call.query.get("cursor", ""))
-    return _json({"release": service.server_metadata()["version"], "ready": service.ready, "models": models, **history})
+    return _json(await live_view(call.service, call.query.get("name"), call.query.get("filter", ""), call.is_admin))
 
 
-@ROUTES.get("/ui/api/model")
+@ROUTES.post("/ui/api/model")
 async def model(call: Call) -> Reply:
     name, entries = call.query.get("name", ""), call.service.repository.entries
     if name not in entries:
         raise NotFound(f"there is no model {shown(name)}")
-    return _json(model_details(entries[name]))
+    return _json(await model_details(entries[name], call.is_admin))
+
+
+@ROUTES.post("/ui/api/preview")
+async def preview(call: Call) -> Reply:
+    """The picture in the body, as the model gets it at one input, or else at its first."""
+    repository, query = call.service.repository, call.query
+    task = repository.find(query.get("name", ""), query.get("version", "")).task
+    if not isinstance(task, PictureTask):
+        raise BadRequest("the model takes no pictures")
+    image = next((each for each in task.images if each.spec.name == query.get("input")), task.images[0])
+
+    def attempt() -> bytes | Exception:
+        try:
+            return preview_png(image, call.body)
+        except Exception as error:
+            return error
+
+    # The compute threads bound how many pictures are decoded at once.
+    outcomes = asyncio.Queue[bytes | Exception]()
+    repository.resources.workers.run(attempt, outcomes.put_nowait)
+    if isinstance(png := await outcomes.get(), Exception):
+        raise png
+    return Reply(200, _HEADERS + b"content-type: image/png\r\n", png)
 
 
 def _json(document: dict[str, Any]) -> Reply:

@@ -39,10 +39,11 @@ class Classifier(TextTask):
         self.per_text = [output]
         self.reranks = len(classes) == 1
         self._entailment = _class_named(classes, "entail")
+        self.does_zero_shot = self._entailment is not None
 
     def describe(self) -> str:
         classes = "one score, so it also reranks" if self.reranks else f"{len(self.classes)} labels"
-        zero_shot = "" if self._entailment is None else ", also zero-shot"
+        zero_shot = ", also zero-shot" if self.does_zero_shot else ""
         return f"{super().describe()}, {classes}, {self.activation}{zero_shot}"
 
     def call(self, inputs: Any, parameters: Mapping[str, Any]) -> Job[Any]:

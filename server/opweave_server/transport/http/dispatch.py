@@ -41,12 +41,11 @@ async def respond(site: Site, head: Head, role: Role, body: bytes, client: Clien
     except Exception as cause:
         error = as_request_error(cause)
         # A model counts the failures of its own requests. A fault of ours always counts, so that alerts see it.
-        if (
-            not admitted
-            or (route.infers and not call.has_inferred)
-            or (error is not cause and error.outcome == "error")
-        ):
-            site.count(error)
+        if (route.infers and not call.has_inferred) or (error is not cause and error.outcome == "error"):
+            site.count(error, call.params.get("name", ""))
+        elif not admitted and site.limit:
+            # Alerts should see a wrong key on any route, but it is no failed inference for the page to list.
+            site.service.repository.unrouted[error.outcome] += 1
         reply = error_reply(error, route.errors)
     finally:
         memory.held -= held
@@ -61,7 +60,9 @@ def _guard(site: Site, head: Head, role: Role, call: Call) -> None:
             caller = keys.caller_with(call.form().get(route.key_field, b""))
             role, call.headers = max(role, caller.role), {**call.headers, KEY_LABEL: caller.label}
     error: RequestError | None = role.denial(route.role)
-    if not keys and route.role is Role.ADMIN and is_from_foreign_page(call.headers):
+    call.has_keys = keys is not None
+    call.is_admin = role is Role.ADMIN if keys else not is_from_foreign_page(call.headers)
+    if not keys and route.role is Role.ADMIN and not call.is_admin:
         error = Forbidden("a web page can only change a server that has keys; see --api-keys")
     if error:
         raise error

@@ -16,6 +16,6 @@ class Site:
     limit: int
     """The most bytes of one body. It is 0 on a port that takes no inference."""
 
-    def count(self, error: RequestError) -> RequestError:
+    def count(self, error: RequestError, name: str = "") -> RequestError:
         """Count a request that reaches no model in the metrics, if this port takes inference."""
-        return self.service.count(error) if self.limit else error
+        return self.service.count(error, name) if self.limit else error

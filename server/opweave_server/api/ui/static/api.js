@@ -24,10 +24,15 @@ export function call(path, options = {}) {
   return fetch(path, { ...options, headers });
 }
 
-export async function get(path, options) {
+/** Like `call`, but a refusal is thrown. */
+export async function demand(path, options) {
   const reply = await call(path, options);
-  if (reply.ok) return reply.json();
+  if (reply.ok) return reply;
   // A proxy's refusal is not JSON.
   const { error } = await reply.json().catch(() => ({}));
   throw new Refused(reply.status, error ?? reply.statusText);
 }
+
+/** One of the page's own routes. */
+export const askPage = (route, query, options) =>
+  demand(`ui/api/${route}?${new URLSearchParams(query)}`, { method: "POST", ...options });

@@ -27,6 +27,34 @@ export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
+const drawnFrom = new WeakMap();
+
+/** Fills an element only if its facts have changed, and then keeps the keyboard's place. Says whether it did. */
+export function redraw(element, facts, children) {
+  const text = JSON.stringify(facts);
+  if (drawnFrom.get(element) === text) return false;
+  drawnFrom.set(element, text);
+  const focused = document.activeElement;
+  const hadFocus = focused !== element && element.contains(focused);
+  fill(element, children());
+  const identity = (control) => control.getAttribute("href") ?? control.textContent;
+  const isSame = (control) => identity(control) === identity(focused);
+  const heir = hadFocus && ([...element.querySelectorAll("a, button")].find(isSame) ?? byId("name"));
+  if (heir) heir.focus({ preventScroll: true });
+  return true;
+}
+
+/** A name that a narrow screen breaks between its words. */
+export const breakable = (name) => name.split(/(?<=[_./:])/).map((word, at) => [at > 0 && h("wbr"), word]);
+
+export const notice = (tone, ...children) => h("p", { class: `notice ${tone}` }, children);
+
+export function download(blob, name) {
+  const href = URL.createObjectURL(blob);
+  h("a", { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
 export const card = (title, aside, ...children) =>
   h("section", { class: "card" }, h("div", { class: "title" }, h("h2", {}, title), aside), children);
 
@@ -51,9 +79,9 @@ export function shares(parts) {
   return [h("div", { class: "shares" }, pieces.map(piece)), h("div", { class: "legend" }, parts.map(entry))];
 }
 
-/** Buttons of which one is pressed, at first the first. */
-export function choice(label, names, onChoose) {
-  const buttons = names.map((name, index) => h("button", { type: "button", "aria-pressed": `${!index}` }, name));
+/** Buttons of which one is pressed. */
+export function choice(label, names, first, onChoose) {
+  const buttons = names.map((name) => h("button", { type: "button", "aria-pressed": `${name === first}` }, name));
   for (const button of buttons) {
     button.onclick = () => {
       for (const other of buttons) other.setAttribute("aria-pressed", other === button);

@@ -1,54 +1,85 @@
-// The form that sends a request, and its answer.
+// The card that sends a request and shows its answer. Any change to the input takes the answer away.
 
 import { call, modelPath } from "./api.js";
-import { card, choice, duration, fill, h, muted, setText, shapeText, sum } from "./dom.js";
+import { card, choice, download, duration, fill, h, muted, notice, setText } from "./dom.js";
+import { bind, draft } from "./drafts.js";
 import { inputField } from "./fields.js";
-import { SAVED_AS, buildRequest } from "./request.js";
+import { outputViews } from "./outputs.js";
+import { readReply } from "./reply.js";
+import { SAVED_AS, tensorRequest } from "./request.js";
+import { taskKinds } from "./tasks.js";
 
-const MOST_VALUES_SHOWN = 200;
-const BEST_CLASSES = 5;
-const ONE_STEP_SEQUENCE = '{"sequence_id": 1, "sequence_start": true, "sequence_end": true}';
+// A kind of input is a function from `onChange` to its fields' elements, an example of its parameters, and `build`.
+// That takes the parameters as JSON text, and gives a request whose `view` turns the answer into elements.
+
+function tensorKind(name, version, ports, isHighest) {
+  const path = `${modelPath(name)}${isHighest ? "" : `/versions/${version.version}`}/infer`;
+  return (onChange) => {
+    const fields = ports.map((port) => inputField(name, version, port, onChange));
+    const build = (parameters) => {
+      const tensors = fields.map(({ port, read }) => ({ port, ...read() })).filter((tensor) => tensor.shape);
+      const view = ({ outputs }) => outputViews(outputs, version.outputs);
+      return { ...tensorRequest(path, tensors, parameters), view };
+    };
+    return { elements: fields.map((field) => field.element), hint: '{"binary_data_output": true}', build };
+  };
+}
+
+function kindsOf(name, version, isHighest) {
+  // The task routes always reach the highest version.
+  const tasks = isHighest ? taskKinds(name, version) : {};
+  const shortcut = !Object.keys(tasks).length && version.shortcut;
+  return {
+    ...tasks,
+    ...(shortcut && { [version.picture ? "Picture" : "Text"]: tensorKind(name, version, [shortcut], isHighest) }),
+    Tensors: tensorKind(name, version, version.inputs, isHighest),
+  };
+}
 
 export function requestForm(name, version, isHighest) {
-  const path = `${modelPath(name)}${isHighest ? "" : `/versions/${version.version}`}/infer`;
-  const fieldsOf = (ports) => ports.map((port) => inputField(port, version, update));
-  const kinds = {
-    ...(version.text && { Text: fieldsOf([version.text]) }),
-    ...(version.picture && { Picture: fieldsOf([version.picture]) }),
-    Tensors: fieldsOf(version.inputs),
-  };
-  let [fields, request] = [[], null];
+  const [kinds, state] = [kindsOf(name, version, isHighest), draft(name, "form")];
+  let [kind, parameters, request, sending] = [null, null, null, new AbortController()];
 
-  const inputs = h("div", { class: "stack" });
-  const parameters = h("input", { "aria-label": "Parameters", placeholder: '{"priority": 1}', oninput: update });
-  parameters.value = version.in_sequences ? ONE_STEP_SEQUENCE : "";
+  const [inputs, more] = [h("div", { class: "stack" }), h("details")];
   const send = h("button", { class: "primary" }, "Send");
   const advice = h("span", { class: "muted advice", role: "status" });
   const answer = h("div", { class: "answer", "aria-live": "polite" });
   const command = h("pre", { class: "curl", tabindex: 0 });
-  const save = h("button", { type: "button", onclick: () => download(request.toSave) }, `Save ${SAVED_AS}`);
+  const saveRequest = () => download(new Blob([request.toSave]), SAVED_AS);
+  const save = h("button", { type: "button", onclick: saveRequest }, `Save ${SAVED_AS}`);
   const copy = h("button", { type: "button", onclick: copyCommand }, "Copy");
-  const title = h("div", { class: "title" }, h("h3", {}, "As curl"), h("span", {}, save, " ", copy));
-  const curl = h("div", {}, title, command);
+  const curl = h("details", {}, h("summary", {}, "As curl"), command, h("div", { class: "inline" }, copy, save));
 
-  function update() {
+  function clearAnswer(words) {
+    sending.abort();
+    fill(answer, h("p", { class: "empty" }, words));
+  }
+
+  function update({ isSameInput } = {}) {
+    if (!isSameInput) clearAnswer("The answer shows here.");
     try {
-      const tensors = fields.map(({ port, read }) => ({ port, ...read() })).filter((tensor) => tensor.shape);
-      request = buildRequest(path, tensors, checked(parameters.value.trim()));
+      request = kind.build(checked(parameters.value.trim()));
       setText(command, request.curl);
       setText(advice, "");
     } catch (error) {
       request = null;
       setText(advice, error.message);
     }
-    send.disabled = curl.hidden = !request;
+    // A button that is really disabled would lose the focus.
+    send.setAttribute("aria-disabled", !request);
+    curl.hidden = !request;
     save.hidden = !request?.toSave;
     setText(copy, "Copy");
   }
 
-  function showKind(kind) {
-    fields = kinds[kind];
-    fill(inputs, fields.map((field) => field.element));
+  function showKind(label) {
+    const own = (kind = kinds[label]((change) => kind === own && update(change)));
+    const field = h("input", { "aria-label": "Parameters", placeholder: kind.hint });
+    const start = version.parameters ? JSON.stringify(version.parameters) : "";
+    parameters = bind(field, draft(name, "parameters"), label, start, update);
+    more.open = parameters.value !== "";
+    fill(more, h("summary", {}, "Parameters"), parameters);
+    fill(inputs, kind.elements);
     update();
   }
 
@@ -60,82 +91,45 @@ export function requestForm(name, version, isHighest) {
 
   async function submit(event) {
     event.preventDefault();
-    send.disabled = true;
-    const began = performance.now();
-    try {
-      const reply = await call(path, request.options);
-      fill(answer, replyView(reply, await reply.text(), performance.now() - began, version.outputs));
-    } catch (error) {
-      fill(answer, h("p", { class: "notice bad" }, `No answer: ${error.message}`));
-    }
-    send.disabled = !request;
+    if (!request) return;
+    clearAnswer("Waiting for the answer…");
+    sending = new AbortController();
+    const { signal } = sending;
+    const shown = await answerTo(request, signal).catch((error) => notice("bad", `No answer: ${error.message}`));
+    if (signal.aborted) return;
+    fill(answer, shown);
+    // On a phone the answer is under the form.
+    answer.scrollIntoView({ block: "nearest" });
   }
 
-  showKind(Object.keys(kinds)[0]);
-  const more = h("details", { open: version.in_sequences }, h("summary", {}, "Parameters"), parameters);
+  const labels = Object.keys(kinds);
+  const first = labels.includes(state.kind) ? state.kind : labels[0];
+  showKind(first);
+  const choose = (label) => showKind((state.kind = label));
+  const chooser = labels.length > 1 && choice("Kind of input", labels, first, choose);
   const actions = h("div", { class: "inline" }, send, advice);
-  const form = h("form", { class: "stack", onsubmit: submit }, inputs, more, actions);
-  const kind = (version.text || version.picture) && choice("Kind of input", Object.keys(kinds), showKind);
-  return card("Send a request", kind, h("div", { class: "stack" }, form, answer, curl));
+  const form = h("form", { class: "stack", onsubmit: submit }, inputs, actions, more, curl);
+  return card("Send a request", chooser, h("div", { class: "columns exchange" }, form, answer));
 }
 
 function checked(parameters) {
   try {
-    JSON.parse(parameters || "{}");
+    if (JSON.parse(parameters || "{}").constructor === Object) return parameters;
   } catch {
-    throw new Error("The parameters must be a JSON object.");
+    // It is not even JSON.
   }
-  return parameters;
+  throw new Error("The parameters must be a JSON object.");
 }
 
-function download(json) {
-  const href = URL.createObjectURL(new Blob([json], { type: "application/json" }));
-  h("a", { href, download: SAVED_AS }).click();
-  URL.revokeObjectURL(href);
-}
-
-/** Integers that a double cannot hold become BigInts. */
-function parseExactly(text) {
-  const exactly = (_, value, { source } = {}) => (/^-?\d{16,}$/.test(source) ? BigInt(source) : value);
-  try {
-    return JSON.parse(text, /[[,]-?\d{16}/.test(text) ? exactly : undefined);
-  } catch {
-    return { error: text.slice(0, 1000) };
-  }
-}
-
-function replyView(reply, text, ms, ports) {
-  const { outputs, error } = parseExactly(text);
+async function answerTo({ path, options, view }, signal) {
+  const began = performance.now();
+  const reply = await call(path, { ...options, signal });
+  const bytes = await reply.arrayBuffer();
+  const took = muted(`${duration(performance.now() - began)} in all`);
+  const { content, isBinary } = readReply(bytes, reply.headers);
   const status = h("span", { class: `pill ${reply.ok ? "good" : "bad"}` }, `${reply.status} ${reply.statusText}`);
-  const labelsOf = ({ name }) => ports.find((port) => port.name === name)?.labels ?? [];
-  return [
-    h("div", { class: "inline" }, status, muted(`${duration(ms)} there and back`)),
-    outputs?.map((output) => outputView(output, labelsOf(output))) ?? h("p", { class: "notice bad" }, error),
-  ];
-}
-
-function outputView({ name, datatype, shape, data = [] }, labels) {
-  const shown = data.slice(0, MOST_VALUES_SHOWN).map((value) => (datatype === "BYTES" ? JSON.stringify(value) : value));
-  const width = shape.length > 1 && shape.at(-1) <= 16 ? shape.at(-1) : Infinity;
-  const text = shown.map((value, at) => (!at ? "" : at % width ? ", " : "\n") + value).join("");
-  const rest = data.length > shown.length ? ` … and ${data.length - shown.length} more` : "";
-  const isRow = data.length > 1 && data.every(Number.isFinite);
-  const addsUp = () => shape.at(-1) === data.length && data.every((p) => p >= 0) && Math.abs(sum(data) - 1) < 1e-3;
-  const isScores = isRow && (labels.length === data.length || (datatype.includes("F") && addsUp()));
-  const title = h("div", {}, h("code", {}, name), " ", muted(`${datatype} ${shapeText(shape)}`));
-  const values = h("pre", { tabindex: 0 }, data.length ? text + rest : "empty");
-  const all = h("details", {}, h("summary", {}, "Values"), values);
-  return h("div", { class: "output" }, title, isScores ? [bestClasses(data, labels), all] : values);
-}
-
-function bestClasses(scores, labels) {
-  const ranked = scores.map((score, at) => ({ score, label: labels[at] || `class ${at}` }));
-  ranked.sort((a, b) => b.score - a.score);
-  const lowest = Math.min(0, ranked.at(-1).score);
-  const row = ({ score, label }) => {
-    const width = `${(100 * (score - lowest)) / (ranked[0].score - lowest || 1)}%`;
-    const bar = h("span", { class: "shares" }, h("i", { class: "indigo", style: { width } }));
-    return h("li", {}, h("span", {}, label), bar, muted(score.toFixed(Number.isInteger(score) ? 0 : 4)));
-  };
-  return h("ol", { class: "classes" }, ranked.slice(0, BEST_CLASSES).map(row));
+  const onclick = () => download(new Blob([bytes]), isBinary ? "answer.bin" : "answer.json");
+  const save = reply.ok && h("button", { type: "button", onclick }, "Save answer");
+  const body = reply.ok && !content.error ? await view(content) : notice("bad", content.error);
+  return [h("div", { class: "facts" }, status, took, save), body];
 }

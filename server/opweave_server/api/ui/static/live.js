@@ -1,38 +1,15 @@
 // The figures and charts of one model, or of all.
 
 import { Chart, linearAxis, logAxis } from "./chart.js";
-import { byId, duration, fill, h, muted, number, setText, shares, sum } from "./dom.js";
+import { byId, duration, fill, h, muted, number, setText, shares } from "./dom.js";
 
 const STAGES = { decode: "teal", queue: "amber", compute: "indigo", encode: "pink" };
-const IDLE = { successes: 0, failures: 0, batches: 0, rows: 0, queued: 0 };
-
-/** The points of one model, or with null of all. A point leaves out the models that did nothing. */
-export const pointsOf = (history, name) =>
-  history.map(({ time, seconds, all, models }) => ({
-    time,
-    seconds,
-    ...(name === null ? all : (models.get(name) ?? IDLE)),
-  }));
-
-export function digest(points) {
-  const total = (field, count) => sum(points.slice(-count).map((point) => point[field]));
-  const timed = points.slice(-60).filter((point) => point.stages);
-  const successes = total("successes", 60);
-  const mean = (stage) => sum(timed.map((point) => point.stages[stage] * point.successes)) / successes;
-  return {
-    rate: points.length ? total("successes", 5) / total("seconds", 5) : 0,
-    quantiles: timed.at(-1)?.quantiles ?? [],
-    failures: total("failures", 60),
-    batch: total("batches", 60) ? total("rows", 60) / total("batches", 60) : null,
-    queued: points.at(-1)?.queued ?? 0,
-    stages: successes ? Object.keys(STAGES).map((_, stage) => mean(stage)) : [],
-  };
-}
+const LEAST_POINTS = 61;
 
 const figures = [
   ["Requests/s", "Successes, over the last five seconds", (d) => number(d.rate)],
-  ["Median", "In the latest second that had requests", (d) => duration(d.quantiles[0])],
-  ["p99", "In the latest second that had requests", (d) => duration(d.quantiles[2])],
+  ["Median, 1 min", "Of the successes in the last minute", (d) => duration(d.quantiles?.[0])],
+  ["p99, 1 min", "Of the successes in the last minute", (d) => duration(d.quantiles?.[2])],
   ["Failed, 1 min", "Requests that got an error in the last minute", (d) => number(d.failures), (d) => d.failures > 0],
   ["Mean batch", "Rows in each run, over the last minute", (d) => number(d.batch)],
   ["Queued", "Requests that wait for a worker now", (d) => number(d.queued)],
@@ -48,8 +25,8 @@ const charts = [
     format: number,
     axis: linearAxis,
     series: [
-      { name: "answered", colour: "indigo", value: (point) => point.successes / point.seconds, area: true },
-      { name: "failed", colour: "red", value: (point) => point.failures / point.seconds || null },
+      { name: "answered", colour: "indigo", value: (point) => point.successes, area: true },
+      { name: "failed", colour: "red", value: (point) => point.failures || null },
     ],
   }),
   new Chart(byId("latency"), {
@@ -64,15 +41,19 @@ const charts = [
   }),
 ];
 
-export function showLive(points) {
-  const digested = digest(points);
+export function showLive({ model, minute, queued, points }, name) {
+  const now = { ...(model?.minute ?? minute), queued };
+  const firstBusy = points.findIndex((point) => point.successes || point.failures);
+  const isEmpty = name !== null && (!model || (!model.versions.length && firstBusy < 0 && !now.failures));
+  byId("figures").hidden = byId("charts").hidden = isEmpty;
   for (const { value, text, isBad } of figures) {
-    setText(value, text(digested));
-    value.classList.toggle("red", isBad?.(digested) ?? false);
+    setText(value, text(now));
+    value.classList.toggle("red", isBad?.(now) ?? false);
   }
-  for (const chart of charts) chart.show(points);
+  const shown = points.slice(-Math.max(LEAST_POINTS, firstBusy < 0 ? 0 : points.length - firstBusy + 1));
+  for (const chart of charts) chart.show(shown);
   const parts = Object.entries(STAGES).map(([name, colour], at) => {
-    const value = digested.stages[at];
+    const value = now.stages?.[at];
     return { name, colour, value, text: duration(value) };
   });
   const title = h("div", { class: "title" }, h("h2", {}, "Where the time goes"), muted("mean, last minute"));

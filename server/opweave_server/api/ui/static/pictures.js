@@ -1,5 +1,7 @@
 // A picture as a tensor, for a model that takes pixels and not files.
 
+import { h } from "./dom.js";
+
 const LONGEST_FREE_SIDE = 512;
 const IMAGENET = { mean: [0.485, 0.456, 0.406], deviation: [0.229, 0.224, 0.225] };
 const FRAMES = { rgb: [0, 1, 2], rgb_planar: [0, 1, 2], gray: [0], bgr: [2, 1, 0], bgra: [2, 1, 0, 3] };
@@ -40,30 +42,40 @@ export function pictureLayout({ shape, datatype }, { max_batch_size, image_forma
   return layout ? { ...layout, channels: isFrame ? FRAMES[image_format] : [0, 1, 2].slice(0, layout.count) } : null;
 }
 
-/** The picture on a canvas, stretched to the size that the input takes. */
-export async function drawPicture(file, { height, width }, shape) {
+/** The picture as the input gets it: stretched to its size, over white, and grey if it has one channel. */
+export async function drawPicture(file, { height, width, channels }, shape) {
   const picture = await createImageBitmap(file).catch(() => {
     throw new Error(`${file.name} is not a picture that this browser can read`);
   });
   const shrink = Math.min(1, LONGEST_FREE_SIDE / Math.max(picture.width, picture.height));
-  const size = (axis, own) => (shape?.[axis] > 0 ? shape[axis] : Math.ceil(own * shrink));
-  const canvas = document.createElement("canvas");
-  Object.assign(canvas, { width: size(width, picture.width), height: size(height, picture.height) });
-  const context = canvas.getContext("2d");
+  const size = (axis, own) => (shape[axis] > 0 ? shape[axis] : Math.ceil(own * shrink));
+  const canvas = h("canvas", { width: size(width, picture.width), height: size(height, picture.height) });
+  const context = canvas.getContext("2d", { willReadFrequently: true });
+  context.fillStyle = "white";
+  context.fillRect(0, 0, canvas.width, canvas.height);
   context.imageSmoothingQuality = "high";
   context.drawImage(picture, 0, 0, canvas.width, canvas.height);
+  if (channels.length === 1) makeGrey(context);
   return canvas;
+}
+
+function makeGrey(context) {
+  const pixels = context.getImageData(0, 0, context.canvas.width, context.canvas.height);
+  const { data } = pixels;
+  for (let at = 0; at < data.length; at += 4) {
+    data.fill(Math.round(0.299 * data[at] + 0.587 * data[at + 1] + 0.114 * data[at + 2]), at, at + 3);
+  }
+  context.putImageData(pixels, 0, 0);
 }
 
 export function pictureTensor(canvas, layout, portShape, scale) {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
   const { channels, planar } = layout;
   const pixels = canvas.width * canvas.height;
-  const grey = (at) => Math.round(0.299 * data[at] + 0.587 * data[at + 1] + 0.114 * data[at + 2]);
   const values = new Array(pixels * channels.length);
   channels.forEach((channel, place) => {
     for (let pixel = 0; pixel < pixels; pixel++) {
-      const level = channels.length === 1 ? grey(4 * pixel) : data[4 * pixel + channel];
+      const level = data[4 * pixel + channel];
       const at = planar ? place * pixels + pixel : pixel * channels.length + place;
       values[at] = Math.round(SCALES[scale](level, channel) * 1e5) / 1e5;
     }
