@@ -9,7 +9,18 @@ import numpy as np
 
 from opweave.analysis.effects import MOST_ENTRIES, AtLeast, Call, Content, Coordinates, Effect, Lod, Ramp, Tokens
 from opweave.analysis.rules.movement import as_slice, cuts, permutation
-from opweave.analysis.symbols import Size, Sizes, difference, is_natural, least, opaque, product, quotient, total
+from opweave.analysis.symbols import (
+    Size,
+    Sizes,
+    difference,
+    is_natural,
+    least,
+    opaque,
+    product,
+    quotient,
+    rows_turned,
+    total,
+)
 from opweave.graph.types import Array
 
 _INT32, _INT64, _BOOL = 6, 7, 9
@@ -206,6 +217,8 @@ def _ramp(call: Call, effect: Effect) -> Content | None:
         return Ramp(scaled[0], tuple(scaled[1:])) if set(factor.steps) <= {0} else None
     if not isinstance(first, Ramp):
         return None
+    if len(first.steps) == 1 and op in ("Gather", "Slice", "Concat") and len(shape) < 2:
+        return _offsets(call, first, shape)
     if op in ("Identity", "Expand") or (op == "Cast" and _keeps_integers(call)):
         return _stretched(call, 0, shape)
     if effect.reshapes:
@@ -222,6 +235,21 @@ def _ramp(call: Call, effect: Effect) -> Content | None:
         ]
         return Coordinates(tuple(ramps)) if len(ramps) == len(parts) else None
     return None
+
+
+def _offsets(call: Call, ramp: Ramp, shape: Sizes) -> Content | None:
+    """torch exports an embedding bag with the offsets of the rows: a ramp that it lengthens, shortens and reads."""
+    (size,), (step,), other = call.shape(), ramp.steps, _array(call, 1)
+    if other is None or other.size != 1:
+        return None
+    reached = total([ramp.start, product([size if call.node.op == "Concat" else other.item(), step])])
+    if call.node.op == "Concat":
+        return ramp if len(call.node.inputs) == 2 and other.item() == reached else None
+    if call.node.op == "Slice":
+        ((start, _, stride),) = cuts(call).values()
+        return Ramp(reached, (step,)) if isinstance(start, int) and start >= 0 and stride == 1 else None
+    rows = rows_turned(other.item())
+    return np.array(reached, object) if rows and not shape and least(difference(size, rows)) >= 0 else None
 
 
 def _stretched(call: Call, index: int, shape: Sizes) -> Ramp | None:

@@ -28,6 +28,8 @@ class Use(Enum):
     MAXIMUM = auto()
     FIRST = auto()
     """Only its first place is read."""
+    OWN = auto()
+    """In a loop with one turn for each row, only the row of that turn is read."""
     SOFTMAX = auto()
     PREFIX = auto()
     """Each place of the result, on the same axis, is made from the places up to its own."""

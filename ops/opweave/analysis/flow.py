@@ -35,7 +35,7 @@ class Stop:
 Places: TypeAlias = tuple[Place, ...]
 State: TypeAlias = Places | Stop
 SHARED: Places = ()
-_UNKNOWN_USES = (Use.MOVED, Use.BROADCAST)
+_UNKNOWN_USES = (Use.MOVED, Use.BROADCAST, Use.OWN)
 
 
 class Stopped(Exception):
@@ -76,6 +76,8 @@ class Flow:
 
     def cross(self, node: Node, value: Value, place: Place, use: Use) -> bool:
         """Raise unless the node may use an axis with places in this way. Return whether the result has the axis."""
+        if use is Use.OWN and place.outer == 1:
+            return False
         if use in _UNKNOWN_USES:
             raise Stopped(node, f"moves the {self.noun} in a way that is not followed")
         raise Stopped(node, f"works across the {self.noun}", mixes=True)
@@ -211,9 +213,16 @@ class Flow:
     def _control(self, node: Node, effect: Effect) -> Sequence[State]:
         if self.mark != "rows" and any(self.state(value) for value in node.reads()):
             raise Stopped(node, "has a body")
-        for value in node.inputs[: {"If": 1, "Loop": 2, "Scan": 0}[node.op]]:
-            self._require_shared(node, value)
-        states = self._if(node) if node.op == "If" else self._loop(node) if node.op == "Loop" else self._scan(node)
+        if (
+            node.op == "Loop"
+            and self.mark == "rows"
+            and self.facts.content(node.attributes["body"].inputs[0]) is not None
+        ):
+            states = self._each_row(node)
+        else:
+            for value in node.inputs[: {"If": 1, "Loop": 2, "Scan": 0}[node.op]]:
+                self._require_shared(node, value)
+            states = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op](node)
         for state, shape in zip(states, effect.shapes, strict=True):
             marked = [axis for axis, size in enumerate(shape) if has_mark(size, self.mark)]
             if isinstance(state, tuple) and (
@@ -247,6 +256,13 @@ class Flow:
             if isinstance(a, tuple) and isinstance(agreed := self._agreed(node, a, b), Stop):
                 self.stops.append(agreed)
         return [self._agreed(node, a, b) for a, b in zip(before, after, strict=False)]
+
+    def _each_row(self, node: Node) -> list[State]:
+        """A loop with a turn for each row. Within a turn, what is made from that row alone counts as shared."""
+        number = Stop(f"{node.label} uses a row's number as a value")
+        _, *results = self._body(node.attributes["body"], [number, SHARED])
+        others = Stop(f"{node.label} gives each row something of all rows", mixes=True)
+        return [state if isinstance(state, Stop) else others if state else (Place(0),) for state in results]
 
     def _first_state(self, value: Value | None, variable: Value) -> State:
         """A blank sequence has no places yet. It is taken to have those of the items that the loop writes."""
@@ -288,6 +304,11 @@ def _outer(before: Sizes, old: int, outer: Size, after: Sizes, new: int, counted
     stride = quotient(product(before[old:]), product([outer, counted]))
     inner = None if stride is None else quotient(stride, product(after[new + 1 :]))
     return None if inner is None else quotient(rest, inner)
+
+
+def _has_a_turn_for_each_row(loop: Node, facts: Facts) -> bool:
+    """Inference only gives the number of the turn a content in such a loop."""
+    return facts.content(loop.attributes["body"].inputs[0]) is not None
 
 
 def _shifted(state: State, axis: int, by: int) -> State:

@@ -21,7 +21,7 @@ _SUNK = 200
 # Scores that differ by less than this share of their size may be rounded to the same float16.
 _ROUNDING = 2e-3
 _WEIGHT_USERS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "Conv", "DequantizeLinear")
-# A larger constant is a table of embeddings, and reading it would be most of the proof's time.
+# A larger table holds embeddings, and reading it would be most of the proof's time.
 _MOST_READ = 1 << 20
 
 
@@ -88,7 +88,7 @@ class PaddingFlow(Flow):
             return span
         if (array := self.facts.constant(value)) is None:
             return spans.ANY
-        if array.size > _MOST_READ or (node.op in _WEIGHT_USERS and array.size > 1):
+        if (node.op == "Gather" and array.size > _MOST_READ) or (node.op in _WEIGHT_USERS and array.size > 1):
             return spans.ORDINARY
         span = self._whole[value] = spans.of_array(array)
         return span

@@ -11,7 +11,7 @@ import numpy as np
 from opweave.analysis.contents import content_of
 from opweave.analysis.effects import RULES, Call, Content, Effect, Facts, Items, Mixes, NoRule, from_front
 from opweave.analysis.rules import kernels
-from opweave.analysis.symbols import Size, Sizes, Symbol, fresh, named, opaque
+from opweave.analysis.symbols import Size, Sizes, Symbol, count_in, fresh, named, opaque, turn
 from opweave.graph.ir import Graph, Node, Value
 from opweave.graph.types import Shape
 
@@ -172,10 +172,27 @@ def _stacked(known: _Known, turns: Size, axis: int = 0) -> _Known:
     return _Known((*known.shape[:axis], turns, *known.shape[axis:]))
 
 
+def _is_true(content: Content | None) -> bool:
+    return isinstance(content, np.ndarray) and content.size == 1 and content.item() == 1
+
+
+def _rows_looped_over(call: Call) -> Symbol | None:
+    """The number of rows, for a loop that has a turn for each and carries nothing from one to the next."""
+    trips = call.content(0)
+    rows = trips.item() if isinstance(trips, np.ndarray) and trips.size == 1 else 0
+    starts = len(call.node.inputs) <= 2 and (call.input(1) is None or _is_true(call.content(1)))
+    return rows if starts and isinstance(rows, Symbol) and count_in(rows, "rows") == rows else None
+
+
 def _loop(call: Call, loops: int) -> list[_Known]:
     facts, body = call.facts, call.get("body")
     carried = [_known(facts, value) for value in call.node.inputs[2:]]
     condition = _Known(_known(facts, call.input(1)).shape)
+    if rows := _rows_looped_over(call):
+        inputs = [_Known((), np.array(turn(call.node, rows), object)), _Known(condition.shape, np.array(1, object))]
+        going, *made = _run(facts, body, inputs, loops)
+        if _is_true(going.content):
+            return [_stacked(known, rows) for known in made]
     carried, scanned = _settled(facts, body, [_Known(())], [condition, *carried], [], loops)
     turns = opaque("turns", call.node)
     return [*carried[1:], *(_stacked(known, turns) for known in scanned)]

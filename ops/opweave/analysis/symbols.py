@@ -65,6 +65,17 @@ def count(name: str, mark: Mark, is_given: bool = True) -> Symbol:
     return Symbol("count", (name, is_given), frozenset([mark]), True)
 
 
+def turn(loop: Hashable, rows: Symbol) -> Symbol:
+    """The number of the turn, in a loop that has one for each row."""
+    return opaque("turn", rows, loop)
+
+
+def rows_turned(size: Size | None) -> Symbol | None:
+    """For the number of such a turn, the number of rows."""
+    rows = size.arguments[0] if isinstance(size, Symbol) and size.op == "turn" else None
+    return rows if isinstance(rows, Symbol) else None
+
+
 def least(size: Size) -> float:
     """A lower bound."""
     if isinstance(size, int):

@@ -101,6 +101,22 @@ STEPS = [
             ("n3", "$next = Add($h, one)  $a = ReduceMax <keepdims = 0> ($next)  $on = Less($a, limit)"),
         )
     ),
+    # A loop over the rows, which torch makes of an embedding bag.
+    *(
+        f"""$f = Flatten <axis = 2> (X)  $n = Mul(rows, length)  $o = Range(n0, $n, length)  $u = Unsqueeze($n, l0)
+        $starts = Concat <axis = 0> ($o, $u)  $ends = Slice($starts, l1, end)
+        $ = Loop(rows, yes) <body = b (int64 $i, bool $go) => ($on, $row) {{ $on = Identity($go)  {turn} }}>"""
+        for turn in (
+            "$row = Gather <axis = #A> (X, $i)",
+            "$a = Gather(X, $i)  $b = Cast <to = 1> ($i)  $row = Add($a, $b)",
+            "$a = Gather(X, $i)  $row = Add($a, Y)",
+            *(
+                f"""$a = Gather($starts, {first})  $b = Gather($ends, $i)  $c = Unsqueeze($a, l0)
+                $d = Unsqueeze($b, l0)  $e = Slice($f, $c, $d)  $row = ReduceSum($e, l0)"""
+                for first in ("$i", "n0")
+            ),
+        )
+    ),
     """$a = ReduceSum <keepdims = 0> (X, lB)  $z, $ = Scan($a, X) <num_scan_inputs = 1, scan_input_axes = [#A],
         body = b ($h, $x) => ($next, $out) { $next = Add($h, $x)  $out = Neg($next) }>""",
 ]

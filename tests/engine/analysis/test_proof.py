@@ -12,7 +12,7 @@ from tests.support.models import floats, save_text
 
 CONSTANTS = """<int64 n0 = {0}, int64 n1 = {1}, int64[1] l0 = {0}, int64[1] l1 = {1}, int64[1] l2 = {2},
     int64[1] back = {-1}, int64[2] middle = {1, 2}, float one = {1}, float zero = {0}, float limit = {50},
-    float low = {-3e38}, float weak = {-10000}, bool yes = {1}>"""
+    float low = {-3e38}, float weak = {-10000}, bool yes = {1}, int64[1] endless = {9223372036854775807}>"""
 TOKENS = "int64[n, s] ids, int64[n, s] mask"
 SIZES = """e = Gather(table, ids)  shape = Shape(ids)  rows = Gather(shape, n0)  length = Gather(shape, n1)
     numbers = Range(n0, rows, n1)  positions = Range(n0, length, n1)  column = Unsqueeze(numbers, l1)"""
@@ -118,6 +118,17 @@ def test_a_loop_over_time_that_fills_a_list(traits):
             on = Identity(go) }>
         y = ConcatFromSequence <axis = 1, new_axis = 1> (all)"""
     assert traits(TOKENS, f"{SIZES}  {nodes}").proof.stop is None
+
+
+def test_an_embedding_bag_as_torch_traces_it(traits):
+    nodes = """all = Mul(rows, length)  offsets = Range(n0, all, length)  flat = Reshape(ids, back)  size = Shape(flat)
+        starts = Concat <axis = 0> (offsets, size)  ends = Slice(starts, l1, endless)  bags = Size(ends)
+        y = Loop(bags, yes) <body = b (int64 i, bool go) => (on, mean) {
+            a = Gather(starts, i)  b = Gather(ends, i)  u = Unsqueeze(a, l0)  v = Unsqueeze(b, l0)
+            bag = Slice(flat, u, v)  vectors = Gather(table, bag)  mean = ReduceMean <keepdims = 0> (vectors, l0)
+            on = Identity(go) }>"""
+    assert traits(TOKENS, f"{SIZES}  {nodes}").proof.stop is None
+    assert traits(TOKENS, f"{SIZES}  {nodes.replace('(starts, i)', '(starts, n0)')}").proof.stop
 
 
 def test_a_request_is_held_to_the_sizes_that_the_proof_took_as_equal(traits):

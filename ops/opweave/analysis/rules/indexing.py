@@ -3,7 +3,7 @@
 import numpy as np
 
 from opweave.analysis.effects import Call, Coordinates, Effect, Link, Ramp, Use, kept, rule
-from opweave.analysis.symbols import Size, Sizes, opaque, product
+from opweave.analysis.symbols import Size, Sizes, opaque, product, rows_turned
 from opweave.graph import limits
 
 
@@ -19,9 +19,12 @@ def gather(call: Call) -> Effect:
     if isinstance(indices, Ramp) and _counts_through(indices, picks, shape[axis]):
         call.account_for(1)
         return Effect([result], reshapes=True)
-    first = isinstance(indices, np.ndarray) and all(index == 0 for index in indices.flat)
+    use = Use.FIRST if isinstance(indices, np.ndarray) and all(index == 0 for index in indices.flat) else Use.MIXED
+    if isinstance(indices, np.ndarray) and not picks and rows_turned(indices.item()) == shape[axis]:
+        call.account_for(1)
+        return Effect([result], [(call.input(0), [*range(axis), Use.OWN, *range(axis, len(result))])])
     after = axis + len(picks)
-    links: list[Link] = [*range(axis), Use.FIRST if first else Use.MIXED, *range(after, len(result))]
+    links: list[Link] = [*range(axis), use, *range(after, len(result))]
     return Effect([result], [(call.input(0), links), (call.input(1), range(axis, after))])
 
 

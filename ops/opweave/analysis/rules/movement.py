@@ -30,6 +30,7 @@ from opweave.analysis.symbols import (
     opaque,
     product,
     quotient,
+    rows_turned,
     total,
 )
 
@@ -208,12 +209,21 @@ def slice_(call: Call) -> Effect:
             sizes[axis] = len(range(size)[as_slice(size, start, end, step)])
         elif (start, end, step) in ((0, 1, 1), (-1, _endless(end), 1)) and least(size) >= 1:
             uses[axis], sizes[axis] = Use.MIXED if start else Use.FIRST, 1
+        elif step == 1 and _is_own_row(size, start, difference(end, start)):
+            uses[axis], sizes[axis] = Use.OWN, difference(end, start)
+        elif isinstance(start, int) and (end, step) == (_endless(end), 1) and 0 <= start <= least(size):
+            sizes[axis] = _dimension(difference(size, start))
         elif isinstance(size, int) and isinstance(start, int) and 0 <= start < size and step == 1:
             length = difference(end, start)
             if is_natural(length):
                 sizes[axis] = capped(length, size - start)
                 counts.append(axis)
     return Effect([resized(shape, sizes)], [(call.input(0), kept(len(shape), uses))], counts=counts)
+
+
+def _is_own_row(size: Size, start: Size, length: Size) -> bool:
+    rows = rows_turned(quotient(start, length))
+    return rows is not None and size == product([rows, length])
 
 
 def _endless(end: Size) -> Size:
