@@ -23,7 +23,7 @@ def best(x: Value, *, k: int) -> list[Value]:
     return multi_op(2).TopK(x, [k])
 
 
-@test.kernel(returns=like("x", same_shape=True))
+@test.kernel(returns=like("x", same_shape=True), rows="elementwise")
 def negated(x: Array) -> Array:
     return -x
 
@@ -73,12 +73,12 @@ def gate(x: Array, *, folder: str) -> Array:
     return x
 
 
-@test.kernel(returns=like("x", same_shape=True))
+@test.kernel(returns=like("x", same_shape=True), rows="elementwise")
 def process_id(x: Array) -> Array:
     return np.full_like(x, os.getpid())
 
 
-@test.kernel(returns=like("x", same_shape=True))
+@test.kernel(returns=like("x", same_shape=True), rows="elementwise")
 def fragile(x: Array) -> Array:
     """The value -11 is a segmentation fault, and -99 a hang that nothing but a signal ends."""
     if (x == -11).any():

@@ -213,11 +213,7 @@ class Flow:
     def _control(self, node: Node, effect: Effect) -> Sequence[State]:
         if self.mark != "rows" and any(self.state(value) for value in node.reads()):
             raise Stopped(node, "has a body")
-        if (
-            node.op == "Loop"
-            and self.mark == "rows"
-            and self.facts.content(node.attributes["body"].inputs[0]) is not None
-        ):
+        if node.op == "Loop" and self.mark == "rows" and _has_a_turn_for_each_row(node, self.facts):
             states = self._each_row(node)
         else:
             for value in node.inputs[: {"If": 1, "Loop": 2, "Scan": 0}[node.op]]:

@@ -39,7 +39,7 @@ NOISY_PLUGIN = r"""
 import os, subprocess, sys, threading, warnings
 import opweave
 
-@opweave.Dialect("noisy").kernel(returns=opweave.like("x", same_shape=True))
+@opweave.Dialect("noisy").kernel(returns=opweave.like("x", same_shape=True), rows="elementwise")
 def speak(x: opweave.Array) -> opweave.Array:
     print("from Python", file=sys.stderr)
     os.write(2, b"from C \xff\n")
