@@ -15,7 +15,8 @@ _SETTLED_RUNS = 4
 _FASTER, _SLOWER = 0.3, 0.05
 # One batch in so many may be twice the best size, so that a size that was slow by chance is tried again.
 _RETRY_EVERY = 32
-_FIRST_FREE_PADDING, _LEAST_FREE_PADDING = 16, 4
+# What a run costs beyond its tokens is a small difference of noisy times, so it is held within these bounds.
+_LEAST_FREE_PADDING, _FIRST_FREE_PADDING, _MOST_FREE_PADDING = 4, 8, 12
 _SHARE_RATE, _LEAST_SHARE, _LEAST_VARIANCE = 0.02, 0.02, 0.01
 
 
@@ -29,7 +30,7 @@ class _Size:
 
 
 class Cost:
-    """Fed by `record`. Until then it sets no limit, and it takes a padded position to cost as much as a token."""
+    """Fed by `record`. Until then it sets no limit on a batch."""
 
     def __init__(
         self, steady: bool = False, comparable: bool = False, packed: bool = False, inline_rows: int = 0
@@ -45,7 +46,7 @@ class Cost:
         """The most load that a batch should have."""
         self.free_padding: float = _FIRST_FREE_PADDING
         """How many tokens cost as much as one more run would."""
-        self._padding_share = 1.0
+        self._padding_share = 0.5 if packed else 1.0
         self._usual_padding, self._padding_variance = 0.0, _LEAST_VARIANCE
         self._sizes: dict[int, _Size] = {}
         self._runs = 0
@@ -106,7 +107,8 @@ class Cost:
             # Under a long queue every batch is full, and nothing else would show that a smaller one is cheaper.
             self.best_load = 2 ** (cheapest - 0.5)
         if (smallest := settled[min(settled)]) is not settled[best]:
-            self.free_padding = max(_LEAST_FREE_PADDING, smallest.load * (smallest.seconds_per_load / least - 1))
+            overhead = smallest.load * (smallest.seconds_per_load / settled[best].seconds_per_load - 1)
+            self.free_padding = max(_LEAST_FREE_PADDING, min(overhead, _MOST_FREE_PADDING))
 
 
 def _step(load: float) -> int:

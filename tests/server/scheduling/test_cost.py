@@ -18,7 +18,7 @@ def saturate(cost, seconds, rng, runs=600):
 
 
 def test_there_is_no_limit_and_no_estimate_before_any_batch():
-    assert (Cost(steady=True).best_load, Cost().seconds(4), Cost(packed=True).of_padding(10)) == (math.inf, 0, 10)
+    assert (Cost(steady=True).best_load, Cost().seconds(4), Cost().of_padding(10)) == (math.inf, 0, 10)
 
 
 def test_batches_stay_full_while_they_gain():
@@ -51,7 +51,7 @@ def test_rows_of_any_size_set_no_limit():
     assert cost.best_load == math.inf
 
 
-@pytest.mark.parametrize("share", [0.1, 0.5])
+@pytest.mark.parametrize("share", [0.1, 0.8])
 def test_the_cost_of_padding_in_a_packed_model_is_learned(share):
     cost, rng = Cost(comparable=True, packed=True), np.random.default_rng(0)
     for _ in range(1500):
