@@ -43,6 +43,7 @@ def test_every_kind_of_tensor_arrives_as_it_left(ends):
         "bool": np.array([True, False]),
         "big-endian": np.array([1, 2], ">i4"),
         "bfloat16": np.arange(20_000).astype(ml_dtypes.bfloat16),
+        "many strings": np.array([b"%d" % n for n in range(50_002)], object).reshape(-1, 2).T,
         "bytes": np.array([b"\0a", "é"], object),
     }
     front, child = ends

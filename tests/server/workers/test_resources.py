@@ -157,6 +157,12 @@ def test_a_lone_large_run_gets_help(tmp_path):
         wait_for(lambda: (server.infer("http", "m", {"h0": identity})["h20"] == identity).all() and seconds() > before)
 
 
+def test_many_strings_go_to_a_worker_and_back(tmp_path):
+    strings = np.array([b"%d" % number for number in range(50_000)], object)
+    with Server(write_files(tmp_path, {"m.onnx": "g (string[n] x) => (string[n] y) { y = Identity(x) }"})) as server:
+        assert server.infer("http", "m", {"x": strings})["y"].tolist() == strings.tolist()
+
+
 LINGERING = """
 import subprocess
 

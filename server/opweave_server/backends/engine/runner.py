@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -14,11 +14,11 @@ from opweave_server.protocol.errors import Unavailable
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.pipeline import Answers
 from opweave_server.scheduling.runner import Run, Runner, is_unwanted
-from opweave_server.workers.graph_host import Execution, Load, RunBatch
+from opweave_server.workers.graph_host import Batch, Execution, Load, RunBatch
 from opweave_server.workers.graph_workers import GraphWorker, Placement
 from opweave_server.workers.instance import Instance
 from opweave_server.workers.supervisor import describe_exit
-from opweave_server.workers.tensors import pack, unpack
+from opweave_server.workers.tensors import Packed, has_many_strings, is_slow_to_unpack, pack, unpack
 
 # A batch that goes on this long after one of its clients has left may be held up by that client's request.
 _ABANDONED_SECONDS = 1
@@ -52,7 +52,7 @@ class GraphRunner(Runner):
         self._instance = Instance[Placement](request.name, None, self._reload, self._resume)
         self._inline: RunBatch | None = None
         self._sent: dict[Run, _Sent] = {}
-        self._unsent: list[Run] = []
+        self._unsent: dict[Run, Callable[[], None]] = {}
         """They wait for memory, or for a worker, which a model on the loop only gets on demand."""
         self._has_killed = self._is_serving = False
         self._early_death: int | None = None
@@ -100,15 +100,22 @@ class GraphRunner(Runner):
         return self._inline([request.inputs for request in batch], _outputs(batch))
 
     def start(self, run: Run) -> None:
+        arrays = [array for batch in run.batches for request in batch for array in request.inputs.values()]
+        send = partial(self._send, run, sum([array.nbytes for array in arrays]))
+        if any(map(has_many_strings, arrays)):
+            self._budget.run(partial(_packed, run), send)
+        else:
+            send(_packed(run))
+
+    def _send(self, run: Run, size: int, batches: list[Batch]) -> None:
         if not (placement := self._instance.running):
-            self._unsent.append(run)
+            self._unsent[run] = partial(self._send, run, size, batches)
             return self._send_unsent() if self._instance.problem else self._instance.start()
         may_wait = run.needs_memory and perf_counter() < run.began + _MEMORY_WAIT_SECONDS
         if may_wait and not self._workers.memory.is_mostly_free:
             asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._resume)
-            return self._unsent.append(run)
-        batches = [([pack(request.inputs) for request in batch], _outputs(batch)) for batch in run.batches]
-        size = sum([array.nbytes for batch in run.batches for request in batch for array in request.inputs.values()])
+            self._unsent[run] = partial(self._send, run, size, batches)
+            return None
         wanted = self._hunger if perf_counter() < self._hungry_until else 0
         wanted = self._workers.memory.limit if run.needs_memory else wanted
         self._budget.occupy(run)
@@ -121,8 +128,7 @@ class GraphRunner(Runner):
         return None
 
     def interrupt(self, run: Run) -> None:
-        if run in self._unsent:
-            self._unsent.remove(run)
+        if self._unsent.pop(run, None):
             self._refuse(run)
             return self.batcher.dispatch()
         for index in range(len(run.batches)):
@@ -158,9 +164,12 @@ class GraphRunner(Runner):
 
     def _send_unsent(self) -> None:
         if self._instance.running or self._instance.problem:
-            runs, self._unsent = self._unsent, []
-            for run in runs:
-                (self.start if self._instance.running else self._refuse)(run)
+            runs, self._unsent = self._unsent, {}
+            for run, send in runs.items():
+                if self._instance.running:
+                    send()
+                else:
+                    self._refuse(run)
 
     def _refuse(self, run: Run) -> None:
         self.batcher.finish(run)
@@ -204,11 +213,24 @@ class GraphRunner(Runner):
                     continue
                 if run.needs_memory:
                     self._hunger, self._hungry_until = worker.grown_bytes * 5 // 4, perf_counter() + _HUNGRY_SECONDS
-                self.batcher.answer(batch, list(map(unpack, outcome)), started, ended)
+                self._answer(batch, outcome, started, ended)
         finally:
             # Models that were already waiting for a thread come first.
             self._budget.when_free(self.batcher.dispatch)
             self._budget.release(run)
+
+    def _answer(self, batch: Sequence[Request], packed: Sequence[Packed], started: float, ended: float) -> None:
+        def unpack_all() -> list[Answers]:
+            return list(map(unpack, packed))
+
+        if any(map(is_slow_to_unpack, packed)):
+            self._budget.run(unpack_all, lambda answers: self.batcher.answer(batch, answers, started, ended))
+        else:
+            self.batcher.answer(batch, unpack_all(), started, ended)
+
+
+def _packed(run: Run) -> list[Batch]:
+    return [([pack(request.inputs) for request in batch], _outputs(batch)) for batch in run.batches]
 
 
 def _outputs(batch: Sequence[Request]) -> list[str]:
