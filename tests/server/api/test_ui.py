@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from playwright.sync_api import expect
 
 from tests.server.tasks.text.test_tensors import ENCODER, TABLE, TOKENIZER
-from tests.support.browser import chromium, firefox
+from tests.support.browser import chromium, download, firefox
 from tests.support.models import save_text
 from tests.support.odd_names import BROKEN, MODEL, TENSOR, write_odd_models
 from tests.support.pictures import CASES, noise
@@ -132,9 +132,7 @@ def levels_of(page, canvas):
 def saved_answer(page):
     """Presses Send, and then gives the file that the page saves of the answer."""
     page.get_by_role("button", name="Send").click()
-    with page.expect_download() as saving:
-        page.get_by_role("button", name="Save answer").click()
-    return saving.value.path().read_bytes()
+    return download(page, "Save answer")
 
 
 def send(page):
@@ -255,11 +253,12 @@ def test_an_answer_always_belongs_to_the_input_that_is_shown(site, visit):
     expect(page.locator(".output pre")).to_have_text("2")
 
 
-@pytest.mark.parametrize("model", ["digits", "digit_picture", "spots", "planes", "words", "answers", "tiny-ssd"])
-def test_the_first_try_works(site, visit, model):
-    page = visit(site, model)
-    page.get_by_role("button", name="Send").click()
-    expect(page.locator(".answer .pill")).to_have_text("200 OK")
+def test_the_first_try_works(site, visit):
+    page = visit(site)
+    for model in "digits", "digit_picture", "spots", "planes", "words", "answers", "tiny-ssd":
+        follow(page, model)
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".answer .pill")).to_have_text("200 OK")
 
 
 def test_a_binary_reply_shows_as_a_json_one_does(site, visit):
@@ -358,9 +357,7 @@ def test_a_picture_goes_as_pixels(site, visit, tmp_path, model):
     np.testing.assert_allclose(np.reshape(output["data"], output["shape"]), expected, atol=1e-5)
     np.testing.assert_array_equal(levels_of(page, "figure canvas"), levels[0])
     page.get_by_text("As curl").click()
-    with page.expect_download() as saving:
-        page.get_by_role("button", name="Save request.json").click()
-    saving.value.save_as(tmp_path / saving.value.suggested_filename)
+    (tmp_path / "request.json").write_bytes(download(page, "Save request.json"))
     assert run_curl(page, tmp_path) == reply
 
 

@@ -25,7 +25,7 @@ export function inputField(model, version, port, onChange) {
   values.placeholder = port.optional ? "Left out while this is empty" : "";
   const scale = h("select", {}, scalesFor(datatype).map((each) => h("option", {}, each)));
   bind(shape, state, "shape", example.shape.join(", "), onChange);
-  bind(scale, state, "scale", scale.value, onChange);
+  bind(scale, state, `scale of ${datatype}`, scale.value, onChange);
   bind(values, state, "text", takesFiles ? "" : (example.data ?? [1]).join(isText ? "\n" : " "), () => {
     state.shape = shape.value = shapeFor(values.value, port, sizesOf(shape.value)).join(", ");
     onChange();
