@@ -113,7 +113,7 @@ def test_every_layout_of_models(tmp_path):
         "d/1/x.onnx",
         "e.onnx",
     ]
-    ignored = ["repo/.hidden/1/model.onnx", "repo/lost+found/model.onnx", "repo/a/08/model.onnx", "repo/._c.onnx"]
+    ignored = ["repo/.hidden/1/model.onnx", "repo/lost+found/model.onnx", "repo/a/v8/model.onnx", "repo/._c.onnx"]
     for name in files + ignored:
         save_text(tmp_path / name, "g (float[1] x) => (y) { y = Neg(x) }")
     (tmp_path / "repo/README.md").touch()
