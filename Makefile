@@ -118,7 +118,7 @@ proto: dev
 	$(PROTOC) --descriptor_set_out=ops/opweave/formats/paddle/paddle_program.desc paddle_program.proto
 
 docs: dev
-	$(BIN)/python scripts/ops_table.py > docs/ops.md
+	$(BIN)/python scripts/ops_table.py > docs/reference/formats/ops.md
 
 samples: dev
 	$(BIN)/python scripts/build_digits.py

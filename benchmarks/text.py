@@ -41,7 +41,7 @@ PROSE = Path(__file__).parent.parent / "docs"
 def sentences(tokenizer: Tokenizer) -> list[Tensors]:
     """Stretches of our own docs, in 32 lengths."""
     tokenizer.truncation = tokenizer.padding = None
-    prose = " ".join(file.read_text() for file in sorted(PROSE.glob("*.md")))
+    prose = " ".join(file.read_text() for file in sorted(PROSE.rglob("*.md")))
     first, *words, last = tokenizer.compile().encode(prose).ids
     lengths = np.random.default_rng(0).permutation(np.linspace(8, 64, CLIENTS).round().astype(int))
     texts = (np.int64([[first, *words[300 * n :][: length - 2], last]]) for n, length in enumerate(lengths))

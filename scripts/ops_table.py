@@ -1,4 +1,4 @@
-"""Prints docs/ops.md from the op registry."""
+"""Prints docs/reference/formats/ops.md from the op registry."""
 
 from collections import defaultdict
 

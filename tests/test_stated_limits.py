@@ -1,4 +1,4 @@
-"""docs/limits.md against the constants that the code enforces."""
+"""docs/reference/limits.md against the constants that the code enforces."""
 
 import re
 
@@ -75,12 +75,12 @@ ENFORCED = {
 
 
 def test_each_stated_limit_is_the_enforced_one():
-    rows = re.findall(r"^\| (.*) \| (\d.*) \|$", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| (.*) \| (\d.*) \|$", (ROOT / "docs/reference/limits.md").read_text(), re.MULTILINE)
     stated = {next((start for start in ENFORCED if what.startswith(start)), what): number(n) for what, n in rows}
     assert stated == ENFORCED
 
 
 def test_the_limits_of_a_grpc_connection():
-    page = (ROOT / "docs/grpc.md").read_text()
+    page = (ROOT / "docs/reference/grpc.md").read_text()
     assert f"| {MOST_OPEN_CALLS:,} |" in page
     assert f"| {floods.MOST_IDLE_FRAMES:,} at once, then {floods.IDLE_FRAMES_A_SECOND:,} a second |" in page

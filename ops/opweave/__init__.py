@@ -1,4 +1,4 @@
-"""Load a model file and run it. docs/python.md describes everything that is exported here."""
+"""Load a model file and run it. docs/reference/python.md describes everything that is exported here."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Limits on what a model file may ask for beyond its own size. docs/limits.md states them."""
+"""Limits on what a model file may ask for beyond its own size. docs/reference/limits.md states them."""
 
 import math
 from collections.abc import Sequence

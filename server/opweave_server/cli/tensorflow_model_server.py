@@ -53,7 +53,7 @@ def _other_flags(function: Any) -> Any:
     return function
 
 
-@click.command("tensorflow_model_server", epilog="docs/migrating.md lists the other flags that are accepted.")
+@click.command("tensorflow_model_server", epilog="docs/reference/migrating.md lists the other accepted flags.")
 @click.option("--port", type=_PORT, default=8500, show_default=True, help="For gRPC, or 0 for none.")
 @click.option("--rest_api_port", type=_PORT, default=0, show_default=True, help="For HTTP, or 0 for none.")
 @click.option("--model_name", default="default", show_default=True)

@@ -96,7 +96,7 @@ class _Command(click.Command):
         return super().parse_args(ctx, list(map(completed, args)))
 
 
-@click.command("tritonserver", cls=_Command, epilog="docs/migrating.md lists the other flags that are accepted.")
+@click.command("tritonserver", cls=_Command, epilog="docs/reference/migrating.md lists the other accepted flags.")
 @click.option(
     "--model-repository",
     "--model-store",

@@ -1,4 +1,4 @@
-"""Kernels, which state their rule where they are registered. docs/python.md describes the forms of that statement."""
+"""Kernels, which state their rule where they are registered. docs/reference/python.md describes its forms."""
 
 import numpy as np
 
