@@ -4,7 +4,7 @@ ARCH := $(shell uname -m)
 C_SOURCES := setup.py $(wildcard ops/opweave/kernels/c/*)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test lint dev tools lock proto docs samples test-sanitizers test-arm64 test-image
+.PHONY: serve test bench lint dev tools lock proto docs samples test-sanitizers test-arm64 test-image
 
 serve: .venv/.installed  ## Serve models/. Pass flags as ARGS="--http-port 9000".
 	exec $(BIN)/opweave serve models $(ARGS)
@@ -23,6 +23,10 @@ test-image: dev
 			--build-arg VARIANT=$$variant -t localhost/opweave:$$variant . || exit; \
 	done
 	$(BIN)/pytest -q tests/deploy/built_image.py $(ARGS)
+
+# Needs two idle cores, cc, and h2load (Debian's nghttp2-client). ARGS=--help lists the options.
+bench: dev
+	$(BIN)/python -m benchmarks.peers.serving $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Draws throughput against latency from the results of the serving benchmark.
+"""Draws throughput against latency from the results of `make bench`, which calls this itself.
 
     python -m benchmarks.chart RESULTS.json docs/performance.svg
 
@@ -15,14 +15,15 @@ from matplotlib.ticker import LogLocator, NullFormatter
 COLUMNS = 4
 
 
-def draw(rows: list[dict], file: str) -> None:
+def draw(rows: list[dict], file: str | Path) -> None:
     rows = [row for row in rows if row["target"] != "ort" and "error" not in row and not row["failed"]]
     workloads, targets = (list(dict.fromkeys(row[key] for row in rows)) for key in ("workload", "target"))
     peers = [target for target in targets if target != "opweave"]
     styles = {peer: {"color": f"C{n + (n > 2)}", "marker": "osD^vP<>"[n], "s": 30} for n, peer in enumerate(peers)}
     styles["opweave"] = {"color": "C3", "marker": "*", "s": 170}
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9})
-    figure, grid = plt.subplots(len(workloads) // COLUMNS + 1, COLUMNS, figsize=(11, 5.5), layout="constrained")
+    lines = len(workloads) // COLUMNS + 1
+    figure, grid = plt.subplots(lines, COLUMNS, figsize=(11, 1 + 2.25 * lines), layout="constrained")
     handles = {}
     for axes, workload in zip(grid.flat, workloads, strict=False):
         for row in (row for row in rows if row["workload"] == workload):
