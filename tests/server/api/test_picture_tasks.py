@@ -165,3 +165,20 @@ def test_deepstack_takes_its_key_from_the_form(tmp_path):
         refused = deepstack(server, "detection", image=TALL, api_key="")
         assert (refused.status, refused.json["success"]) == (401, False)
         assert deepstack(server, "detection", image=TALL, api_key="a-key-of-some-length").json["predictions"]
+
+
+def test_a_small_file_of_many_pixels_counts_against_the_memory_bound():
+    large, photo = saved(Image.new("1", (8192, 8192))), saved(Image.new("RGB", (3000, 2000)), "JPEG")
+    with Server(CASES / "models", "--max-memory", "200M") as server:
+        for path, body in [
+            ("/models/tiny-resnet", large),
+            ("/v1/models/tiny-resnet:predict", {"instances": [{"b64": base64.b64encode(large).decode()}]}),
+        ]:
+            reply = server.post(path, body)
+            assert reply.status == 413
+            assert "decoding a picture of 8192x8192" in reply.json["error"]
+        # Each of these needs most of the room, so each must have given it back.
+        assert [server.post("/models/tiny-resnet", photo).status for _ in range(3)] == [200] * 3
+        reply = server.post("/models/tiny-segformer", saved(Image.new("RGB", (3000, 2400)), "JPEG"))
+        assert reply.status == 413
+        assert "the answer for 3000x2400" in reply.json["error"]

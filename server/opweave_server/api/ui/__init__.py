@@ -72,7 +72,7 @@ async def preview(call: Call) -> Reply:
 
     def attempt() -> bytes | Exception:
         try:
-            return preview_png(image, call.body)
+            return preview_png(image, call.body, task.memory)
         except Exception as error:
             return error
 

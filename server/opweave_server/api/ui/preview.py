@@ -7,10 +7,11 @@ import numpy as np
 
 from opweave import TensorSpec
 from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.memory import MemoryAccount
 from opweave_server.tasks.pictures.inputs import ImageInput, Normalization
 
 
-def preview_png(image: ImageInput, file: bytes) -> bytes:
+def preview_png(image: ImageInput, file: bytes, memory: MemoryAccount) -> bytes:
     from PIL import Image
 
     geometry = image.geometry
@@ -31,7 +32,7 @@ def preview_png(image: ImageInput, file: bytes) -> bytes:
         rank=3,
     )
     try:
-        levels = as_levels.tensor(np.array([file], object))[0][0].round().clip(0, 255).astype(np.uint8)
+        levels = as_levels.tensor(np.array([file], object), memory)[0][0].round().clip(0, 255).astype(np.uint8)
     except ValueError as error:
         raise BadRequest(f"the picture does not suit the model: {error}") from None
     png = io.BytesIO()

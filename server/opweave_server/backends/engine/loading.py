@@ -78,6 +78,8 @@ def _assemble(request: LoadRequest, path: Path, model: Description, runner: Grap
     if request.resources.like_triton and model.report.format == "onnx":
         request = replace(request, config=tensors.completed_like_triton(config, inputs, outputs, bool(max_batch_size)))
     task, taken = find_task(config, path, inputs, outputs), request.tensor_infos("input", inputs, bool(max_batch_size))
+    if isinstance(task, PictureTask):
+        task.memory = request.resources.memory
     pictures = task if isinstance(task, PictureTask) and task.replaces_tensors else None
     signature = request.signature(
         pictures.as_sent(taken) if pictures else taken,

@@ -122,7 +122,7 @@ def _check_shapes(head: Head, shapes: Sequence[Shape | None]) -> None:
         _, rows, anchors = first
         # YOLOv5 and end-to-end heads have the anchors first, and then 5 + classes or 6 values for each.
         is_turned = rows and anchors and rows > anchors and (not head.classes or anchors in (6, 5 + head.classes))
-        if rows is not None and (rows < 4 + (head.classes or 1) or is_turned):
+        if rows is not None and (not head.fits(rows) or is_turned):
             raise UnknownStep(f"the output {list(first)} is not [batch, 4 + classes, anchors]")
     if isinstance(head, EndToEndYolo) and (first[2] or 6) < 6:
         raise UnknownStep(f"the output {list(first)} is not [batch, boxes, 6]")

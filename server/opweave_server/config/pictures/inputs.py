@@ -50,6 +50,8 @@ def _geometry(given: ImageParameters, own: Preprocessing | None, spec: TensorSpe
     filter = given.filter or (own.geometry.filter if own else OPENCV_LINEAR if given.format else "bilinear")
     if own and not (given.size or given.resize):
         geometry = replace(own.geometry, filter=filter)
+    elif own and given.size and not given.resize and own.geometry.canvas and own.geometry.canvas.size:
+        geometry = replace(_at_size(own.geometry, own.geometry.canvas, given.size), filter=filter)
     elif size := given.size or layout.size or (own.geometry.fixed_size if own else None):
         geometry = _geometry_to(size, given, filter)
     else:
@@ -58,6 +60,21 @@ def _geometry(given: ImageParameters, own: Preprocessing | None, spec: TensorSpe
         # Only this filter lets the kernel convert and resize a frame in one pass.
         return replace(geometry, filter=OPENCV_LINEAR)
     return geometry
+
+
+def _at_size(own: Geometry, canvas: Canvas, size: Size) -> Geometry:
+    """The crop or the padding that the files ask for, in the same proportions at another size."""
+    resize, (old_width, old_height) = own.resize, canvas.size or size
+    if resize and size != canvas.size:
+        before = (resize.length, resize.length) if isinstance(resize, ShortSide) else resize.size
+        scaled = max(before[0] * size[0] // old_width, 1), max(before[1] * size[1] // old_height, 1)
+        if not isinstance(resize, ShortSide):
+            resize = replace(resize, size=scaled)
+        elif resize.longest:
+            resize = KeepRatio(size)
+        else:
+            resize = ShortSide(scaled[0]) if scaled[0] == scaled[1] else KeepRatio(scaled, covers=True)
+    return replace(own, resize=resize, canvas=replace(canvas, size=size))
 
 
 def _geometry_to(size: Size, given: ImageParameters, filter: str) -> Geometry:

@@ -62,4 +62,5 @@ def postprocessing(metadata: Fields, is_tflite: bool, channels_last: bool) -> Po
         raise UnknownStep(f"opweave does not know the task {shown(task)} with this head")
     if parsed(metadata.get("end2end")) or parsed(metadata.get("args", {})).get("nms"):
         return Postprocessing("yolo_end2end", labels, {"in_pixels": not (is_tflite and channels_last)})
-    return Postprocessing("yolo", labels, {"in_pixels": not is_tflite, "classes": len(labels) or None})
+    settings = {"in_pixels": not is_tflite, "classes": len(labels) or None, "has_extras": task != "detect"}
+    return Postprocessing("yolo", labels, settings)

@@ -7,13 +7,19 @@ import numpy as np
 
 from opweave.errors import one_line
 from opweave_server.protocol.base64_text import decode_base64
-from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.errors import BadRequest, RequestError
+from opweave_server.protocol.memory import Reserve
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 MOST_PICTURE_PIXELS = 1 << 26
 FORMATS = ("JPEG", "PNG", "WebP", "AVIF", "BMP", "TIFF", "GIF")
+# Pillow keeps a pixel in 4 bytes, and turning it or handing it to NumPy makes copies. Other formats than JPEG need
+# more, for blending or inside their decoders.
+_JPEG_PIXEL_BYTES, _OTHER_PIXEL_BYTES = 11, 20
+# Each copy has a pointer to each row, and a decoder has buffers for a few rows.
+_LINE_BYTES = 32
 _EXIF_ORIENTATION = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -26,7 +32,7 @@ _TURNS = {
 }
 
 
-def decode_picture(content: bytes, gray: bool, over_white: bool) -> "Image":
+def decode_picture(content: bytes, gray: bool, over_white: bool, reserve: Reserve) -> "Image":
     """The first frame of a file, or of a file's base64 text, turned as EXIF says and in Pillow's mode L or RGB.
 
     Transparent pixels are blended over white, or else keep the colour that the file stores for them.
@@ -37,13 +43,16 @@ def decode_picture(content: bytes, gray: bool, over_white: bool) -> "Image":
         picture = _opened(content)
         if picture.width * picture.height > MOST_PICTURE_PIXELS:
             raise Image.DecompressionBombError
+        pixel_bytes = _JPEG_PIXEL_BYTES if picture.format in ("JPEG", "MPO") else _OTHER_PIXEL_BYTES
+        needed = picture.width * picture.height * pixel_bytes + sum(picture.size) * _LINE_BYTES
+        reserve(needed, f"decoding a picture of {picture.width}x{picture.height}")
         picture.load()
     except Image.DecompressionBombError:
         raise BadRequest(f"a picture has more than {MOST_PICTURE_PIXELS} pixels") from None
     except (UnidentifiedImageError, BadRequest):
         kinds = f"{', '.join(FORMATS[:-1])} or {FORMATS[-1]}"
         raise BadRequest(f"a picture is damaged, or is neither a {kinds} file nor the base64 of one") from None
-    except MemoryError:
+    except (MemoryError, RequestError):
         raise
     except Exception as error:
         raise BadRequest(f"a picture is damaged: {one_line(error)}") from None

@@ -108,10 +108,16 @@ class Yolo(Detector):
 
     in_pixels: bool = True
     classes: int | None = None
-    """None if there are no extras."""
+    """None if all rows after the box are classes."""
+    has_extras: bool = False
+
+    def fits(self, rows: int) -> bool:
+        """Other heads have the anchors first, and would be read as boxes that are not there."""
+        return rows == 4 + self.classes if self.classes and not self.has_extras else rows >= 4 + (self.classes or 1)
 
     def boxes(self, outputs: Sequence[Array], placement: Placement, threshold: float) -> Boxes:
-        anchors = outputs[0][0]
+        if not self.fits(len(anchors := outputs[0][0])):
+            raise ValueError("the output has other rows than its classes need")
         class_rows = slice(4, self.classes and 4 + self.classes)
         anchors = anchors[:, anchors[class_rows].max(axis=0) > threshold]
         scores, classes = anchors[class_rows].max(axis=0), anchors[class_rows].argmax(axis=0)

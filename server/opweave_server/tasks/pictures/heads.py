@@ -38,6 +38,10 @@ class Head:
     def __call__(self, outputs: Sequence[Array], placement: Placement, options: Options) -> list[Any]:
         raise NotImplementedError
 
+    def working_bytes(self, outputs: Sequence[Array], placement: Placement) -> int:
+        """The temporary memory of a call, where it grows with the picture."""
+        return 0
+
     def label(self, index: int) -> str:
         return self.labels[index] if 0 <= index < len(self.labels) and self.labels[index] else f"LABEL_{index}"
 
@@ -100,6 +104,13 @@ class Embedder(Head):
 class Segmenter(Head):
     task = "image-segmentation"
     channels_last: bool = False
+
+    def working_bytes(self, outputs: Sequence[Array], placement: Placement) -> int:
+        # A pixel has a class and a few copies of one mask. A row or column has its cells, and a strip has six copies.
+        (width, height), shape = placement.original, outputs[0].shape
+        columns, classes = (shape[-2], shape[-1]) if self.channels_last else (shape[-1], shape[-3])
+        row = max(width, columns) * classes
+        return 8 * width * height + 64 * (width + height) + 24 * min(row * height, max(row, _MOST_SCORES_AT_ONCE))
 
     def __call__(self, outputs: Sequence[Array], placement: Placement, options: Options) -> list[Any]:
         classes = class_map(outputs[0][0] if self.channels_last else outputs[0][0].transpose(1, 2, 0), placement)

@@ -13,10 +13,11 @@ from opweave.kernels.images.frames import Crop, Preprocessor, checked_crop, stor
 from opweave.kernels.images.pixel_formats import PIXEL_FORMATS, Channels, PixelFormat
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest
+from opweave_server.protocol.memory import MemoryAccount
 from opweave_server.protocol.signature import TensorInfo
 from opweave_server.tasks.pictures.decoding import decode_picture
 from opweave_server.tasks.pictures.geometry import Geometry, Placement, Size, format_size
-from opweave_server.tasks.pictures.resampling import OPENCV_LINEAR, resample, steps_by_ratio
+from opweave_server.tasks.pictures.resampling import OPENCV_LINEAR, resample, resampling_bytes, steps_by_ratio
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -80,26 +81,48 @@ class ImageInput:
         whole = (height, width, depth) if self.channels_last else (depth, height, width)
         return {1: (math.prod(whole),), 2: (height * depth, width), 3: whole}[self.rank]
 
-    def tensor(self, given: Array) -> tuple[Array, list[Placement]]:
+    def tensor(self, given: Array, memory: MemoryAccount) -> tuple[Array, list[Placement]]:
         """The model's input for a request's pictures or frames, and where each of them went."""
         count = len(given) if self.source else given.size
         if size := self.geometry.fixed_size:
             self._checked_shape(count, size)
         elif not count:
             raise ValueError("it has 0 images")
-        if self.source:
-            images, placements = self._from_frames(self.source.channels([given]), self.source)
-        else:
-            images, placements = [], []
+        with memory.loan() as reserve:
+            if self.source:
+                channels = self.source.channels([given])
+                placements = [self._placed((channels[0].shape[2], channels[0].shape[1]), count)] * count
+                reserve(2 * count * self._bytes(placements[0]), "the resized frames")
+                return self._joined(self._from_frames(channels, self.source, placements[0]), placements)
+            images: list[Array] = []
+            placements = []
             for item in given.flat:
-                picture = decode_picture(as_bytes(item), self.depth == 1, self.over_white)
-                placements.append(self._placed(picture.size, count))
-                images.append(self._from_picture(picture, placements[-1]))
+                image, placement = self._from_file(as_bytes(item), count, memory)
+                images.append(image)
+                placements.append(placement)
+                # Joining them makes a second copy.
+                reserve(2 * len(images) * image.nbytes, "the resized pictures")
+            return self._joined(images, placements)
+
+    def _bytes(self, placement: Placement) -> int:
+        return math.prod(self.shape(placement.canvas)) * np.dtype(self.spec.dtype).itemsize
+
+    def _from_file(self, content: bytes, count: int, memory: MemoryAccount) -> tuple[Array, Placement]:
+        with memory.loan() as reserve, memory.loan() as reserve_result:
+            picture = decode_picture(content, self.depth == 1, self.over_white, reserve)
+            placement = self._placed(picture.size, count)
+            resizing = f"resizing a picture of {format_size(picture.size)}"
+            if not self._kernel_resizes(placement):
+                reserve(resampling_bytes(placement, self.geometry), resizing)
+            reserve_result(2 * self._bytes(placement), resizing)
+            return self._from_picture(picture, placement), placement
+
+    def _joined(self, images: Sequence[Array], placements: list[Placement]) -> tuple[Array, list[Placement]]:
         if len(sizes := dict.fromkeys(placement.canvas for placement in placements)) > 1:
             listed = " and ".join(map(format_size, list(sizes)[:2]))
             raise ValueError(f"its pictures are {listed} once resized, so each needs a request of its own")
         joined = images[0] if len(images) == 1 else np.concatenate(images)
-        return joined.reshape(self._checked_shape(count, placements[0].canvas)), placements
+        return joined.reshape(self._checked_shape(len(placements), placements[0].canvas)), placements
 
     def _checked_shape(self, count: int, size: Size) -> tuple[int, ...]:
         has_rows = self.spec.dims is None or len(self.spec.dims) > self.rank
@@ -121,15 +144,11 @@ class ImageInput:
         is_whole = placement.visible[2:] == placement.resized.size
         return self.geometry.filter == OPENCV_LINEAR and is_whole and not steps_by_ratio(self.geometry)
 
-    def _from_frames(self, channels: Channels, source: PixelFormat) -> tuple[list[Array], list[Placement]]:
-        count, height, width = channels[0].shape
-        placement = self._placed((width, height), count)
+    def _from_frames(self, channels: Channels, source: PixelFormat, placement: Placement) -> list[Array]:
         if self._kernel_resizes(placement):
-            images = [self._on_canvas(self._normalized(channels, source, placement, self.crop), placement)]
-        else:
-            pictures = (self._as_picture([plane[at : at + 1] for plane in channels], source) for at in range(count))
-            images = [self._from_picture(picture, placement) for picture in pictures]
-        return images, [placement] * count
+            return [self._on_canvas(self._normalized(channels, source, placement, self.crop), placement)]
+        frames = ([plane[at : at + 1] for plane in channels] for at in range(len(channels[0])))
+        return [self._from_picture(self._as_picture(frame, source), placement) for frame in frames]
 
     def _as_picture(self, channels: Channels, source: PixelFormat) -> "Image":
         from PIL import Image
@@ -208,7 +227,7 @@ def _companion(spec: TensorSpec, placements: Sequence[Placement]) -> Array:
 
 
 def prepare_images(
-    images: Sequence[ImageInput], companions: Sequence[TensorSpec], inputs: Mapping[str, Array]
+    images: Sequence[ImageInput], companions: Sequence[TensorSpec], inputs: Mapping[str, Array], memory: MemoryAccount
 ) -> tuple[dict[str, Array], list[Placement]]:
     """A request's inputs as the model takes them, and the placements of the last image input.
 
@@ -217,7 +236,7 @@ def prepare_images(
     prepared, placements = dict(inputs), list[Placement]()
     for image in images:
         try:
-            prepared[image.spec.name], placements = image.tensor(inputs[image.spec.name])
+            prepared[image.spec.name], placements = image.tensor(inputs[image.spec.name], memory)
         except (ValueError, BadRequest) as error:
             raise BadRequest(f"input '{image.spec.name}': {error}") from None
     return {spec.name: _companion(spec, placements) for spec in companions} | prepared, placements

@@ -17,6 +17,7 @@ OPENCV_FILTERS = ("opencv_nearest", "opencv_linear", "opencv_cubic")
 FILTERS = (*PILLOW_FILTERS, *OPENCV_FILTERS)
 OPENCV_LINEAR = OPENCV_FILTERS[1]
 _OPENCV_CUBIC_SLOPE = -0.75
+_PILLOW_TALL = 100
 
 
 def steps_by_ratio(geometry: Geometry) -> bool:
@@ -38,9 +39,23 @@ def resample(picture: "Image", placement: Placement, geometry: Geometry) -> Arra
         return np.asarray(picture.resize((visible.width, visible.height), PILLOW_FILTERS.index(geometry.filter), box))
     if steps_by_ratio(geometry):
         across, down = (1 / ratio for ratio in placement.resized.ratios)
-    levels = interpolate(np.asarray(picture), 0, np.arange(top, top + visible.height), down, geometry.filter)
-    levels = interpolate(levels, 1, np.arange(left, left + visible.width), across, geometry.filter)
+    passes = [(0, np.arange(top, top + visible.height), down), (1, np.arange(left, left + visible.width), across)]
+    levels = np.asarray(picture)
+    # The pass that leaves fewer pixels goes first, or a long and thin picture would become a huge one in between.
+    rows_first = visible.height * picture.width <= visible.width * picture.height
+    for axis, cells, step in passes if rows_first else reversed(passes):
+        levels = interpolate(levels, axis, cells, step, geometry.filter)
     return np.asarray(np.rint(levels).clip(0, 255), np.uint8)
+
+
+def resampling_bytes(placement: Placement, geometry: Geometry) -> int:
+    """At most this much memory is in use during `resample`, with the picture itself."""
+    (width, height), visible = placement.original, placement.visible
+    between = visible.height * width, visible.width * height
+    if geometry.filter in PILLOW_FILTERS:
+        # Pillow resizes across first, unless the picture is very tall. It keeps weights for each row and column.
+        return 8 * width * height + 4 * between[height <= _PILLOW_TALL * width] + 64 * (width + height)
+    return 11 * width * height + 48 * max(min(between), visible.width * visible.height)
 
 
 def interpolate(values: Array, axis: int, cells: Array, step: float, filter: str) -> Array:

@@ -1,7 +1,7 @@
 """The task of a model that takes pictures: files in, and labels, vectors, boxes or masks out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,14 @@ import numpy as np
 
 from opweave import Array, TensorSpec
 from opweave_server.protocol.errors import BadRequest, RequestError, shown
+from opweave_server.protocol.memory import MemoryAccount
 from opweave_server.protocol.outputs import dequantized
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import TensorInfo
 from opweave_server.scheduling.middleware.jobs import Job, MakeJob
 from opweave_server.scheduling.pipeline import Answers
 from opweave_server.tasks.options import choice, count, share
-from opweave_server.tasks.pictures.geometry import Placement
+from opweave_server.tasks.pictures.geometry import Placement, format_size
 from opweave_server.tasks.pictures.heads import Classifier, Head, Options
 from opweave_server.tasks.pictures.inputs import MOST_RESULT_BYTES, ImageInput, prepare_images
 from opweave_server.tasks.scores import ACTIVATIONS
@@ -41,6 +42,8 @@ class PictureTask(Task):
     """The file that describes the steps before the model, if one does."""
     replaces_tensors: bool
     """Whether `image_format` is set, so that the model's own inputs take files or frames, and no longer tensors."""
+    memory: MemoryAccount = field(default_factory=MemoryAccount)
+    """Counts decoded pictures and masks, which can be thousands of times larger than their files."""
 
     def __post_init__(self) -> None:
         self.name = "pictures" if isinstance(self.head, str) else self.head.task
@@ -63,7 +66,7 @@ class PictureTask(Task):
 
     def prepare(self, inputs: Answers) -> dict[str, Array]:
         """From the inputs that `as_sent` lists to the model's own."""
-        return prepare_images(self.images, self.companions, inputs)[0]
+        return prepare_images(self.images, self.companions, inputs, self.memory)[0]
 
     def translate(self, request: Request) -> MakeJob | None:
         if not self.unlisted_inputs or PICTURE.name not in request.inputs:
@@ -85,25 +88,29 @@ class PictureTask(Task):
         if wrong := [each for each in pictures if not isinstance(each, bytes | str)]:
             raise BadRequest(f"this model takes a picture, as a file or as its base64, and got {shown(wrong[0])}")
         parts, placements = [], []
-        for picture in pictures:
-            content = picture.encode(errors="replace") if isinstance(picture, str) else picture
-            part, (placement,) = self._tensors(np.array([content], object))
-            parts.append(part)
-            placements.append(placement)
-            if sum(array.nbytes for each in parts for array in each.values()) > MOST_RESULT_BYTES:
-                raise BadRequest(f"the pictures would take more than {MOST_RESULT_BYTES} bytes once resized")
+        with self.memory.loan() as reserve:
+            for picture in pictures:
+                content = picture.encode(errors="replace") if isinstance(picture, str) else picture
+                part, (placement,) = self._tensors(np.array([content], object))
+                parts.append(part)
+                placements.append(placement)
+                if (size := sum(array.nbytes for each in parts for array in each.values())) > MOST_RESULT_BYTES:
+                    raise BadRequest(f"the pictures would take more than {MOST_RESULT_BYTES} bytes once resized")
+                reserve(size, "the resized pictures")
         indexes = range(len(parts))
         rounds = [indexes[start : start + _PICTURES_IN_A_ROUND] for start in indexes[::_PICTURES_IN_A_ROUND]]
         finish = partial(self._result, head, options)
         return Job(parts, head.outputs, lambda answers: list(map(finish, answers, placements)), rounds=rounds)
 
     def _tensors(self, files: Array) -> tuple[dict[str, Array], list[Placement]]:
-        return prepare_images(self._from_files, self.companions, {self.images[0].spec.name: files})
+        return prepare_images(self._from_files, self.companions, {self.images[0].spec.name: files}, self.memory)
 
     def _result(self, head: Head, options: Options, answers: Answers, placement: Placement) -> list[Any]:
         outputs = [_real(answers[name], self.outputs[name]) for name in head.outputs]
         try:
-            return head(outputs, placement, options)
+            with self.memory.loan() as reserve:
+                reserve(head.working_bytes(outputs, placement), f"the answer for {format_size(placement.original)}")
+                return head(outputs, placement, options)
         except (ValueError, IndexError):
             # A file may leave its outputs' shapes free, so that only a run shows them.
             shapes = " and ".join(str(list(output.shape)) for output in outputs)

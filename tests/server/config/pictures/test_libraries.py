@@ -7,6 +7,7 @@ import pytest
 
 from opweave import ModelError, TensorSpec
 from opweave.graph.types import Quantization
+from opweave_server.protocol.errors import RequestError
 from tests.support import record_pictures
 from tests.support.models import assert_same, parse
 from tests.support.pictures import answer, noise, specs, task_in, tensors_for
@@ -71,13 +72,13 @@ def test_paddlex_classifier(tmp_path):
     assert answer(task, picture, {"logits": [[0.25, 0.5, 0.25]]}) == [{"label": "90", "score": 0.5}]
 
 
-def ultralytics(folder, output, **metadata):
+def ultralytics(folder, output, parameters=(), **metadata):
     model = parse("g (float[1] x) => (y) { y = Neg(x) }")
     onnx.helper.set_model_props(
         model, {"task": "detect", "names": "{0: 'cat', 1: 'dog'}", "imgsz": "[32, 32]"} | metadata
     )
     onnx.save(model, folder / "yolo.onnx")
-    return task_in(folder, outputs=specs(output0=output), model=folder / "yolo.onnx")
+    return task_in(folder, outputs=specs(output0=output), model=folder / "yolo.onnx", **dict(parameters))
 
 
 def test_ultralytics_letterbox_and_end_to_end_boxes(tmp_path):
@@ -97,8 +98,25 @@ def test_yolo_suppresses_within_a_class_and_passes_over_extras(tmp_path):
     assert [(each["label"], each["score"]) for each in found] == [("dog", 0.875), ("cat", 0.75)]
 
 
-def test_a_yolo_with_its_anchors_first_is_not_misread(tmp_path):
-    assert "is not [batch, 4 + classes, anchors]" in ultralytics(tmp_path, (1, 100, 7)).head
+@pytest.mark.parametrize("values", [6, 7, 8], ids=["RT-DETR", "YOLOv5", "another"])
+def test_a_yolo_with_its_anchors_first_is_not_misread(tmp_path, values):
+    assert "is not [batch, 4 + classes, anchors]" in ultralytics(tmp_path, (1, 100, values)).head
+    with pytest.raises(RequestError, match="does not fit its object-detection"):
+        answer(ultralytics(tmp_path, (1, None, None)), noise(32, 32, 3), {"output0": np.ones((1, 100, values))})
+
+
+def test_a_size_alone_keeps_the_letterbox_of_the_files(tmp_path):
+    task, picture = ultralytics(tmp_path, (1, 6, None), {"image_size": "64x64"}), noise(42, 128, 3)
+    expected = cv2.copyMakeBorder(cv2.resize(picture, (64, 21)), 21, 22, 0, 0, cv2.BORDER_CONSTANT, value=[114] * 3)
+    assert_same(tensors_for(task, picture)["x"][0], expected.transpose(2, 0, 1) / np.float32(255), atol=0.005)
+
+
+def test_a_size_alone_keeps_the_crop_of_the_files(tmp_path):
+    def tensor(size, **parameters):
+        files = {"config.json": {"pretrained_cfg": {"input_size": [3, size, size], "crop_pct": 0.5}}}
+        return tensors_for(task_in(tmp_path, files, **parameters), noise(60, 90, 3))["x"]
+
+    assert_same(tensor(8, image_size="16x16"), tensor(16))
 
 
 def test_metadata_is_never_evaluated(tmp_path):

@@ -22,7 +22,7 @@ def saved(pixels, kind, mode=None, **options):
 
 
 def decoded(content, gray=False, over_white=True):
-    return np.asarray(decode_picture(content, gray, over_white)).astype(int)
+    return np.asarray(decode_picture(content, gray, over_white, lambda *_: None)).astype(int)
 
 
 @pytest.mark.parametrize(
