@@ -7,7 +7,7 @@ import numpy as np
 
 from opweave.analysis.proof import Proof
 from opweave.batching import trial_data
-from opweave.batching.joining import SequenceMerger
+from opweave.batching.joining import SequenceMerger, has_companions
 from opweave.batching.merging import Merger, Padding, Run, Tensors
 from opweave.errors import Error
 from opweave.graph.companions import companions
@@ -63,6 +63,23 @@ def obstacle(candidate: Candidate) -> str | None:
             if spec.shape is not None and spec.shape[:1] != (None,):
                 return f"{kind} '{spec.name}' has no free first axis"
     return None
+
+
+def has_row_axis(candidate: Candidate) -> bool:
+    """Whether the shapes alone suggest that the first axis counts samples."""
+    return obstacle(candidate) is None and all(len(spec.shape or ()) > 1 for spec in candidate.inputs)
+
+
+def is_fixed_at_one_row(candidate: Candidate, asked: bool) -> bool:
+    """Whether the model was exported for one row, so that freeing its first axis is worth a try.
+
+    An input that is a lone number is more often a setting than a row. It counts only if the user `asked` for batching.
+    """
+    shapes, specs = [spec.shape or () for spec in candidate.inputs], [*candidate.inputs, *candidate.outputs]
+    if not shapes or has_companions(specs) or any(spec.dtype is None for spec in specs):
+        return False
+    one_row = all(shape[:1] == (1,) for shape in shapes) and (any if asked else all)(len(s) > 1 for s in shapes)
+    return one_row and all(spec.shape is None or spec.shape[:1] in ((1,), (None,)) for spec in candidate.outputs)
 
 
 def decide(candidate: Candidate, trusted: bool = False, original: Run | None = None) -> Decision:
@@ -124,7 +141,7 @@ def _trial_requests(candidate: Candidate, rows: Sequence[int]) -> Iterator[list[
     specs = [spec for spec in candidate.inputs if not spec.optional]
     if all(spec.shape is not None for spec in specs):
         for size in _FREE_SIZES[: 1 if candidate.uniform else None]:
-            yield [trial_data.generate(specs, count, size, seed) for seed, count in enumerate(rows, 1)]
+            yield [trial_data.generate_inputs(specs, count, size, seed) for seed, count in enumerate(rows, 1)]
 
 
 def _accepted(

@@ -87,7 +87,7 @@ class SequenceMerger(Merger):
             for index, spec in enumerate(spec for spec in specs if spec.name in self._levels):
                 levels = self._levels[spec.name]
                 rows = sum(lengths) if Axis(spec.name) in tokens else 1 if Axis(spec.name) in tops else len(lengths)
-                request |= trial_data.generate([spec], rows, size, seed + 6 * index)
+                request |= trial_data.generate_inputs([spec], rows, size, seed + 6 * index)
                 if len(levels) > 1 or (levels and len(lengths) > 1):
                     request |= dict.fromkeys(levels, np.array([0, len(lengths)]))
                     request |= dict.fromkeys(levels[:-2], np.array([0, 1])) | {levels[-1]: lod.from_lengths(lengths)}

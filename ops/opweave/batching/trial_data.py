@@ -15,7 +15,7 @@ def is_mask(spec: TensorSpec) -> bool:
     return proof.is_mask(spec.name, len(spec.dims or ()))
 
 
-def generate(specs: Sequence[TensorSpec], rows: int, size: int, seed: int) -> dict[str, Array]:
+def generate_inputs(specs: Sequence[TensorSpec], rows: int, size: int, seed: int) -> dict[str, Array]:
     """Random inputs with `rows` on a free first axis and `size` on the other free axes. Integers are 0 and 1.
 
     Odd seeds give positive floats, which more ops accept, and each seed has its own scale.

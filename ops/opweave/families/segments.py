@@ -13,7 +13,7 @@ from opweave.families import sizes
 from opweave.families.calls import call, typed
 from opweave.families.sizes import Size
 from opweave.graph.ir import Runs, Value
-from opweave.kernels import HAS_C
+from opweave.kernels.extension import HAS_C
 from opweave.kernels.indexing import segments
 from opweave.kernels.indexing.rows import Combiner
 from opweave.kernels.indexing.segments import Reduction

@@ -8,9 +8,39 @@ from pathlib import Path
 from typing import Any
 
 from opweave.errors import ModelError, reading
-from opweave.formats import folders, refusals
+from opweave.formats import refusals
+from opweave.formats.folders import LEADS_OUTSIDE, is_plain_relative, leads_outside
+from opweave.formats.json_file import read_json
+from opweave.formats.metadata import Metadata, ScoreCalibration, TensorMetadata
+from opweave.formats.refusals import explanation_in
 from opweave.graph.ir import Graph, Value
 from opweave.graph.signatures import SignatureDef
+
+__all__ = [
+    "FORMATS",
+    "HUB_MODEL_FILES",
+    "LEADS_OUTSIDE",
+    "ONNX",
+    "Format",
+    "Metadata",
+    "ScoreCalibration",
+    "Selection",
+    "SourceModel",
+    "State",
+    "TensorMetadata",
+    "explanation_in",
+    "find_model_file",
+    "hub_model_file",
+    "identify",
+    "is_model_file",
+    "is_named_by_its_folder",
+    "is_plain_relative",
+    "leads_outside",
+    "member_names",
+    "model_files",
+    "read_json",
+    "supported",
+]
 
 
 @dataclass(frozen=True)
@@ -79,6 +109,11 @@ class Format:
     """Suffixes that other files have too. A file with one of them is a model only if it begins like one."""
     signatures: str = ""
     """`module:function`, from a file to its SignatureDefs by name, in groups that compute the same."""
+    metadata: str = ""
+    """`module:function`, from a file and the `signature` that picks a model of a bundle, to its Metadata."""
+
+    def read_metadata(self, file: Path, signature: str = "") -> Metadata:
+        return _imported(self.metadata)(file, signature) if self.metadata else Metadata()
 
     def signature_groups(self, file: Path) -> Sequence[Mapping[str, SignatureDef]]:
         with reading(file):
@@ -103,7 +138,7 @@ class Format:
         with reading(file):
             for name in companions(file):
                 # The reader refuses a name that leads out of the folder, if it needs that file.
-                if folders.is_plain_relative(name) and (path := file.parent / name) not in seen:
+                if is_plain_relative(name) and (path := file.parent / name) not in seen:
                     seen.add(path)
                     yield path
 
@@ -120,6 +155,7 @@ ONNX = Format(
     rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
     "opweave.formats.onnx_file:read",
     companions="opweave.formats.onnx_file:companions",
+    metadata="opweave.formats.onnx_file:read_metadata",
 )
 _GRAPH_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(node|library|versions)\s*:?\s*[{<]"
 _SAVED_MODEL_TEXT = rb"(\xef\xbb\xbf)?(\s|#[^\n]*\n)*(saved_model_schema_version|meta_graphs)\b"
@@ -151,9 +187,27 @@ FORMATS = (
         companions="opweave.formats.onnx_file:companions_of_text",
     ),
     Format("ort", (".ort",), rb"(?s).{4}ORTM", "opweave.formats.ort_file:read"),
-    Format("tflite", (".tflite",), rb"(?s).{4}TFL3", "opweave.formats.tflite:read"),
-    Format("task", (".task",), rb"\x00{2}PK\x03\x04", "opweave.formats.tflite.bundle:read"),
-    Format("circle", (".circle",), rb"(?s).{4}CIR0", "opweave.formats.tflite:read"),
+    Format(
+        "tflite",
+        (".tflite",),
+        rb"(?s).{4}TFL3",
+        "opweave.formats.tflite:read",
+        metadata="opweave.formats.tflite:read_metadata",
+    ),
+    Format(
+        "task",
+        (".task",),
+        rb"\x00{2}PK\x03\x04",
+        "opweave.formats.tflite.bundle:read",
+        metadata="opweave.formats.tflite.bundle:read_metadata",
+    ),
+    Format(
+        "circle",
+        (".circle",),
+        rb"(?s).{4}CIR0",
+        "opweave.formats.tflite:read",
+        metadata="opweave.formats.tflite:read_metadata",
+    ),
     Format(
         "paddle",
         (".pdmodel",),
@@ -279,7 +333,7 @@ def find_model_file(path: Path) -> Path:
     files = model_files(path) or [path / name for name in HUB_MODEL_FILES if (path / name).is_file()][:1]
     chosen = [file for file in files if file.stem.lower() == "model"] or files
     if not chosen:
-        raise ModelError(refusals.explanation_in(path) or f"{path} holds no model file. {supported()}")
+        raise ModelError(explanation_in(path) or f"{path} holds no model file. {supported()}")
     if len(chosen) > 1:
         raise ModelError(f"{path} holds several models, so name one: {', '.join(file.name for file in chosen)}")
     return chosen[0]

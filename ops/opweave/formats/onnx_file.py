@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from opweave.errors import ModelError, UnknownTensorError, one_line, reading
 from opweave.formats import Selection, SourceModel, folders
+from opweave.formats.metadata import Metadata
 from opweave.formats.onnx_claims import check_claims
 from opweave.formats.onnx_graph import GraphReader, domain_of
 from opweave.formats.onnx_wire import FileBytes, parse_metadata, parse_without_weights
@@ -45,11 +46,11 @@ def read_text(file: Path, selection: Selection) -> OnnxModel:
     return source_model(_parse_text(file), None, file, selection)
 
 
-def read_metadata(file: Path) -> dict[str, str]:
+def read_metadata(file: Path, signature: str) -> Metadata:
     """The `metadata_props` of a binary file, in which exporters note such things as the names of classes."""
     try:
         with file.open("rb") as stream:
-            return {str(entry.key): str(entry.value) for entry in parse_metadata(stream).metadata_props}
+            return Metadata({str(entry.key): str(entry.value) for entry in parse_metadata(stream).metadata_props})
     except (DecodeError, OSError):
         raise ModelError(f"{file} is truncated, damaged or not an ONNX model") from None
 

@@ -53,6 +53,12 @@ def load_with(path: Path, selection: formats.Selection, settings: Settings) -> M
     return model
 
 
+def deferred_modules(path: Path, settings: Settings) -> list[str]:
+    """The slow modules that loading this model will probably import, for a process that forks loaders to share."""
+    is_plain = formats.find_model_file(path).suffix.lower() == ".onnx"
+    return [] if is_plain or settings.plan_cache else ["opweave.loading.lowering"]
+
+
 def _load(file: Path, selection: formats.Selection, settings: Settings) -> Model:
     file_format = formats.identify(file)
     if model := load_plain(file, selection, settings) if file_format is formats.ONNX else None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opweave import Array, TensorSpec
-from opweave.batching import trial_data
+from opweave.batching import generate_inputs
 from opweave_server.backends.version import Version
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.signature import TensorInfo
@@ -62,7 +62,7 @@ def _made_up(info: TensorInfo, batches: bool, takes_files: bool) -> dict[str, An
     if is_text:
         return _tensor(info, shape, [example_picture() if takes_files else TEXT] * math.prod(shape))
     spec = TensorSpec(info.name, dtype_of(info.datatype), shape)
-    values = trial_data.generate([spec], rows, free, seed=3)[info.name].ravel()
+    values = generate_inputs([spec], rows, free, seed=3)[info.name].ravel()
     return _tensor(info, shape, (values.astype(float).round(2) if "F" in info.datatype else values).tolist())
 
 

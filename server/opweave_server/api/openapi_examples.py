@@ -47,7 +47,7 @@ def _body(version: Version) -> dict[str, Any] | None:
         tensors = [{"name": task.unlisted_inputs[0].name, "datatype": "BYTES", "shape": shape, "data": data}]
     if not all("data" in tensor for tensor in tensors):
         return None
-    in_sequences = version.config.HasField("sequence_batching")
+    in_sequences = version.config.has_sequences
     return {"inputs": tensors} | ({"parameters": examples.ONE_STEP_SEQUENCE} if in_sequences else {})
 
 

@@ -6,10 +6,10 @@ from importlib.metadata import version as installed_version
 from time import perf_counter
 from typing import Any
 
+from opweave_server.config.published import PublishedConfig
 from opweave_server.observe.logs import LogSettings
 from opweave_server.observe.turns import map_in_turns
 from opweave_server.protocol.errors import BadRequest, RequestError, Unavailable, as_request_error, shown
-from opweave_server.protocol.messages import Message
 from opweave_server.protocol.request import Request
 from opweave_server.repository.control import Control
 
@@ -93,7 +93,7 @@ class Service:
         loaded = await self.repository.acquire(name, version)
         return loaded.metadata([version] if version else list(map(str, self.repository.entries[name].serving)))
 
-    async def model_config(self, name: str, version: str) -> Message:
+    async def model_config(self, name: str, version: str) -> PublishedConfig:
         return (await self.repository.acquire(name, version)).config
 
     async def statistics(self, name: str, version: str, encode: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 
 from google.protobuf.json_format import ParseDict
 
-from opweave.graph.signatures import DEFAULT_SIGNATURE
-from opweave.graph.types import Array
+from opweave import Array
+from opweave.graph import DEFAULT_SIGNATURE
 from opweave_server.api.routes import Role
 from opweave_server.api.rpcs import Fields, GrpcInference, RpcGroup
 from opweave_server.api.service import Service
 from opweave_server.api.v1 import labelled_version, version_statuses
+from opweave_server.protocol.columns import as_answered
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.messages import Message, message_class
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.signature import Signature
 from opweave_server.protocol.tf_serving import examples, tensors
-from opweave_server.protocol.tf_serving.columns import as_answered
 from opweave_server.protocol.tf_serving.metadata import signature_def_map
 
 _PACKAGE = "tensorflow.serving"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.api.calls import JSON_HEADERS, Call, HttpInference, Reply, json_reply
 from opweave_server.api.routes import Role, RouteGroup
 from opweave_server.api.service import Service

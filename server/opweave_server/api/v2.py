@@ -6,7 +6,7 @@ from typing import Any
 
 from orjson import Fragment
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.api import schemas
 from opweave_server.api.calls import JSON_HEADERS, Call, HttpInference, Reply, json_reply
 from opweave_server.api.routes import Role, RouteGroup
@@ -14,7 +14,7 @@ from opweave_server.api.rpcs import Fields, GrpcInference, RpcGroup, parse_messa
 from opweave_server.api.service import Service
 from opweave_server.protocol import grpc_codec, http_codec
 from opweave_server.protocol.errors import BadRequest, shown
-from opweave_server.protocol.messages import Message, message_class, to_json_form
+from opweave_server.protocol.messages import Message, message_class
 from opweave_server.protocol.signature import Signature
 
 GRPC_SERVICE = "inference.GRPCInferenceService"
@@ -126,12 +126,12 @@ async def model_ready_rpc(service: Service, request: Message) -> Fields:
 
 @ROUTES.get(*_model_paths("/config"))
 async def model_config(call: Call) -> Reply:
-    return json_reply(to_json_form(await call.service.model_config(*_model(call))))
+    return json_reply((await call.service.model_config(*_model(call))).as_json())
 
 
 @RPCS.add("ModelConfig")
 async def model_config_rpc(service: Service, request: Message) -> Fields:
-    return {"config": await service.model_config(request.name, request.version)}
+    return {"config": (await service.model_config(request.name, request.version)).as_protobuf()}
 
 
 @ROUTES.get("/v2/models/stats", *_model_paths("/stats"))

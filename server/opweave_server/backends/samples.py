@@ -9,7 +9,7 @@ from numpy.lib import format as npy
 
 from opweave import Array, ModelError
 from opweave.errors import one_line
-from opweave.formats import folders
+from opweave.formats import LEADS_OUTSIDE, leads_outside
 
 SAMPLES_FILE = "io.npz"
 MOST_SAMPLE_BYTES = 4 << 30
@@ -23,8 +23,8 @@ class Samples:
 
 def read_samples(file: Path) -> Samples:
     """An array whose name has neither prefix is an input."""
-    if file.name == SAMPLES_FILE and folders.leads_outside(file, file.parent):
-        raise ModelError(f"{file} {folders.LEADS_OUTSIDE}")
+    if file.name == SAMPLES_FILE and leads_outside(file, file.parent):
+        raise ModelError(f"{file} {LEADS_OUTSIDE}")
     try:
         with ZipFile(file) as archive:
             if sum(member.file_size for member in archive.infolist()) > MOST_SAMPLE_BYTES:

@@ -6,14 +6,13 @@ from typing import Any, Protocol
 
 from opweave import TensorSpec
 from opweave.model import Report
-from opweave.runtime.session import Settings
+from opweave.runtime import Settings
 from opweave_server.config import tensors
-from opweave_server.config.published import Served, publish
+from opweave_server.config.published import PublishedConfig, Served, publish
 from opweave_server.config.spec import ModelSpec
 from opweave_server.observe.custom_metrics import CustomMetrics
 from opweave_server.observe.logs import log
 from opweave_server.protocol.memory import MemoryAccount
-from opweave_server.protocol.messages import Message
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.protocol.signature import Signature, TensorInfo
 from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS
@@ -94,8 +93,7 @@ class LoadRequest:
 @dataclass(eq=False)
 class Version:
     pipeline: Pipeline
-    config: Message
-    """As published: the user's, completed."""
+    config: PublishedConfig
     batching: str
     """Whether it batches, and why."""
     is_program: bool = False
@@ -123,7 +121,7 @@ class Version:
         return {
             "name": signature.name,
             "versions": versions,
-            "platform": self.config.platform or self.config.backend,
+            "platform": self.config.platform,
             "inputs": [tensor.metadata() for tensor in signature.inputs],
             "outputs": [tensor.metadata() for tensor in signature.outputs],
         }

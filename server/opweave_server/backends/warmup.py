@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from opweave import Array, ModelError
-from opweave.batching.decision import agree
+from opweave.batching import agree
 from opweave_server.backends.samples import read_samples
 from opweave_server.config.data import warmup_inputs
 from opweave_server.config.spec import ModelSpec

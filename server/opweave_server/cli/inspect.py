@@ -8,10 +8,10 @@ import click
 import numpy as np
 
 from opweave import TensorSpec
-from opweave.batching.decision import Decision
-from opweave.graph.types import format_dtype, format_shape
+from opweave.batching import Decision
+from opweave.graph import format_dtype, format_shape
 from opweave.model import MissingOpsError, Report
-from opweave.runtime.session import Settings
+from opweave.runtime import Settings
 from opweave_server.backends.engine.batching_check import examine
 from opweave_server.backends.engine.hosting import seen_by_clients
 from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c

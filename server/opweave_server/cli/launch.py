@@ -13,9 +13,8 @@ import click
 import uvloop
 
 from opweave import Error
-from opweave.formats import refusals, supported
-from opweave.runtime.cpus import available_cpus, available_memory
-from opweave.runtime.session import Settings, resolve_providers
+from opweave.formats import explanation_in, supported
+from opweave.runtime import Settings, available_cpus, available_memory, resolve_providers
 from opweave_server.api.service import Service
 from opweave_server.backends.version import Resources
 from opweave_server.cli.common import echo_table, imported_plugins, warn_if_no_c
@@ -124,7 +123,7 @@ def hosted(settings: Hosting) -> Iterator[Control]:
 
 def _check_not_empty(repository: Repository, settings: Hosting) -> None:
     if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
-        found = (refusals.explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
+        found = (explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
         raise Error(f"there is no model in {', '.join(settings.paths)}. {next(filter(None, found), supported())}")
 
 

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from opweave.builder.registry import all_ops
+from opweave.builder import all_ops
 from opweave_server.cli.common import echo_table, plugin_option, warn_if_no_c
 
 

@@ -10,11 +10,9 @@ import click
 import numpy as np
 
 from opweave import Array, Error
-from opweave.graph.types import format_dtype, format_shape
+from opweave.graph import format_dtype, format_shape
 from opweave.loading import load_with
-from opweave.runtime.cpus import available_cpus
-from opweave.runtime.profile import Place, Profiler
-from opweave.runtime.session import Settings
+from opweave.runtime import Place, Profiler, Settings, available_cpus
 from opweave_server.backends.engine.precision import precision_of
 from opweave_server.backends.samples import read_samples
 from opweave_server.cli.common import Located, echo_table, key_value_pairs, locate, model_options

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from opweave import Array, TensorSpec
-from opweave.graph.limits import MOST_UNSTORED_ELEMENTS
+from opweave.graph import MOST_UNSTORED_ELEMENTS
 from opweave.model import Variable
 from opweave_server.config.spec import ModelSpec, SequenceSpec, TensorData, Warmup
 from opweave_server.protocol.binary import read_binary

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from opweave.batching.ragged import BatchInput
+from opweave.batching import BatchInput
 from opweave_server.config.source import ConfigSource
 from opweave_server.config.spec import ModelSpec, SequenceSpec, Step, TensorData, TensorEntry, VersionPolicy, Warmup
 from opweave_server.protocol.datatypes import dtype_of

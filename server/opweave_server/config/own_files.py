@@ -1,6 +1,5 @@
 """The files that describe a model, such as config.json and tokenizer.json: where they are, and reading them."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,13 +7,10 @@ from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
 from opweave import ModelError
-from opweave.errors import one_line
-from opweave.formats import folders
-from opweave_server.config.source import read_text
+from opweave.formats import LEADS_OUTSIDE, is_plain_relative, leads_outside, read_json
 from opweave_server.config.spec import ModelSpec
 
 AnyPath = TypeVar("AnyPath", bound=PurePath)
-Json = TypeVar("Json", dict[str, Any], list[Any])
 
 
 def homes_of(model_file: AnyPath) -> list[AnyPath]:
@@ -48,30 +44,18 @@ class OwnFiles:
     def find(self, name: str) -> Path | None:
         if self.problem:
             raise ModelError(self.problem)
-        if not folders.is_plain_relative(name):
+        if not is_plain_relative(name):
             raise ModelError(f"'{name}' is outside the model's folder")
         # Unlike Path's, this takes a name that is too long for a missing file.
         file = next((home / name for home in self.homes if os.path.isfile(home / name)), None)  # noqa: PTH113
-        if file and all(folders.leads_outside(file, home) for home in self.homes):
-            raise ModelError(f"{file} {folders.LEADS_OUTSIDE}")
+        if file and all(leads_outside(file, home) for home in self.homes):
+            raise ModelError(f"{file} {LEADS_OUTSIDE}")
         return file
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
         file = self.find(name)
         return read_json(file, {}) if file else {}
-
-
-def read_json(file: Path, like: Json) -> Json:
-    """A file that holds an object or a list, as `like` is."""
-    try:
-        # Python writes NaN, Infinity and integers of any size into these files, which stricter parsers refuse.
-        document = json.loads(read_text(file))
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{file} is not valid JSON: {one_line(error)}") from None
-    if not isinstance(document, type(like)):
-        raise ModelError(f"{file} does not hold a JSON {'object' if isinstance(like, dict) else 'list'}")
-    return document
 
 
 def id2label(config: Mapping[str, Any], count: int | None) -> list[str]:

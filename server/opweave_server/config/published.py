@@ -34,7 +34,26 @@ class Served:
     on_gpu: bool = False
 
 
-def publish(spec: ModelSpec, signature: Signature, served: Served) -> Message:
+class PublishedConfig:
+    """The completed config of a loaded version. The server reads its attributes, and only clients get the message."""
+
+    def __init__(self, message: Message) -> None:
+        self._message = message
+        self.platform: str = message.platform or message.backend
+        self.max_batch_size: int = message.max_batch_size
+        self.has_sequences: bool = message.HasField("sequence_batching")
+        self.parameters: dict[str, str] = {key: value.string_value for key, value in message.parameters.items()}
+        self.step_models: list[str] = [step.model_name for step in message.ensemble_scheduling.step]
+
+    def as_json(self) -> dict[str, Any]:
+        return to_json_form(self._message)
+
+    def as_protobuf(self) -> object:
+        """The `ModelConfig` for a gRPC reply. Its type hides its fields, so that nothing else comes to read them."""
+        return self._message
+
+
+def publish(spec: ModelSpec, signature: Signature, served: Served) -> PublishedConfig:
     message = message_of(spec)
     message.max_batch_size = served.max_batch_size
     message.default_model_filename = message.default_model_filename or served.filename
@@ -50,7 +69,7 @@ def publish(spec: ModelSpec, signature: Signature, served: Served) -> Message:
             entry.reshape.SetInParent()
             entry.reshape.shape[:] = reshapes[entry.name]
     _fill_in(message, signature.name, served.kind, served.on_gpu)
-    return message
+    return PublishedConfig(message)
 
 
 def python_config(spec: ModelSpec, name: str, filename: str) -> dict[str, Any]:

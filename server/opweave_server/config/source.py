@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opweave import ModelError
 from opweave.errors import one_line
-from opweave.formats import folders
+from opweave.formats import LEADS_OUTSIDE, is_plain_relative, leads_outside
 
 CONFIG_FILE = "config.pbtxt"
 
@@ -39,10 +39,10 @@ class ConfigSource:
 
     def file(self, field: str, name: str, near: str = "") -> Path:
         """A file that the config names, which must be inside the model's folder."""
-        if self.folder is None or not folders.is_plain_relative(name):
+        if self.folder is None or not is_plain_relative(name):
             raise self.error(field, f"'{name}' is outside the model's folder", near)
-        if folders.leads_outside(self.folder / name, self.folder, self.folder / CONFIG_FILE):
-            raise self.error(field, f"'{name}' {folders.LEADS_OUTSIDE}", near)
+        if leads_outside(self.folder / name, self.folder, self.folder / CONFIG_FILE):
+            raise self.error(field, f"'{name}' {LEADS_OUTSIDE}", near)
         # Unlike Path's, this takes a name that is too long for a missing file.
         if not os.path.isfile(self.folder / name):  # noqa: PTH113
             raise self.error(field, f"there is no file '{name}'", near)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opweave import ModelError
-from opweave.batching.ragged import BatchInput
+from opweave.batching import BatchInput
 from opweave_server.config.source import ConfigSource
 from opweave_server.scheduling.middleware.sequences import Control
 from opweave_server.scheduling.policy import Policy

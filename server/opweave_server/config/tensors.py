@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opweave import ModelError, TensorSpec
 from opweave.errors import quoted
-from opweave.graph.types import format_dtype, refined_shape, shapes_agree
+from opweave.graph import format_dtype, refined_shape, shapes_agree
 from opweave_server.config.published import config_type
 from opweave_server.config.source import read_text
 from opweave_server.config.spec import ModelSpec, TensorEntry

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 
 SECONDS_KEPT = 300
 MOST_FAILURES = 20

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from opweave.runtime.cpus import available_memory
+from opweave.runtime import available_memory
 
 
 class TreeUsage(NamedTuple):

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.signature import Incoming
 
 _LENGTH = struct.Struct("<I")

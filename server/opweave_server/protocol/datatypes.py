@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from opweave.graph.types import DType
+from opweave.graph import DType
 
 _NUMPY_NAMES = {
     "BOOL": "bool",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.binary import read_binary, write_binary
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.json_tensors import misfit_error

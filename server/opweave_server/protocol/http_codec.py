@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave.kernels import HAS_C
 from opweave_server.protocol import json_tensors
 from opweave_server.protocol.binary import read_binary, write_binary

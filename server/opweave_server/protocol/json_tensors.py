@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave.kernels import HAS_C
 from opweave_server.protocol import features
 from opweave_server.protocol.datatypes import dtype_of

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave.kernels import HAS_C
 from opweave_server.protocol.errors import BadRequest, shown
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from opweave.graph.types import Array, Quantization
+from opweave import Array
+from opweave.graph import Quantization
 from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.signature import RequestedOutput, Signature
 

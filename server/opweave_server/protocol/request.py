@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.signature import RequestedOutput, Signature
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opweave import Array
 from opweave.errors import quoted
-from opweave.graph.signatures import DEFAULT_SIGNATURE, SignatureDef
-from opweave.graph.types import Array, DType, Quantization, shapes_agree
+from opweave.graph import DEFAULT_SIGNATURE, DType, Quantization, SignatureDef, shapes_agree
 from opweave_server.protocol.datatypes import dtype_of
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.shared_memory import Regions, Span

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol import features, json_tensors
 from opweave_server.protocol.base64_text import decode_base64
 from opweave_server.protocol.binary import as_bytes
+from opweave_server.protocol.columns import as_answered, shape_taken
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.json_text import ELEMENTS_A_PIECE, Numbers, Text, dump_array, opened, parse
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import MOST_AXES, Signature, TensorInfo
-from opweave_server.protocol.tf_serving.columns import as_answered, shape_taken
 
 
 def decode(request: Request, signature: Signature, body: Text) -> bool:

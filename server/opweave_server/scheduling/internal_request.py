@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.request import Request

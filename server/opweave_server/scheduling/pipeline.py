@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.observe.stats import ModelStats
 from opweave_server.observe.traces import Finished
 from opweave_server.protocol.errors import Cancelled, RequestError, Unsupported, as_request_error

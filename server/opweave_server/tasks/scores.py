@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 
 ACTIVATIONS = ("softmax", "sigmoid", "none")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import RequestedOutput, Signature, TensorInfo

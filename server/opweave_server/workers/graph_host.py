@@ -23,10 +23,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NoReturn, TypeAlias
 
-from opweave.batching.merging import Tensors
+from opweave.batching import Tensors
 from opweave.errors import EngineError, Error, InputError, ModelError, one_line
-from opweave.runtime.arena import release_unused_memory, share_one_arena
-from opweave.runtime.cancel import Cancellation
+from opweave.runtime import Cancellation, release_unused_memory, share_one_arena
 from opweave_server.workers.channel import Channel
 from opweave_server.workers.tensors import Packed, pack, unpack
 

@@ -13,7 +13,7 @@ from opweave.builder.quantization import saturate
 from opweave.builder.registry import Dialect, Function
 from opweave.families import sizes
 from opweave.graph.ir import Quantized, Runs, Value
-from opweave.kernels import HAS_C
+from opweave.kernels.extension import HAS_C
 
 # Any node may carry these. The NPUs round half to even and saturate, whatever the policies say.
 _POLICIES = "has_relu rounding_policy overflow_policy down_scale_size_rounding accumulator_bits graph_version"

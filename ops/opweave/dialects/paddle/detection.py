@@ -7,8 +7,8 @@ import numpy as np
 from opweave.dialects.paddle.schema import PACKED, Values, operator
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Value
-from opweave.kernels import HAS_C
 from opweave.kernels.detection import regions, selection
+from opweave.kernels.extension import HAS_C
 
 _BY_IMAGE = "s, t, s:t -> t"
 _COUNTS = typed(np.int32, [None])

@@ -11,9 +11,9 @@ from opweave.dialects.tflite.options import tflite
 from opweave.families.detection import decode_boxes
 from opweave.graph.ir import Kernel, Runs, Value
 from opweave.graph.types import Array
-from opweave.kernels import HAS_C
 from opweave.kernels.detection.nms import non_max_suppression, soft_non_max_suppression
 from opweave.kernels.detection.single_shot import check_limit, detect, just_below, padded
+from opweave.kernels.extension import HAS_C
 
 _RUNS: Runs = "c" if HAS_C else "numpy"
 

@@ -10,7 +10,7 @@ from opweave.builder.op import op
 from opweave.families.calls import call, typed
 from opweave.graph.ir import Runs, Value
 from opweave.graph.types import Array, Quantization
-from opweave.kernels import HAS_C
+from opweave.kernels.extension import HAS_C
 from opweave.kernels.numeric.fixed_point import Multiplier
 from opweave.kernels.sequential import integer_lstm
 from opweave.kernels.sequential.integer_lstm import Dense, Layer, Norm, Settings

@@ -14,6 +14,7 @@ import numpy as np
 
 from opweave.errors import ModelError, reading
 from opweave.formats import folders
+from opweave.formats.json_file import read_json
 from opweave.graph.types import Array
 
 CONFIG_FILE = "config.json"
@@ -65,19 +66,9 @@ def _tensor(file: Path, name: str, entry: dict[str, Any], data: Array) -> Array:
     return np.frombuffer(data[start:end].data, dtype).reshape(shape)
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ModelError(f"{file.name} is not valid JSON: {error}") from error
-    if not isinstance(document, dict):
-        raise ModelError(f"{file.name} does not hold a JSON object")
-    return document
-
-
 def shard_names(file: Path) -> list[str]:
     """The files that hold the weights: those that an index names, or else the file itself."""
-    return sorted(set(read_json(file)["weight_map"].values())) if file.suffix.lower() == ".json" else [file.name]
+    return sorted(set(read_json(file, {})["weight_map"].values())) if file.suffix.lower() == ".json" else [file.name]
 
 
 def map_checkpoint(file: Path) -> dict[str, Array]:

@@ -14,7 +14,8 @@ from opweave.builder.op import op
 from opweave.compiler.fold import RuntimeEvaluator
 from opweave.errors import ModelError, UnknownTensorError
 from opweave.formats import Selection, SourceModel, folders
-from opweave.formats.safetensors import CONFIG_FILE, encoders, map_checkpoint, read_json
+from opweave.formats.json_file import read_json
+from opweave.formats.safetensors import CONFIG_FILE, encoders, map_checkpoint
 from opweave.formats.safetensors.layers import ACTIVATIONS, Checkpoint, first_token
 from opweave.graph.ir import Value
 
@@ -99,7 +100,7 @@ def read(file: Path, selection: Selection) -> SourceModel:
         raise ModelError(f"there is no signature '{selection.signature}'; a safetensors model has none")
     if not (config_file := folders.inside(file.with_name(CONFIG_FILE), file)).is_file():
         raise ModelError(f"{file} holds only weights, and needs the model's {CONFIG_FILE} beside it")
-    config = read_json(config_file)
+    config = read_json(config_file, {})
     if obstacle := _obstacle(config):
         raise ModelError(
             f"{file} {obstacle}. Export it as ONNX, and serve the folder:\n{_export_command(file, config)}"

@@ -18,6 +18,10 @@ def read(file: Path, selection: Selection) -> SourceModel:
     return read_content(file.read_bytes(), selection)
 
 
+def read_metadata(file: Path, signature: str) -> metadata.ModelMetadata:
+    return metadata.ModelMetadata(file.read_bytes())
+
+
 def read_content(content: bytes, selection: Selection) -> SourceModel:
     if content[4:8] not in (b"TFL3", b"CIR0"):
         raise DamageError("it lacks the identifier TFL3 or CIR0")

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from opweave.errors import ModelError, one_line
 from opweave.formats import Selection, SourceModel, tflite
 from opweave.formats.flatbuffer import DamageError
+from opweave.formats.tflite.metadata import ModelMetadata
 
 MOST_GROWTH = 100
 """How many times its own size a bundle may unpack to."""
@@ -19,6 +20,10 @@ _MOST_DEPTH = 3
 def read(file: Path, selection: Selection) -> SourceModel:
     content, signature = pick(file, selection.signature)
     return tflite.read_content(content, replace(selection, signature=signature))
+
+
+def read_metadata(file: Path, signature: str) -> ModelMetadata:
+    return ModelMetadata(pick(file, signature)[0])
 
 
 def pick(file: Path, signature: str | None) -> tuple[bytes, str | None]:

@@ -7,10 +7,10 @@ import io
 import re
 import zipfile
 import zlib
-from typing import NamedTuple
 
 from opweave.errors import ModelError, one_line
 from opweave.formats.flatbuffer import DamageError, Table
+from opweave.formats.metadata import BoxLayout, Metadata, ScoreCalibration, TensorMetadata
 from opweave.formats.tflite.subgraphs import item
 from opweave.formats.tflite.tensors import buffer_content
 
@@ -21,38 +21,11 @@ _NORMALIZATION, _CALIBRATION, _THRESHOLD = 1, 2, 3
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
 
-class BoxLayout(NamedTuple):
-    order: tuple[int, ...]
-    type: int
-    in_pixels: bool
-
-
-class ScoreCalibration(NamedTuple):
-    transform: int
-    default_score: float
-    lines: tuple[str, ...]
-    """One for each class."""
-
-
-class TensorMetadata(NamedTuple):
-    tensor: str
-    """The name of the tensor that it describes."""
-    name: str
-    """The metadata's own name for it, such as `location`."""
-    is_image: bool
-    default_size: tuple[int, int] | None
-    boxes: BoxLayout | None
-    mean: tuple[float, ...]
-    deviation: tuple[float, ...]
-    threshold: float | None
-    calibration: ScoreCalibration | None
-    labels: tuple[str, ...]
-
-
-class ModelMetadata:
+class ModelMetadata(Metadata):
     """The metadata of one model file. For a file that has none, every list is empty."""
 
     def __init__(self, content: bytes, subgraph: int = 0) -> None:
+        super().__init__()
         self._content, self._index, self._model = content, subgraph, Table(memoryview(content))
         self._described: Table | None = None
         for entry in self._model.tables(6):
@@ -70,8 +43,11 @@ class ModelMetadata:
         """For each output in order, the labels along its last axis."""
         return [self._lines(output, _AXIS_LABELS) for output in self._described.tables(3)] if self._described else []
 
-    @property
-    def file_names(self) -> list[str]:
+    def attachment(self, name: str) -> bytes | None:
+        names = self._file_names()
+        return self.file(name if name in names else names[0]) if names else None
+
+    def _file_names(self) -> list[str]:
         try:
             with zipfile.ZipFile(io.BytesIO(self._content)) as archive:
                 return archive.namelist()

@@ -10,7 +10,7 @@ from opweave.formats import Selection, SourceModel
 from opweave.graph.ir import Graph, Kernel, Node, Value, node_label
 from opweave.graph.limits import Claims
 from opweave.graph.types import Array
-from opweave.kernels import HAS_C
+from opweave.kernels.extension import HAS_C
 from opweave.kernels.numeric.forest import HIGHEST_KEY, Forest, Reading, predict
 
 INPUT, OUTPUT = "features", "prediction"

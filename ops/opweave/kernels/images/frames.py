@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opweave.graph.types import Array, DType, Quantization
-from opweave.kernels import HAS_C
+from opweave.kernels.extension import HAS_C
 from opweave.kernels.images.pixel_formats import MATRIX_BITS, Channels, PixelFormat
 
 if HAS_C:

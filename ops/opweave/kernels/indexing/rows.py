@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from opweave.graph.types import Array
-from opweave.kernels import HAS_C
+from opweave.kernels.extension import HAS_C
 
 if HAS_C:
     from opweave.kernels import _native

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opweave.graph.types import Array
-from opweave.kernels import HAS_C
+from opweave.kernels.extension import HAS_C
 from opweave.kernels.limits import allowed_shape
 
 if HAS_C:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opweave.graph.types import Array
-from opweave.kernels import HAS_C
+from opweave.kernels.extension import HAS_C
 from opweave.kernels.sequential.lod import offsets_of
 
 if HAS_C:

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.api.calls import Call, Reply
 from opweave_server.api.routes import Role, RouteGroup
 from opweave_server.api.tasks.running import able, chosen_model, run_task

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.api.calls import EMPTY, Call, Reply, json_reply
 from opweave_server.api.routes import Role, RouteGroup
 from opweave_server.api.tasks.cohere import rerank_documents

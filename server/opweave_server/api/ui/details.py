@@ -46,21 +46,21 @@ def _version(version: Version) -> dict[str, Any]:
     is_served = isinstance(task, TextTask | PictureTask)
     return {
         "version": signature.version,
-        "format": report.format if report else config.platform or config.backend,
+        "format": report.format if report else config.platform,
         "batching": version.batching,
         "proof_stop": stop and stop.reason,
         "task": task and task.describe(),
         "uses": _uses(task),
         "max_batch_size": config.max_batch_size,
-        "parameters": examples.ONE_STEP_SEQUENCE if config.HasField("sequence_batching") else None,
+        "parameters": examples.ONE_STEP_SEQUENCE if config.has_sequences else None,
         "inputs": list(map(_tensor, signature.inputs)),
         "outputs": list(map(_tensor, signature.outputs)),
         "shortcut": _tensor(task.unlisted_inputs[0]) if task and is_served and task.unlisted_inputs else None,
         "file_inputs": examples.file_inputs(version),
         "picture": examples.example_picture() if isinstance(task, PictureTask) else None,
-        "image_format": config.parameters["image_format"].string_value if "image_format" in config.parameters else "",
+        "image_format": config.parameters.get("image_format", ""),
         "ops": [{"name": str(op), "runs": op.runs, "count": count} for op, count in ops],
-        "steps": [step.model_name for step in config.ensemble_scheduling.step],
+        "steps": config.step_models,
     }
 
 

@@ -8,15 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from opweave import Array, Model, ModelError
-from opweave.batching import joining
-from opweave.batching.decision import Candidate, Decision, decide, obstacle
-from opweave.batching.merging import Merger
-from opweave.batching.ragged import BatchOutput, RaggedMerger
+from opweave.batching import (
+    BatchOutput,
+    Candidate,
+    Decision,
+    Merger,
+    RaggedMerger,
+    decide,
+    has_companions,
+    is_fixed_at_one_row,
+    obstacle,
+)
 from opweave.errors import UnknownTensorError
 from opweave.formats import Selection, find_model_file
 from opweave.loading import load_with
-from opweave.runtime.session import Settings
-from opweave_server.backends.engine import free_batch
+from opweave.runtime import Settings
 from opweave_server.backends.engine.precision import describe_error, precision_of
 from opweave_server.backends.samples import SAMPLES_FILE, read_samples
 from opweave_server.config import tensors
@@ -63,8 +69,8 @@ def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bo
     settings = replace(settings, precision=precision_of(config), packing=_may_batch_rows(config))
     model, candidate = _loaded(config, file, settings)
     asked = bool(config.max_batch_size) or _batching(config) == "on"
-    may_free = (asked or frees_unasked) and _may_batch_rows(config) and not model.report.variables
-    if not (may_free and free_batch.is_candidate(config, candidate, asked)):
+    may_free = (asked or frees_unasked) and not model.report.variables and _allows_more_rows(config, candidate)
+    if not (may_free and is_fixed_at_one_row(candidate, asked)):
         return Examined(model, candidate, _decision(config, candidate), _selection(config), settings)
     try:
         freed, freed_candidate = _loaded(config, file, freeing := replace(settings, free_batch=True))
@@ -116,6 +122,11 @@ def _may_batch_rows(config: ModelSpec) -> bool:
     return not config.is_ragged and config.max_batch_size != 0 and _batching(config) != "off"
 
 
+def _allows_more_rows(config: ModelSpec, candidate: Candidate) -> bool:
+    specs = [*candidate.inputs, *candidate.outputs]
+    return _may_batch_rows(config) and not config.sequences and tensors.has_batch_axis(config, specs) is not False
+
+
 def _batching(config: ModelSpec) -> str:
     return config.choice("batching", ["auto", "on", "off"], "auto")
 
@@ -133,7 +144,7 @@ def _decision(config: ModelSpec, candidate: Candidate) -> Decision:
     mode = _batching(config)
     if config.is_ragged:
         return Decision(_ragged_merger(config, candidate), "its config describes ragged batches")
-    if joining.has_companions([*candidate.inputs, *candidate.outputs]) and _may_batch_rows(config):
+    if has_companions([*candidate.inputs, *candidate.outputs]) and _may_batch_rows(config):
         return decide(candidate)
     if (config.max_batch_size or mode == "on") and (cause := obstacle(candidate)):
         raise config.error(_asking_field(config), f"the model cannot batch: {cause}")

@@ -6,13 +6,11 @@ from functools import partial
 from pathlib import Path
 
 from opweave import Model, TensorSpec
-from opweave.batching import joining
-from opweave.batching.decision import Candidate, obstacle
-from opweave.batching.merging import Merger, Tensors
+from opweave.batching import Merger, Tensors, has_companions, has_row_axis
 from opweave.formats import Selection, find_model_file
 from opweave.loading import load_with
 from opweave.model import Report
-from opweave.runtime.session import Settings
+from opweave.runtime import Settings
 from opweave_server.backends.engine.batching_check import Examined, examine
 from opweave_server.backends.engine.snapshot import Snapshot
 from opweave_server.config import tensors
@@ -65,14 +63,14 @@ def load_and_describe(
     model, candidate, decision = examined.model, examined.candidate, examined.decision
     most_rows = config.scheduling.most_rows
     batch_axis = tensors.has_batch_axis(config, [*model.inputs, *model.outputs])
-    if joining.has_companions([*candidate.inputs, *candidate.outputs]):
+    if has_companions([*candidate.inputs, *candidate.outputs]):
         # Offsets have no batch axis, and the rows of a request are tokens rather than samples.
         batch_axis = False
     max_batch_size = most_rows if batch_axis or (batch_axis is None and decision.merger) else 0
     if any((spec.shape or ())[:1] == (1,) for spec in candidate.inputs):
         max_batch_size = min(max_batch_size, 1)
     # Whether the first axis counts samples is a matter of shapes. It does not hang on the proof.
-    batched = bool(max_batch_size) or (batch_axis is None and _has_rows(candidate))
+    batched = bool(max_batch_size) or (batch_axis is None and has_row_axis(candidate))
     cost = examined.first_cost()
     inputs, outputs = seen_by_clients(config, examined)
     reloader = Reloader(snapshot, examined.selection, examined.settings, decision.merger)
@@ -90,10 +88,6 @@ def seen_by_clients(config: ModelSpec, examined: Examined) -> tuple[list[TensorS
     fed |= {variable.input for variable in variables}
     hidden |= {variable.output for variable in variables}
     return [s for s in candidate.inputs if s.name not in fed], [s for s in candidate.outputs if s.name not in hidden]
-
-
-def _has_rows(candidate: Candidate) -> bool:
-    return obstacle(candidate) is None and all(len(spec.shape or ()) > 1 for spec in candidate.inputs)
 
 
 def _run_batch(model: Model, merger: Merger | None) -> RunBatch:

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from opweave.formats import find_model_file
-from opweave.runtime.session import CPU, Settings
+from opweave.loading import deferred_modules
+from opweave.runtime import CPU, Settings
 from opweave_server.backends.engine.hosting import Description, Reloader, load_and_describe
 from opweave_server.backends.engine.runner import GraphRunner
 from opweave_server.backends.version import LoadRequest, Version, assemble
@@ -68,8 +69,7 @@ def _fits_the_front(reloader: Reloader) -> bool:
 
 def _libraries(path: Path, settings: Settings) -> list[str]:
     """What the fork server should import, so that each worker need not."""
-    is_plain = find_model_file(path).suffix.lower() == ".onnx"
-    return [load_and_describe.__module__, *([] if is_plain or settings.plan_cache else ["opweave.loading.lowering"])]
+    return [load_and_describe.__module__, *deferred_modules(path, settings)]
 
 
 def _assemble(request: LoadRequest, path: Path, model: Description, runner: GraphRunner) -> Version:

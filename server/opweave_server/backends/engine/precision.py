@@ -5,9 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from opweave import Array, Error, Model
-from opweave.batching import trial_data
-from opweave.batching.decision import Candidate
-from opweave.batching.merging import Tensors
+from opweave.batching import Candidate, Tensors, generate_inputs, is_mask
 from opweave_server.config.spec import ModelSpec
 
 _ROWS, _FREE_SIZE = 4, 32
@@ -36,10 +34,10 @@ def _inputs(candidate: Candidate) -> Iterator[tuple[str, Tensors]]:
     specs = [spec for spec in candidate.inputs if not spec.optional]
     if any(spec.shape is None or spec.dtype is None for spec in specs):
         return
-    inputs = trial_data.generate(specs, _ROWS, _FREE_SIZE, seed=2)
+    inputs = generate_inputs(specs, _ROWS, _FREE_SIZE, seed=2)
     for spec in specs:
         # Two token ids would show little of a vocabulary. Segment ids and the like refuse more.
-        if (ids := inputs[spec.name]).dtype in (np.int32, np.int64) and not trial_data.is_mask(spec):
+        if (ids := inputs[spec.name]).dtype in (np.int32, np.int64) and not is_mask(spec):
             varied = np.random.default_rng(0).integers(0, _TOKEN_IDS, ids.shape, ids.dtype)
             yield "generated data", inputs | {spec.name: varied}
     yield "generated data", inputs

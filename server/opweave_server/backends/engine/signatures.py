@@ -9,7 +9,7 @@ from pathlib import Path
 from opweave import ModelError
 from opweave.errors import one_line
 from opweave.formats import find_model_file, identify
-from opweave.graph.signatures import DEFAULT_SIGNATURE, SignatureDef, default_signature
+from opweave.graph import DEFAULT_SIGNATURE, SignatureDef, default_signature
 from opweave_server.backends.engine.loading import load_graph_model
 from opweave_server.backends.version import LoadRequest, Version
 from opweave_server.config.pbtxt import read_spec

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from opweave import ModelError, formats
+from opweave import ModelError
 from opweave.errors import one_line
-from opweave.formats.folders import leads_outside
+from opweave.formats import identify, leads_outside
 from opweave_server.backends.samples import SAMPLES_FILE
 
 _Stamp = tuple[int, int, int]
@@ -30,7 +30,7 @@ class Snapshot:
     def take(cls, file: Path, folder: Path) -> "Snapshot":
         """Copy a model into a new folder. If there is no room for that, the snapshot only notes what the files were."""
         try:
-            paths = [*formats.identify(file).files(file), file.with_name(SAMPLES_FILE)]
+            paths = [*identify(file).files(file), file.with_name(SAMPLES_FILE)]
             stamps = {path.relative_to(file.parent): stamp for path in paths if (stamp := _stamp(path))}
         except OSError as error:
             raise ModelError(f"cannot read {error.filename or file}: {error.strerror or one_line(error)}") from error

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
-from opweave.graph.types import shapes_agree
+from opweave.graph import shapes_agree
 from opweave_server.backends.ensemble.steps import Ensemble
 from opweave_server.backends.version import LoadRequest, Version, assemble
 from opweave_server.config import tensors

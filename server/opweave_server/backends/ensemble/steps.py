@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.config.spec import Step
 from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.request import Request

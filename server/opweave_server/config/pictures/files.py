@@ -47,30 +47,20 @@ def _described(source: str, before: Callable[[], Preprocessing], after: Callable
 
 
 def _embedded(model: Path, signature: str, spec: TensorSpec, layout: Layout) -> Description | None:
-    kind, standard = identify(model).name, None
-    metadata: dict[str, Any] = {}
-    if kind == "onnx":
-        from opweave.formats.onnx_file import read_metadata
-
-        metadata = read_metadata(model)
-    if is_tflite := kind in ("tflite", "circle", "task"):
-        from opweave.formats.tflite.bundle import pick
-        from opweave.formats.tflite.metadata import ModelMetadata
-
-        standard = ModelMetadata(pick(model, signature)[0] if kind == "task" else model.read_bytes())
-        names = standard.file_names
-        # Older exports hold a Python literal in the first file of the zip.
-        content = standard.file("metadata.json" if "metadata.json" in names else names[0]) if names else None
-        if content and content.lstrip().startswith(b"{"):
-            metadata = ultralytics.parsed(content.decode())
+    file_format = identify(model)
+    embedded, is_tflite = file_format.read_metadata(model, signature), file_format.name in ("tflite", "circle", "task")
+    metadata: dict[str, Any] = dict(embedded.properties)
+    # Older exports hold a Python literal in the first file of the zip.
+    if (content := embedded.attachment("metadata.json")) and content.lstrip().startswith(b"{"):
+        metadata = ultralytics.parsed(content.decode())
     if ultralytics.is_ultralytics(metadata):
         return _described(
             "Ultralytics' metadata",
             lambda: ultralytics.preprocessing(metadata, layout.size),
             lambda: ultralytics.postprocessing(metadata, is_tflite, layout.channels_last),
         )
-    if standard and (image := next((each for each in standard.inputs() if each.tensor == spec.name), None)):
-        described = standard.outputs()
+    if image := next((each for each in embedded.inputs() if each.tensor == spec.name), None):
+        described = embedded.outputs()
         if image.is_image or image.mean:
             return _described(
                 "TFLite metadata",

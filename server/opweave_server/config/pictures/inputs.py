@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from opweave import TensorSpec
-from opweave.kernels.images.pixel_formats import PIXEL_FORMATS
+from opweave.kernels import PIXEL_FORMATS
 from opweave_server.config.pictures.description import LETTERBOX_LEVEL, Description, Preprocessing
 from opweave_server.config.pictures.layout import Layout
 from opweave_server.config.pictures.parameters import ImageParameters

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opweave.kernels.images.frames import Crop
-from opweave.kernels.images.pixel_formats import PIXEL_FORMATS
+from opweave.kernels import PIXEL_FORMATS, Crop
 from opweave_server.config.pictures.description import fraction
 from opweave_server.config.pictures.heads import HEADS
 from opweave_server.config.spec import ModelSpec

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweave import TensorSpec
-from opweave.formats.tflite.metadata import ScoreCalibration, TensorMetadata
+from opweave.formats import ScoreCalibration, TensorMetadata
 from opweave_server.config.pictures.description import Postprocessing, Preprocessing, UnknownStep, number, numbers
 from opweave_server.tasks.pictures.geometry import Geometry, Size, Stretch
 from opweave_server.tasks.pictures.heads import Calibration

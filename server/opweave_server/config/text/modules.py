@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from opweave import ModelError
+from opweave import Array, ModelError
+from opweave.formats import read_json
 from opweave.formats.safetensors import read_tensors
-from opweave.graph.types import Array
-from opweave_server.config.own_files import OwnFiles, read_json
+from opweave_server.config.own_files import OwnFiles
 from opweave_server.tasks.text.embedding import SIMILARITIES, Head
 from opweave_server.tasks.text.pooling import DENSE_ACTIVATIONS, POOLING_MODES, Dense, LayerNorm, Normalize, Step
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from opweave import Array
 from opweave.errors import quoted
-from opweave.graph.types import Array
 from opweave_server.protocol import features, json_tensors
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.messages import Message, message_class

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opweave.graph.signatures import DEFAULT_SIGNATURE, SignatureDef, SignatureTensor
+from opweave.graph import DEFAULT_SIGNATURE, SignatureDef, SignatureTensor
 from opweave_server.protocol.signature import Signature, TensorInfo
 from opweave_server.protocol.tf_serving.tensors import TYPE_CODES, type_name
 

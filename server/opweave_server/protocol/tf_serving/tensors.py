@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.binary import as_bytes, read_binary
+from opweave_server.protocol.columns import shape_taken
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.json_tensors import read_json
 from opweave_server.protocol.messages import POOL, Message
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Incoming, Signature
-from opweave_server.protocol.tf_serving.columns import shape_taken
 
 _TYPES = POOL.FindEnumTypeByName("opweave.graphdef.Type")
 # By datatype: TensorFlow's name for it, and its list.

@@ -13,8 +13,8 @@ from urllib.parse import quote
 
 from opweave import ModelError
 from opweave.errors import one_line
-from opweave.formats import HUB_MODEL_FILES, folders, identify, is_model_file
-from opweave_server.config.own_files import homes_of, read_json
+from opweave.formats import HUB_MODEL_FILES, identify, is_model_file, is_plain_relative, read_json
+from opweave_server.config.own_files import homes_of
 from opweave_server.config.spec import Download
 from opweave_server.config.text.modules import TRANSFORMER_FILES
 from opweave_server.observe.logs import log
@@ -163,7 +163,7 @@ def _fetch_descriptions(
 def _modules(file: Path) -> dict[str, str]:
     """The class of each folder in a modules.json. If the file is damaged, loading the model will say so."""
     with suppress(ModelError, KeyError, TypeError):
-        return {m["path"]: str(m["type"]) for m in read_json(file, []) if folders.is_plain_relative(m["path"])}
+        return {m["path"]: str(m["type"]) for m in read_json(file, []) if is_plain_relative(m["path"])}
     return {}
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from time import perf_counter
 from typing import Generic, TypeVar
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.errors import Cancelled, RequestError
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost

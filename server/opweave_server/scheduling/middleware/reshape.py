@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.errors import RequestError
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.pipeline import Answers, Layer, Stage

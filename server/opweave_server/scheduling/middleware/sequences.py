@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opweave.graph.types import Array, DType
+from opweave import Array
+from opweave.graph import DType
 from opweave.model import Variable
 from opweave_server.protocol.errors import BadRequest, Unavailable, shown
 from opweave_server.protocol.request import Request

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opweave import Array
-from opweave.kernels.detection.nms import non_max_suppression
+from opweave.kernels import non_max_suppression
 from opweave_server.tasks.pictures.geometry import Placement
 from opweave_server.tasks.pictures.heads import Calibration, Head, Options
 from opweave_server.tasks.scores import activated, best_first

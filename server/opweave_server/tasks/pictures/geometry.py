@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opweave import Array
-from opweave.kernels.images.frames import Crop
+from opweave.kernels import Crop
 
 Size = tuple[int, int]
 """Width and height."""

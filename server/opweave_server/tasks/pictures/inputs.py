@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opweave import Array, TensorSpec
-from opweave.kernels.images.frames import Crop, Preprocessor, checked_crop, stored
-from opweave.kernels.images.pixel_formats import PIXEL_FORMATS, Channels, PixelFormat
+from opweave.kernels import PIXEL_FORMATS, Channels, Crop, PixelFormat, Preprocessor, checked_crop, stored
 from opweave_server.protocol.binary import as_bytes
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.memory import MemoryAccount

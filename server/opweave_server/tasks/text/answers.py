@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.middleware.jobs import Job

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.scheduling.middleware.jobs import Job
 from opweave_server.tasks import options

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from opweave import TensorSpec
+from opweave import Array, TensorSpec
 from opweave.errors import one_line
-from opweave.graph.types import Array
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.scheduling.middleware.jobs import Job
 from opweave_server.scheduling.pipeline import Answers

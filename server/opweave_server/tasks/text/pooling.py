@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.tasks.scores import activated
 
 _LEAST_NORM, _LAYER_NORM_EPSILON = 1e-12, 1e-5

@@ -1,6 +1,6 @@
 """TF Serving does not hold a request against its signature, so its clients send a flat list where that has [n, 1]."""
 
-from opweave.graph.types import Array
+from opweave import Array
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Signature, TensorInfo
 
