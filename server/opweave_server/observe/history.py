@@ -20,6 +20,7 @@ _QUANTILES = np.array([0.5, 0.95, 0.99])
 _BUCKET_RATIO, _SHORTEST_SECONDS, _BUCKETS = 1.02, 1e-6, 2048
 _SUCCESSES, _STAGES, _BATCHES, _ROWS, _COLUMNS = 0, slice(1, 5), 5, 6, 7
 _LEAST_MERGED_ROWS = 2048
+_MOST_COUNTED_KEYS = 2 * _BUCKETS
 
 
 class Histogram(NamedTuple):
@@ -36,11 +37,16 @@ class Histogram(NamedTuple):
         steps = np.log(np.maximum(durations[-1] / _SHORTEST_SECONDS, 1)) / np.log(_BUCKET_RATIO)
         keys = np.concatenate([ended, batches[:, 0]]).astype(np.int64) * _BUCKETS
         keys[: len(ended)] += 1 + steps.astype(np.int64)
-        sums = np.zeros((len(keys), _COLUMNS), np.float32)
-        of_successes, of_batches = sums[: len(ended)], sums[len(ended) :]
-        of_successes[:, _SUCCESSES], of_successes[:, _STAGES] = 1, durations[:-1].T
-        of_batches[:, _BATCHES], of_batches[:, _ROWS] = 1, batches[:, 1]
-        return cls.merged([cls(keys, sums)])
+        # A busy model's keys lie close together, and counting them takes a fraction of the time of a sort.
+        first = keys.min()
+        if keys.max() - first < _MOST_COUNTED_KEYS:
+            is_used = np.bincount(keys - first) > 0
+            used, rows = np.flatnonzero(is_used) + first, (is_used.cumsum() - 1)[keys - first]
+        else:
+            used, rows = np.unique(keys, return_inverse=True)
+        columns = [np.bincount(rows[: len(ended)], each, len(used)) for each in (None, *durations[:-1])]
+        columns += [np.bincount(rows[len(ended) :], each, len(used)) for each in (None, batches[:, 1])]
+        return cls(used, np.array(columns, np.float32).T)
 
     @classmethod
     def merged(cls, parts: list["Histogram"]) -> "Histogram":

@@ -122,7 +122,7 @@ def test_pictures_of_extreme_shapes(served, model):
 def test_what_was_found_is_shown(served):
     found = "image-classification, 8 labels: short side to 67 (bicubic), centred in 64x64"
     assert found in served.output
-    assert found in served.get("/ui/api/model?name=tiny-timm").json["versions"][0]["task"]
+    assert found in served.post("/ui/api/model?name=tiny-timm").json["versions"][0]["task"]
     assert found in opweave("inspect", CASES / "models/tiny-timm").stdout
 
 

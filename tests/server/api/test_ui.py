@@ -52,7 +52,7 @@ def site(tmp_path_factory):
         "counted-firefox.onnx": adder(1),
         "gated.onnxtxt": f"g (float[n, 1] x) => (y) {{ y = {gate.node} (x) }}",
         "halves.onnx": "g (float16[n] x) => (y, i, s) { y = Identity(x)  i = Cast<to=7>(x)  s = Cast<to=8>(x) }",
-        "mixed.onnxtxt": "g (float[n, 1] x) => (y) { a = Abs(x)  b = test.negated(a)  y = Abs(b) }",
+        "mixed.onnxtxt": "g (float[n, 1] x) => (y) { a = Abs(x)  b = test.reversed_view(a)  y = Abs(b) }",
         "integers.onnx": echo("int64[n, m]"),
         "strings.onnx": echo("string[n]"),
         "planes.onnx": echo("float[n, 3, 16, 24]"),
@@ -173,9 +173,9 @@ def test_a_model_shows_its_tensors_its_batching_and_its_ops(site, visit):
     expect(card(page, "Batching")).to_contain_text("No setting overrides this")
     expect(page.get_by_label(re.compile("Ops in (C|NumPy)"))).to_have_text("nd4j.non_max_suppression_v3")
     page.locator("nav").get_by_role("link", name="mixed").click()
-    expect(page.get_by_label("Ops in NumPy")).to_have_text("test.negated")
+    expect(page.get_by_label("Ops in NumPy")).to_have_text("test.reversed_view")
     expect(page.get_by_label("Ops in onnxruntime")).to_have_text("Abs \N{MULTIPLICATION SIGN}2")
-    expect(card(page, "Batching")).to_contain_text(re.compile('No: test.negated.*key: "batching"'))
+    expect(card(page, "Batching")).to_contain_text(re.compile('No: test.reversed_view.*key: "batching"'))
     follow(page, "digits")
     expect(card(page, "Batching")).to_contain_text("Yes: ")
 

@@ -193,7 +193,7 @@ def test_what_was_found_is_shown(texts, root):
     found = "feature-extraction: cut at 24 tokens, mean pooling, not normalised, 16 dimensions"
     assert found in texts.output
     assert found in opweave("inspect", root / "mean").stdout
-    assert texts.get("/ui/api/model?name=mean").json["versions"][0]["task"] == found
+    assert texts.post("/ui/api/model?name=mean").json["versions"][0]["task"] == found
     info = hub_client(texts, "mean").get_endpoint_info()
     assert (info["max_input_length"], info["model_type"]) == (24, {"embedding": {"pooling": "mean"}})
     assert "reranker" in texts.get("/models/reranker/info").json["model_type"]
