@@ -336,7 +336,7 @@ def _cannot_fail(node: Node, effect: Effect | NoRule, facts: Facts) -> bool:
 
 
 def _is_repeatable(node: Node) -> bool:
-    """Whether equal inputs give equal results. An op of another domain might keep a state or draw numbers."""
+    """Whether equal inputs give equal results."""
     if node.kernel:
         return node.kernel.pure
-    return not node.op.startswith(("Random", "Bernoulli", "Multinomial", "Dropout", "Sampling"))
+    return not any(word in node.op for word in ("Random", "Bernoulli", "Multinomial", "Dropout", "Sampling"))

@@ -15,6 +15,7 @@ from opweave.analysis.flow import Flow, Place, State, Stopped
 from opweave.analysis.spans import Span
 from opweave.analysis.symbols import Size, is_natural, uncapped
 from opweave.graph.ir import Node, Value
+from opweave.graph.types import Array
 
 # exp() of this much less than the largest score is zero in float32.
 _SUNK = 200
@@ -22,7 +23,7 @@ _SUNK = 200
 _ROUNDING = 2e-3
 _WEIGHT_USERS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "Conv", "DequantizeLinear")
 # A larger table holds embeddings, and reading it would be most of the proof's time.
-_MOST_READ = 1 << 20
+_MOST_READ, _MOST_WEIGHTS_READ = 1 << 20, 1 << 16
 
 
 class _Edges(NamedTuple):
@@ -88,7 +89,7 @@ class PaddingFlow(Flow):
             return span
         if (array := self.facts.constant(value)) is None:
             return spans.ANY
-        if (node.op == "Gather" and array.size > _MOST_READ) or (node.op in _WEIGHT_USERS and array.size > 1):
+        if (node.op == "Gather" and array.size > _MOST_READ) or (node.op in _WEIGHT_USERS and _is_unread(array)):
             return spans.ORDINARY
         span = self._whole[value] = spans.of_array(array)
         return span
@@ -152,6 +153,11 @@ class PaddingFlow(Flow):
             if value is node.inputs[position] and place.axis in links and not effect.layouts:
                 axes[position] = links.index(place.axis)
         return axes
+
+
+def _is_unread(weights: Array) -> bool:
+    """Integers say nothing without their scale."""
+    return weights.size > (_MOST_WEIGHTS_READ if weights.dtype.kind == "f" else 1)
 
 
 def _of_sizes(sizes: Sequence[Size]) -> Span:

@@ -9,9 +9,12 @@ from opweave.analysis.effects import Effect, Facts, Offsets, Use
 from opweave.analysis.flow import Flow, Place, State, Stop
 from opweave.analysis.padding import PaddingFlow
 from opweave.analysis.shapes import extend, symbolic
-from opweave.analysis.symbols import Size, Symbol, count, fresh, given
+from opweave.analysis.symbols import Size, Symbol, count, fresh, given, has_mark
 from opweave.graph.companions import companions
 from opweave.graph.ir import Graph, Node, Value
+
+MOST_GIVEN = 1e12
+"""The product of two such floats and some weights is still within `spans.GIVEN`."""
 
 
 class Axis(NamedTuple):
@@ -38,6 +41,8 @@ class Proof:
     """None if the rows are independent."""
     equal: Sequence[Sequence[Axis]] = ()
     """Axes that the proof took to have one size. A request in which they differ must run alone."""
+    bounded: bool = False
+    """Whether it took a request's floats to be at most `MOST_GIVEN` in size, and none to be NaN."""
     padding: PaddedAxes | None = None
     unpadded: str = ""
     """Why a model with a mask only batches requests of equal lengths."""
@@ -132,6 +137,13 @@ def _equal_axes(sizes: Mapping[Axis, Size]) -> list[list[Axis]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
+def _may_drop_nan(facts: Facts) -> bool:
+    """Whether onnxruntime's largest or least of some numbers is NaN, if one of them is, depends on the batch's size."""
+    reduced = (node.inputs[0] for node in facts.effects if node.qualified_op in ("ReduceMax", "ReduceMin"))
+    floats = (value for value in reduced if value and (value.dtype is None or value.dtype.kind == "f"))
+    return any(has_mark(size, "rows") for value in floats for size in facts.shape(value) or ())
+
+
 def _worst(flow: Flow, outputs: Sequence[Value]) -> Stop | None:
     stops = [*flow.stops, *(state for value in outputs if isinstance(state := flow.state(value), Stop))]
     return max(stops, key=lambda stop: stop.mixes, default=None)
@@ -179,13 +191,14 @@ class _Attempt:
         for value in () if stop else self._graph.outputs:
             if flow.state(value) != (Place(0),) or (self.facts.shape(value) or ())[:1] != (self.rows,):
                 stop = Stop(f"output '{value.name}' does not have one row for each row of the inputs")
-        proof = Proof(stop, _equal_axes(self._sizes))
+        proof = Proof(stop, _equal_axes(self._sizes), _may_drop_nan(self.facts))
         if stop or not self.mask:
             return proof
         if isinstance(found := self.padding_flow(), Stop):
             return replace(proof, unpadded=found.reason)
         inputs = {value.name: self._padded(value) for value in self._graph.inputs}
-        return replace(proof, padding=PaddedAxes(self.mask.name, inputs, list(map(self._padded, self._graph.outputs))))
+        outputs = [self._padded(value) for value in self._graph.outputs]
+        return replace(proof, bounded=True, padding=PaddedAxes(self.mask.name, inputs, outputs))
 
     def _padded(self, value: Value) -> tuple[int, ...]:
         return tuple(axis for axis, size in enumerate(self.facts.shape(value) or ()) if size == self.length)

@@ -15,6 +15,8 @@ from opweave.graph.tensors import dtype_of_code
 from opweave.graph.types import Array
 
 _ORDINARY, _LARGE, _HUGE, _MOST_FLOAT = 2e3, 1e8, 1e29, 3.5e38
+# A layer that is known to take or to multiply by a larger number is not assumed to give ordinary ones.
+_MOST_FACTOR = 100
 
 
 class Span(NamedTuple):
@@ -64,6 +66,20 @@ def _like(*spans: Span) -> Span:
     """The result of a function that keeps finite numbers finite, and ordinary ones ordinary."""
     size = max([span.size for span in spans])
     return ORDINARY if size < _LARGE else GIVEN if size < _MOST_FLOAT else ANY
+
+
+def _layer(*spans: Span) -> Span:
+    """The result of a product of matrices."""
+    result = _like(*spans)
+    return GIVEN if result == ORDINARY and _has_large_factor(spans) else result
+
+
+def _norm(x: Span, *weights: Span) -> Span:
+    return ANY if not x.finite else GIVEN if _has_large_factor(weights) else ORDINARY
+
+
+def _has_large_factor(spans: Sequence[Span]) -> bool:
+    return any(span.size > _MOST_FACTOR and not span.assumed for span in spans)
 
 
 def _not_negative(span: Span) -> Span:
@@ -155,10 +171,12 @@ def _cast(node: Node, a: Span) -> Span:
 
 
 def _clip(node: Node, x: Span, low: Span | None = None, high: Span | None = None) -> Span:
+    is_given = x == GIVEN
     for name, given, pick in ("min", low, max), ("max", high, min):
         bound = Span(limit, limit) if (limit := node.attributes.get(name)) is not None else given
         x = _extreme(pick, [x, bound]) if bound else x
-    return x
+    # A request can reach both bounds.
+    return x._replace(assumed=False) if is_given and x.size < _LARGE else x
 
 
 def _bounded(span: Span) -> Callable[..., Span]:
@@ -207,14 +225,15 @@ def _and(a: Span, b: Span) -> Span:
 
 _FUNCTIONS: dict[str, Callable[..., Span]] = {
     "QuantizeLinear": _always(ORDINARY),
+    "DequantizeLinear": _like,
     "ReduceMean": _mean,
     **dict.fromkeys(("Identity", "Dropout", "Reshape", "Flatten", "Squeeze", "Unsqueeze"), _same),
     **dict.fromkeys(("Transpose", "Expand", "Tile", "Slice", "Split"), _same),
     **dict.fromkeys(("Gather", "GatherElements", "GatherND", "ReduceMax", "ReduceMin"), _same),
     **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "LeakyRelu", "PRelu", "Elu", "Selu", "Mish"), _like),
     **dict.fromkeys(("HardSwish", "Swish", "Softplus", "Floor", "Ceil", "Round", "BatchNormalization"), _like),
-    **dict.fromkeys(("MatMul", "Gemm", "FusedMatMul", "Einsum", "MatMulNBits", "DequantizeLinear"), _like),
-    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _bounded(ORDINARY)),
+    **dict.fromkeys(("MatMul", "Gemm", "FusedMatMul", "Einsum", "MatMulNBits"), _layer),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), _norm),
     **dict.fromkeys(("Tanh", "Erf", "Sin", "Cos", "Sign", "Softsign"), _bounded(Span(-1, 1))),
     **dict.fromkeys(("Sigmoid", "HardSigmoid"), _bounded(UNIT)),
     **dict.fromkeys(("IsNaN", "IsInf", "Xor"), _always(UNIT)),

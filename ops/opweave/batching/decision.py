@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -96,7 +97,11 @@ def decide(candidate: Candidate, trusted: bool = False, original: Run | None = N
         return Decision(None, proof.stop.reason if proof.stop.mixes else f"{proof.stop.reason}; {_OVERRIDE}")
     reason = f"its config says so, although {proof.stop.reason}" if proof.stop else "its rows are proved independent"
     names = [spec.name for spec in candidate.inputs]
-    merger = Merger(names, candidate.uniform, () if proof.stop else proof.equal)
+    floats = [spec.name for spec in candidate.inputs if not spec.optional and np.dtype(spec.dtype).kind == "f"]
+    # The proof took an optional input for the weight that it replaces.
+    weights = [spec.name for spec in candidate.inputs if spec.optional and not trusted]
+    joined = partial(Merger, names, candidate.uniform, bounded=floats if proof.bounded else (), weights=weights)
+    merger = joined(() if proof.stop else proof.equal)
     alone = replace(candidate, run=original) if original else candidate
     requests, answers = _accepted(alone, merger, _trial_requests(candidate, (1, 1, 1) if original else _ROWS))
     if difference := _compare(candidate, merger, requests, answers):
@@ -105,7 +110,7 @@ def decide(candidate: Candidate, trusted: bool = False, original: Run | None = N
         return Decision(merger, f"{reason}; equal lengths only, as {proof.unpadded}" if proof.unpadded else reason)
     outputs = dict(zip(candidate.output_names, proof.padding.outputs, strict=True))
     padding = Padding(proof.padding.mask, proof.padding.inputs, outputs, candidate.lengths_input)
-    padded = Merger(names, candidate.uniform, proof.equal, padding)
+    padded = joined(proof.equal, padding)
     if candidate.uniform:
         return Decision(merger, reason)
     cuts = zip(requests, [(5, 0), (0, 0), (2, 2)], strict=False)

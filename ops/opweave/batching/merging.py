@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opweave.analysis.proof import Axis
+from opweave.analysis.proof import MOST_GIVEN, Axis
 from opweave.graph.types import Array
 
 Tensors: TypeAlias = Mapping[str, Array]
@@ -40,13 +40,21 @@ class Merger:
     """Joins requests along their first axis."""
 
     def __init__(
-        self, inputs: Sequence[str], uniform: bool, equal: Sequence[Sequence[Axis]] = (), padding: Padding | None = None
+        self,
+        inputs: Sequence[str],
+        uniform: bool,
+        equal: Sequence[Sequence[Axis]] = (),
+        padding: Padding | None = None,
+        bounded: Sequence[str] = (),
+        weights: Sequence[str] = (),
     ) -> None:
         """`uniform` says that the inputs have no other free axis, so that any two requests fit together.
 
-        `equal` are the axes that the proof took to have one size.
+        The proof took the axes in `equal` to have one size, the floats of the inputs in `bounded` to be ordinary, and
+        the inputs in `weights` to be left out. Any other request runs alone.
         """
         self._inputs, self._uniform, self._equal, self.padding = inputs, uniform, equal, padding
+        self._bounded, self._weights = bounded, weights
 
     def classify(self, inputs: Tensors) -> tuple[Hashable, int, int]:
         """A request's group, rows and padded length. Its group is None if it has to run alone."""
@@ -58,7 +66,7 @@ class Merger:
             rows = len(array)
         if rows < 1:
             return None, abs(rows), 0
-        if self._uniform and not self._equal:
+        if self._uniform and not (self._equal or self._bounded):
             return (), rows, 0
         if not self._is_as_proved(inputs):
             return None, rows, 0
@@ -73,7 +81,9 @@ class Merger:
 
     def _is_as_proved(self, inputs: Tensors) -> bool:
         sizes = ({self._size(inputs, axis) for axis in axes} for axes in self._equal)
-        return all(array.size for array in inputs.values()) and all(len(each) == 1 for each in sizes)
+        if not (all(array.size for array in inputs.values()) and all(len(each) == 1 for each in sizes)):
+            return False
+        return inputs.keys().isdisjoint(self._weights) and all(_is_ordinary(inputs[name]) for name in self._bounded)
 
     def _size(self, inputs: Tensors, axis: Axis) -> int:
         return int(inputs[axis.tensor].shape[axis.axis])
@@ -108,6 +118,11 @@ class Merger:
             {name: array[_leading(array, padding.outputs.get(name, ()), length)] for name, array in part.items()}
             for part, length in zip(split_rows(answers, batch), lengths, strict=True)
         ]
+
+
+def _is_ordinary(array: Array) -> bool:
+    """NaN fails both comparisons."""
+    return float(array.min()) >= -MOST_GIVEN and float(array.max()) <= MOST_GIVEN
 
 
 def split_rows(answers: Tensors, batch: Sequence[Tensors]) -> list[Tensors]:

@@ -17,6 +17,7 @@ TOKENS = "int64[n, s] ids, int64[n, s] mask"
 SIZES = """e = Gather(table, ids)  shape = Shape(ids)  rows = Gather(shape, n0)  length = Gather(shape, n1)
     numbers = Range(n0, rows, n1)  positions = Range(n0, length, n1)  column = Unsqueeze(numbers, l1)"""
 ATTEND = "k = Transpose <perm = [0, 2, 1]> (e)  s = MatMul(e, k)  t = Add(s, bias)  p = Softmax(t)  y = MatMul(p, e)"
+WEAK = "h = Sub(one, mask)  line = Unsqueeze(h, l1)  bias = Mul(line, weak)"
 FLAG = "c = Cast <to = 9> (kept)  line = Unsqueeze(c, l1)  bias = Where(line, zero, low)"
 rules = opweave.Dialect("rules")
 rules.kernel(returns=opweave.like("x", same_shape=True), name="silent")(lambda x: x)
@@ -65,11 +66,19 @@ def test_a_causal_mask_leaves_the_first_token_in_sight(traits):
         (TOKENS, f"{SIZES}  r = Sub(length, positions)  p = Gather(table, r)  y = Add(e, p)", "Gather"),
         (TOKENS, f"{SIZES}  t = Transpose <perm = [0, 2, 1]> (e)  k = Unsqueeze(w, l2)  y = Conv(t, k)", "Conv"),
         (TOKENS, f"{SIZES}  y = Gather <axis = 1> (e, back)", "Gather"),
-        # A request's own floats can outweigh this mask.
+        # A request's own floats can outweigh this mask, and so can large weights.
         (
             "float[n, s, 4] e, float[n, s] mask",
-            f"h = Sub(one, mask)  line = Unsqueeze(h, l1)  bias = Mul(line, weak)  {ATTEND}",
+            f"{WEAK}  {ATTEND}",
             "Softmax",
+        ),
+        *(
+            (f"{inputs}, float[n, s] mask", f"{large}  {WEAK}  {ATTEND}", "Softmax")
+            for inputs, large in (
+                ("float[n, s, 4] x", "e = Clip(x, weak, limit)"),
+                ("int64[n, s] ids", "big = Mul(table, weak)  e = Gather(big, ids)"),
+                ("float[n, s, 4] x", "row = Gather(w, n0)  gain = Mul(row, weak)  e = LayerNormalization(x, gain)"),
+            )
         ),
         # Padded tokens become NaN, which a weight of zero does not hide.
         (

@@ -134,6 +134,8 @@ EXAMPLES = [
     "ConvInteger(u3, u3a)",
     "QLinearConv(u3, q, z, u3a, q, z, q, z)",
     'Resize <mode = "linear"> (f4, "", {1., 1., 1.5, 2.})',
+    'Resize <mode = "linear"> (f3, "", {1., 1., 2.}) !',
+    'Resize <mode = "cubic"> (f2, "", {1., 2.}) !',
     'Resize <axes = [1]> (f3, "", "", [7])',
     "2 RNN <hidden_size = 4> (f3, W1x4x4, W1x4x4)",
     'h = Unsqueeze(f2, [0])  2 GRU <hidden_size = 4> (f3, W1x12x4, W1x12x4, "", j1, h)',
@@ -216,6 +218,15 @@ def operand(name, rng):
     ).astype(dtype)
 
 
+def spoilt(array, axis, part, value):
+    """The floats of all other rows are set to a value that survives a product with 0."""
+    if array.dtype.kind != "f":
+        return array
+    result, own = np.full_like(array, value), (slice(None),) * axis + (part,)
+    result[own] = array[own]
+    return result
+
+
 @pytest.mark.parametrize(
     ("opset", "example"), [*((21, example) for example in EXAMPLES), *ELSEWHERE.values()], ids=lambda x: str(x)[:40]
 )
@@ -240,6 +251,11 @@ def test_a_rule_is_true_of_its_op(tmp_path, opset, example):
             alone = probe.run(arrays | cut)
             assert alone, f"it fails alone with rows on {held}"
             compared += assert_parts(flow, together, alone, part, sizes)
+            for value in np.nan, np.inf:
+                if hostile := probe.run(
+                    arrays | {name: spoilt(arrays[name], held[name], part, value) for name in held}
+                ):
+                    assert_parts(flow, hostile, alone, part, sizes)
     assert compared or example.endswith("!") or example.startswith(("Shape", "Size", "NonZero", "MeanVariance"))
 
 

@@ -113,3 +113,29 @@ def test_the_config_vouches_for_what_is_unknown_and_not_for_what_mixes(decision)
         decision("float[n, 4] x", "y = Relu(x)", mode("maybe"))
     with pytest.raises(ModelError, match="cannot batch: input 'x' has no free first axis"):
         decision("float[2, 4] x", "y = Relu(x)", mode("on"))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "alone"),
+    [
+        ("float[n, s] x, float[n, s] mask", "k = Mul(x, mask)  y = ReduceSum(k, one)", True),
+        ("float[n, 2] x, float[n, 2] mask", "k = Mul(x, mask)  y = ReduceMax(k, one)", True),
+        ("float[n, 2] x, float[n, 2] other", "y = Mul(x, other)", False),
+    ],
+)
+def test_floats_that_the_proof_does_not_cover_run_alone(decision, inputs, nodes, alone):
+    merger, second = decision(inputs, nodes).merger, inputs.split()[-1]
+    for value in -1e9, np.nan, np.inf, -3e38:
+        group, _, _ = merger.classify({"x": np.float32([[1, value]]), second: np.ones((1, 2), "f")})
+        assert (group is None) == (alone and value != -1e9)
+
+
+def test_a_request_that_replaces_a_weight_runs_alone(tmp_path):
+    """Two such gains, joined, would scale the two columns of both requests."""
+    text = "g (float[n, 2] x, float[k] gain) => (y) { y = Mul(x, gain) }"
+    save_text(tmp_path / "model.onnx", text, gain=np.float32([2]))
+    entries = '{ name: "x" data_type: TYPE_FP32 dims: [-1, 2] }, { name: "gain" data_type: TYPE_FP32 dims: -1 }'
+    (tmp_path / "config.pbtxt").write_text(f"input [{entries}]")
+    merger, x = examine(read_spec(tmp_path), tmp_path, Settings()).decision.merger, np.ones((1, 2), "f")
+    assert merger.classify({"x": x})[0] is not None
+    assert merger.classify({"x": x, "gain": np.float32([3])})[0] is None

@@ -168,8 +168,14 @@ def resize(call: Call) -> Effect:
                 sizes[axis] = int(np.float32(size) * np.float32(scale))
             elif scale != 1:
                 sizes[axis] = product([size, int(scale)]) if scale % 1 == 0 else opaque("scaled", size, float(scale))
-    # This mode shifts every axis by half a place, also those that keep their size.
-    uses = dict.fromkeys(range(len(shape)) if mode == "tf_half_pixel_for_nn" else sizes, Use.MIXED)
+    uses = dict.fromkeys(sizes, Use.MIXED)
+    if mode == "tf_half_pixel_for_nn":
+        # This mode shifts every axis by half a place, also those that keep their size.
+        uses = dict.fromkeys(range(len(shape)), Use.MIXED)
+    elif sizes and _text(call.get("mode", "nearest")) != "nearest":
+        # onnxruntime takes two or three axes for one picture or volume. Along one that keeps its size, it still adds
+        # the next place with a weight of 0, which lets NaN and infinities through.
+        uses |= dict.fromkeys(range(0 if len(shape) < 4 else 1, len(shape)), Use.MIXED)
     return Effect([resized(shape, sizes)], [(call.input(0), kept(len(shape), uses))])
 
 
