@@ -4,10 +4,12 @@ ARCH := $(shell uname -m)
 C_SOURCES := setup.py $(wildcard ops/opweave/kernels/c/*)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test bench lint dev tools lock proto docs samples test-sanitizers test-arm64 test-image
+.PHONY: serve install test bench lint dev tools lock proto docs samples test-sanitizers test-arm64 test-image
 
 serve: .venv/.installed  ## Serve models/. Pass flags as ARGS="--http-port 9000".
 	exec $(BIN)/opweave serve models $(ARGS)
+
+install: .venv/.installed
 
 test: dev
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)

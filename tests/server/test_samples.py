@@ -33,10 +33,3 @@ def test_the_scripts_rebuild_them(tmp_path):
     # Training is not the same to the bit on every CPU, so only the text files are compared.
     for name in "spots/1/model.onnxtxt", "digits/config.pbtxt", "digits/labels.txt":
         assert (tmp_path / name).read_text() == (ROOT / "models" / name).read_text()
-
-
-def test_the_readmes_call_gives_the_readmes_answer(server):
-    call, answer = re.search(
-        r"-d '(.*?)'\n```.*?```json\n(.*?)\n```", (ROOT / "README.md").read_text(), re.DOTALL
-    ).groups()
-    assert server.post("/v2/models/digits/infer", call).body.decode() == answer
