@@ -157,7 +157,8 @@ def _announce(repository: Repository, addresses: Mapping[str, Address], secure: 
     for name, entry in repository.entries.items():
         rows += [(name, str(number), "ready", version.batching) for number, version in entry.serving.items()]
         if entry.failure or not entry.serving:
-            rows.append((name, "-", "not ready" if entry.failure else "not loaded", entry.failure))
+            state = "not ready" if entry.failure else "loading" if name in repository.overtaken else "not loaded"
+            rows.append((name, "-", state, entry.failure))
     warn_if_no_c()
     echo_table(rows)
     if tasks := [(v.pipeline.signature, v.task) for v in repository.versions() if v.task]:

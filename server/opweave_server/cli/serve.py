@@ -95,7 +95,7 @@ def command(host: str, model_control: str, poll_seconds: float, load_model: list
     addresses = {name: Address(host, flags.pop(f"{name.lower()}_port")) for name in ("HTTP", "gRPC", "metrics")}
     logs = LogSettings(as_json=flags.pop("log_format") == "json")
     tracer = Tracer(log_requests=flags.pop("log_requests"), otlp_endpoint=flags.pop("otlp_endpoint"))
-    control = ControlSettings(model_control, poll_seconds, load_model)
+    control = ControlSettings(model_control, poll_seconds, load_model, waits_for_all=False)
     access, tls, timeouts = take_access(flags)
     network = Network(addresses, tls, timeouts, GrpcSettings(flags.pop("grpc_transport")))
     launch(Launch(network=network, access=access, control=control, logs=logs, tracer=tracer, **flags))

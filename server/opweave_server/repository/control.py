@@ -1,9 +1,10 @@
 """When models load: at start, as their files change, by request, or on first use."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from opweave import Error, ModelError
 from opweave_server.backends.version import Fingerprint, Version
@@ -18,6 +19,8 @@ from opweave_server.repository.sources.disk import ModelLocation, fingerprint
 MODES = ("none", "poll", "explicit", "lazy")
 # Files that look the same twice, this far apart, are taken to be whole.
 _SETTLE_SECONDS = 1
+# Loads take turns, but an `initialize` may hang. It holds up the next load this long, and start-up this long.
+_TURN_SECONDS, _START_SECONDS = 5, 60
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class ControlSettings:
     poll_seconds: float = 5
     at_start: Sequence[str] = ()
     """The models that `explicit` and `lazy` load at start. `*` is all of them."""
+    waits_for_all: bool = True
+    """If not, start-up may end while some Python models are still initialising, as long as another model serves."""
 
 
 class Control:
@@ -60,16 +65,41 @@ class Control:
         every = self.settings.mode in ("none", "poll") or "*" in self.settings.at_start
         for name, entry in self.repository.entries.items():
             entry.asked_for |= every or name in self.settings.at_start
-        for entry in list(self.repository.entries.values()):
+        for name, entry in list(self.repository.entries.items()):
             # An ensemble before it may have loaded it already.
             if entry.asked_for and entry.tried is None:
-                await self.repository.load(entry)
+                await self._in_turn(name, self.repository.load(entry))
+        await self._wait_for_overtaken()
         if self.settings.mode == "poll":
             self._polling = asyncio.ensure_future(self._poll())
 
     def stop(self) -> None:
         if self._polling:
             self._polling.cancel()
+        for load in self.repository.overtaken.values():
+            load.cancel()
+
+    async def _in_turn(self, name: str, load: Coroutine[Any, Any, None]) -> None:
+        """Wait for a load, or leave it running if a `model.py` holds it up."""
+        task, overtaken = asyncio.ensure_future(load), self.repository.overtaken
+        try:
+            while not (await asyncio.wait([task], timeout=_TURN_SECONDS))[0]:
+                if self.repository.waits_for_a_program(name):
+                    log.info("model '%s' is still initialising, and other models load meanwhile", name)
+                    overtaken[name] = task
+                    return task.add_done_callback(lambda _: overtaken.pop(name))
+        except asyncio.CancelledError:
+            task.cancel()
+            raise
+        return task.result()
+
+    async def _wait_for_overtaken(self) -> None:
+        overtaken = self.repository.overtaken
+        while overtaken:
+            await asyncio.wait(overtaken.values(), timeout=_START_SECONDS)
+            if overtaken and not self.settings.waits_for_all and self.repository.versions():
+                log.warning("start-up ends without waiting any longer for: %s", ", ".join(overtaken))
+                return
 
     async def index(self, ready_only: bool) -> list[dict[str, str]]:
         if self.settings.mode in ("explicit", "lazy"):
@@ -181,6 +211,7 @@ class Control:
             name
             for name in first.keys() | entries.keys()
             if name not in entries or first.get(name) != entries[name].tried
+            if name not in self.repository.overtaken
         ]
         if not changed:
             return
@@ -192,14 +223,15 @@ class Control:
                 entries.setdefault(name, Entry(locations[name])).location = locations[name]
         for name in settled:
             if name in locations:
-                await self._reload(entries[name])
+                await self._in_turn(name, self._reload(entries[name]))
             else:
                 await self.repository.unload(entries[name])
                 del entries[name]
                 log.info("model %s is gone, and was unloaded", name)
-        for entry in list(entries.values()):
-            if entry.failure and entry.location.name not in settled and not entry.depends_on.isdisjoint(settled):
-                await self._reload(entry)
+        for name, entry in list(entries.items()):
+            may_load_now = entry.failure and name not in settled and not entry.depends_on.isdisjoint(settled)
+            if may_load_now and name not in self.repository.overtaken:
+                await self._in_turn(name, self._reload(entry))
 
     def _look(self) -> tuple[dict[str, ModelLocation], dict[str, Fingerprint]]:
         locations = self._sources.scan()

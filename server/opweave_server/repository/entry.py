@@ -33,6 +33,8 @@ class Entry:
     history: History = field(default_factory=History)
     """The recent requests to any of its versions, and those that came while none served."""
     changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    is_initializing: bool = False
+    """Whether its load is running a `model.py`, which may never return."""
     waiting: int = 0
     """How many callers wait for it to load. It is not evicted under them."""
 
@@ -48,6 +50,9 @@ class Entry:
     @property
     def failure(self) -> str:
         return "; ".join(filter(None, [self.config_failure, *(each.failure for each in self.versions.values())]))
+
+    def begin_initializing(self) -> None:
+        self.is_initializing = True
 
     def forget_failures(self) -> None:
         self.versions = {number: each for number, each in self.versions.items() if each.state is not State.FAILED}

@@ -25,7 +25,9 @@ async def load_version(
     location: ModelLocation,
     acquire: Callable[[str, str], Awaitable[Version]],
     admit: Callable[[Load], Awaitable[Version]],
+    on_program: Callable[[], None],
 ) -> Version:
+    """`on_program` is called before a model's own code runs."""
     config, place = request.config, location.versions.get(request.number)
     path = None if config.is_ensemble or place is None else _model_path(request, place)
     is_python = path is not None and path.suffix.lower() == ".py"
@@ -38,6 +40,7 @@ async def load_version(
     if path is None:
         version = await load_ensemble(request, acquire)
     elif is_python:
+        on_program()
         version = await admit(lambda: load_python_model(request, path))
     else:
         # Only this step waits for memory. An ensemble's steps, and models that a warm-up calls, make their own room.

@@ -40,6 +40,8 @@ class Repository:
         self.unrouted = Counter[str]()
         self.history = History()
         self.look_for_new_models: Callable[[], Awaitable[object]] | None = None
+        self.overtaken: dict[str, asyncio.Task[None]] = {}
+        """By model, the loads that go on although later ones no longer wait for them."""
         self._routes: dict[tuple[str, str], Version] = {}
         self._retiring: set[Version] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -62,6 +64,12 @@ class Repository:
             return self.refuse(request, refusal, name)
         self.spawn(self._route_once_loaded(name, version, request))
         return None
+
+    def _route_after(self, loads: Mapping[str, asyncio.Task[None]], name: str, version: str, request: Request) -> None:
+        """A model's warm-up may call a model whose load it has overtaken."""
+        if (load := loads.get(name)) and not load.done() and (name, version) not in self._routes:
+            return load.add_done_callback(lambda _: self.route(name, version, request))
+        return self.route(name, version, request)
 
     def count(self, refusal: RequestError, name: str = "") -> None:
         """Count a failed request that no version has counted. `name` is the model that it asked for, if known."""
@@ -124,6 +132,10 @@ class Repository:
             steps |= new
             waiting += new
         return steps
+
+    def waits_for_a_program(self, name: str) -> bool:
+        """Whether a model's load is inside its own `model.py`, or inside that of a step."""
+        return any(self.entries[each].is_initializing for each in {name, *self.steps_of(name)} & self.entries.keys())
 
     def why_not_ready(self, name: str, version: str) -> str | None:
         """A model that a request would load counts as ready, since clients wait for that before they send one."""
@@ -205,9 +217,15 @@ class Repository:
     ) -> Version:
         name, began = entry.location.name, perf_counter()
         disk_bytes = sum(max(size, 0) for _, size, _, _ in files)
-        order = LoadRequest(name, number, config, self.resources, self.route, self.control, disk_bytes)
+        earlier = {other: load for other, load in self.overtaken.items() if other not in chain}
+        route = partial(self._route_after, earlier) if earlier else self.route
+        order = LoadRequest(name, number, config, self.resources, route, self.control, disk_bytes)
         admit = partial(self._budget.admit, on_disk=disk_bytes) if self._budget else operator.call
-        version = await load_version(order, entry.location, partial(self.acquire, dependents=chain), admit)
+        acquire = partial(self.acquire, dependents=chain)
+        try:
+            version = await load_version(order, entry.location, acquire, admit, entry.begin_initializing)
+        finally:
+            entry.is_initializing = False
         if version.is_program:
             # A Python model may write beside itself as it starts. That is no reason to load it again.
             now = await asyncio.to_thread(fingerprint, entry.location, number)

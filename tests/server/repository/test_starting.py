@@ -1,13 +1,62 @@
-"""The ports open before any download, and a lazy model is found however its unloads fall."""
+"""The ports open before any download, a hung `initialize` holds up no other model, and a lazy model is always found."""
 
 import os
 import socket
 import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
-from tests.support.server import OPWEAVE, Server, adder, ask, row, write_files
+from tests.support.python_models import X_TO_Y, ensemble, python_model
+from tests.support.server import OPWEAVE, Server, adder, ask, data, index, row, tensor, wait_for, write_files
+
+IMPATIENT = """
+from opweave_server.repository import control
+control._TURN_SECONDS, control._START_SECONDS = 0.1, %s
+import opweave_server.__main__
+"""
+WAITS_FOR_A_FILE = """
+class TritonPythonModel:
+    def initialize(self, args):
+        while not os.path.exists(%r):
+            time.sleep(0.01)
+
+    def execute(self, requests):
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([7]))])]
+"""
+CALLS_A = """
+class TritonPythonModel:
+    def execute(self, requests):
+        open(%r, "w").close()
+        return [pb_utils.InferenceRequest(model_name="a", requested_output_names=[], inputs=requests[0].inputs()).exec()]
+"""
+
+
+def test_a_hung_initialize_holds_up_neither_readiness_nor_other_loads(tmp_path):
+    gate, root = tmp_path / "gate", tmp_path / "models"
+    files = python_model("a", X_TO_Y, WAITS_FOR_A_FILE % str(gate)) | {"c.onnx": adder(1)}
+    write_files(root, files | ensemble("b", X_TO_Y, ("a", {"x": "x"}, {"y": "y"})))
+    flags = "--allow-python", "--model-control=poll", "--poll-seconds=0.1"
+    with Server(root, *flags, program=[sys.executable, "-c", IMPATIENT % 0.1]) as server:
+        assert server.get("/v2/health/ready").status == 200
+        assert server.get("/v2/models/a/ready").status != 200
+        assert data(ask(server, "c", row(1))) == [2]
+        write_files(root, python_model("d", X_TO_Y, WAITS_FOR_A_FILE % str(gate)) | {"e.onnx": adder(2)})
+        wait_for(lambda: ask(server, "e", row(1)).status == 200)
+        gate.touch()
+        wait_for(lambda: {state for state, _ in index(server).values()} == {"READY"})
+        assert data(ask(server, "b", tensor([0]))) == [7]
+
+
+def test_a_warm_up_may_call_a_model_that_its_load_has_overtaken(tmp_path):
+    gate = str(tmp_path / "gate")
+    warm_up = 'model_warmup { name: "w" batch_size: 1 inputs { key: "x" value { %s } } }'
+    config = X_TO_Y + warm_up % "data_type: TYPE_FP32 dims: 1 zero_data: true"
+    files = python_model("a", X_TO_Y, WAITS_FOR_A_FILE % gate) | python_model("b", config, CALLS_A % gate)
+    program = [sys.executable, "-c", IMPATIENT % 60]
+    with Server(write_files(tmp_path / "models", files), "--allow-python", program=program) as server:
+        assert data(ask(server, "b", tensor([0]))) == [7]
 
 
 def test_health_checks_are_answered_during_a_download(tmp_path):
