@@ -1,6 +1,6 @@
 """Decoding and encoding that would hold up the event loop: what it costs, and how it gets to a thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,23 +49,30 @@ class Offloader:
 
     def __init__(self, workers: Workers, keeps_order: bool) -> None:
         self._workers, self._keeps_order = workers, keeps_order
-        self.pending: dict[Request, Callable[[], None] | None] = {}
+        self.pending: dict[Hashable, Callable[[], None] | None] = {}
 
     @property
     def is_in_the_way(self) -> bool:
         """Whether even quick work has to come here, so as not to overtake."""
         return self._keeps_order and bool(self.pending)
 
-    def run(self, request: Request, work: Callable[[], Any], done: Callable[[Any], None]) -> None:
+    def run(self, key: Hashable, work: Callable[[], Any], done: Callable[[Any], None]) -> None:
         """`done` gets the result of `work`, or its exception, on the event loop."""
-        self.pending[request] = None
-        self._workers.run(partial(_outcome, work), partial(self._finish, request, done))
+        self.pending[key] = None
+        self._workers.run(partial(_outcome, work), partial(self._finish, key, done))
 
-    def _finish(self, request: Request, done: Callable[[Any], None], outcome: Any) -> None:
+    def in_turn(self, action: Callable[[], None]) -> None:
+        """Call this at once or, if that would overtake work, when that work is done."""
+        if self.is_in_the_way:
+            self.pending[object()] = action
+        else:
+            action()
+
+    def _finish(self, key: Hashable, done: Callable[[Any], None], outcome: Any) -> None:
         if not self._keeps_order:
-            del self.pending[request]
+            del self.pending[key]
             return done(outcome)
-        self.pending[request] = partial(done, outcome)
+        self.pending[key] = partial(done, outcome)
         while self.pending and (ending := self.pending[first := next(iter(self.pending))]):
             del self.pending[first]
             ending()

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from opweave import ModelError
 from opweave_server.workers import graph_host
 from opweave_server.workers.graph_host import Batch, Execution, Load
+from opweave_server.workers.program_memory import ProgramMemory
 from opweave_server.workers.run_memory import RunMemory
 from opweave_server.workers.supervisor import Process, Supervisor, WorkerDied
 
@@ -161,6 +162,7 @@ class GraphWorkers:
 
     def __init__(self, supervisor: Supervisor, threads: int, run_memory: int, load_seconds: float) -> None:
         self.memory = RunMemory(run_memory, threads)
+        self.program_memory = ProgramMemory(self.memory)
         self.first_loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         """Held for a version's first load. A restart does not wait for it."""
         self._supervisor, self._load_seconds = supervisor, load_seconds

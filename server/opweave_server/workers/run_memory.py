@@ -18,11 +18,13 @@ class RunMemory:
         """To the runs that are going on."""
         self.kept = 0
         """What workers hold on to between runs, to use it again."""
+        self.in_programs = 0
+        """What the processes of Python models have grown by."""
         self._share = limit // (2 * threads)
 
     def grant(self, wanted: int) -> int:
         """An ordinary run's share, or as much of `wanted` as is free. The caller subtracts it from `granted` again."""
-        free = self.limit - self.granted - self.kept
+        free = self.limit - self.granted - self.kept - self.in_programs
         size = max(min(max(wanted, self._share), free - _LEAST_GRANT), _LEAST_GRANT)
         self.granted += size
         return size

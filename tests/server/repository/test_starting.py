@@ -29,7 +29,8 @@ CALLS_A = """
 class TritonPythonModel:
     def execute(self, requests):
         open(%r, "w").close()
-        return [pb_utils.InferenceRequest(model_name="a", requested_output_names=[], inputs=requests[0].inputs()).exec()]
+        call = pb_utils.InferenceRequest(model_name="a", requested_output_names=[], inputs=requests[0].inputs())
+        return [call.exec()]
 """
 
 

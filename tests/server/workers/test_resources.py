@@ -1,6 +1,7 @@
 """What workers take and give back: memory, threads, files and the processes themselves."""
 
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -98,6 +99,50 @@ def test_runs_that_only_fit_one_at_a_time_take_turns(server):
 def test_a_python_model_cannot_take_more_either(server):
     assert "MemoryError" in ask(server, "program", tensor([500 * MEGABYTE // 4])).json["error"]
     assert data(ask(server, "program", tensor([1000]))) == [1]
+
+
+def test_python_models_share_the_memory_for_runs(tmp_path):
+    keeps = HUNGRY_PROGRAM.replace("ones = ", "ones = self.kept = ")
+    write_files(tmp_path, python_model("a", X_TO_Y, keeps) | python_model("b", X_TO_Y, keeps))
+    with Server(tmp_path, "--allow-python", "--max-memory", "400MB") as server:
+        before = resident(server)
+        for name, megabytes in ("a", 150), ("b", 100):
+            assert data(ask(server, name, tensor([megabytes * MEGABYTE // 4]))) == [1]
+        wait_for(lambda: server.metric("opweave_worker_restarts_total", model="a") == 1)
+        assert data(ask(server, "a", tensor([1]))) == [1]
+        assert resident(server) < before + 200
+        assert server.metric("opweave_worker_restarts_total", model="b") == 0
+
+
+READS_ITS_FILES = """
+import pathlib, helper
+
+class TritonPythonModel:
+    def initialize(self, args):
+        self.number = float(pathlib.Path(args["model_repository"], "number").read_text())
+        self.is_at_home = args["model_repository"] == %r
+
+    def execute(self, requests):
+        y = np.float32([os.getpid(), self.is_at_home, self.number, helper.NUMBER])
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", y)])]
+"""
+
+
+def test_a_python_model_restarts_as_it_was_loaded(tmp_path):
+    files = python_model("m", X_TO_Y, READS_ITS_FILES % str(tmp_path / "m"))
+    write_files(tmp_path, files | {"m/number": "3", "m/1/helper.py": "NUMBER = 4"})
+    (tmp_path / "m/loop").symlink_to(".")
+
+    def after_a_kill():
+        os.kill(int(data(ask(server, "m", tensor([0])))[0]), 9)
+        return data(ask(server, "m", tensor([0])))[1:]
+
+    with Server(tmp_path, "--allow-python") as server:
+        assert after_a_kill() == [True, 3, 4]
+        (tmp_path / "m/number").write_text("55")
+        assert after_a_kill() == [False, 3, 4]
+        shutil.rmtree(tmp_path / "m")
+        assert after_a_kill() == [False, 3, 4]
 
 
 def test_the_metrics_count_every_process_and_unloading_returns_memory(server):

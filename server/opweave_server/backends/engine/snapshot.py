@@ -31,7 +31,7 @@ class Snapshot:
         """Copy a model into a new folder. If there is no room for that, the snapshot only notes what the files were."""
         try:
             paths = [*identify(file).files(file), file.with_name(SAMPLES_FILE)]
-            stamps = {path.relative_to(file.parent): stamp for path in paths if (stamp := _stamp(path))}
+            stamps = {path.relative_to(file.parent): stamp for path in paths if (stamp := file_stamp(path))}
         except OSError as error:
             raise ModelError(f"cannot read {error.filename or file}: {error.strerror or one_line(error)}") from error
         try:
@@ -64,7 +64,7 @@ class Snapshot:
             raise ModelError(f"{self.original} has changed since it was loaded, and the server has no copy of it")
 
     def _is_unchanged(self) -> bool:
-        return all(_stamp(self.original.parent / name) == stamp for name, stamp in self.stamps.items())
+        return all(file_stamp(self.original.parent / name) == stamp for name, stamp in self.stamps.items())
 
 
 def _copy(file: Path, names: Iterable[Path], folder: Path) -> None:
@@ -82,7 +82,7 @@ def _copy(file: Path, names: Iterable[Path], folder: Path) -> None:
             shutil.copyfile(original, copy)
 
 
-def _stamp(file: Path) -> _Stamp | None:
+def file_stamp(file: Path) -> _Stamp | None:
     # Unlike Path's, this takes a name that is too long for a missing file.
     if not os.path.isfile(file):  # noqa: PTH113
         return None

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from opweave import Error
+from opweave_server.backends.python.courier import Courier
 from opweave_server.backends.version import LoadRequest
 from opweave_server.protocol.errors import BadRequest, RequestError, as_request_error
 from opweave_server.protocol.signature import Signature
@@ -20,8 +21,8 @@ CompleteConfig = Callable[[str], dict[str, Any]]
 class _ModelRequest(InternalRequest):
     """A request from a Python model to another model."""
 
-    def __init__(self, data: RequestData, decoupled: bool, listener: Listener) -> None:
-        super().__init__(data.inputs, data.outputs, data.parameters, listener)
+    def __init__(self, data: RequestData, inputs: Answers, decoupled: bool, listener: Listener) -> None:
+        super().__init__(inputs, data.outputs, data.parameters, listener)
         self.id, self._trace_headers, self._decoupled = data.id, data.trace_headers, decoupled
 
     @property
@@ -37,9 +38,9 @@ class _ModelRequest(InternalRequest):
 class Calls:
     """Answers the calls of one process, and undoes what they left behind when it ends."""
 
-    def __init__(self, load: LoadRequest, complete_config: CompleteConfig, send: Callable[..., None]) -> None:
+    def __init__(self, load: LoadRequest, complete_config: CompleteConfig, courier: Courier) -> None:
         self.is_initializing = True
-        self._load, self._send = load, send
+        self._load, self._courier = load, courier
         self._metrics = load.resources.custom_metrics
         self._metric_families: set[int] = set()
         self._requests: dict[int, InternalRequest] = {}
@@ -56,11 +57,9 @@ class Calls:
         }
 
     def call(self, number: int, function: str, *arguments: Any) -> None:
-        if function == "infer":
-            return self._infer(number, *arguments)
         task = asyncio.ensure_future(self._answer(number, self._functions[function], arguments))
         self._tasks.add(task)
-        return task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._tasks.discard)
 
     def cancel(self, number: int) -> None:
         if (request := self._requests.get(number)) and not request.abandoned:
@@ -87,10 +86,10 @@ class Calls:
                 answer = await answer
         except Exception as error:
             answer = _failed(BadRequest(error) if isinstance(error, ValueError | Error) else as_request_error(error))
-        self._send("answer", number, answer, True)
+        self._courier.send("answer", number, answer, True)
 
-    def _infer(self, number: int, name: str, version: str, data: RequestData, decoupled: bool) -> None:
-        request = self._requests[number] = _ModelRequest(data, decoupled, partial(self._forward, number))
+    def infer(self, number: int, name: str, version: str, data: RequestData, decoupled: bool, inputs: Answers) -> None:
+        request = self._requests[number] = _ModelRequest(data, inputs, decoupled, partial(self._forward, number))
         self._load.route(name, version, request)
 
     def _forward(
@@ -98,11 +97,12 @@ class Calls:
     ) -> None:
         if last:
             del self._requests[number]
-        if isinstance(outcome, RequestError):
-            reply = _failed(outcome)
-        else:
-            reply = Reply() if outcome is None else Reply(outcome, request.response_parameters)
-        self._send("answer", number, reply, last)
+        if outcome is None or isinstance(outcome, RequestError):
+            return self._courier.send("answer", number, Reply() if outcome is None else _failed(outcome), last)
+        parameters = request.response_parameters
+        return self._courier.send_tensors(
+            [outcome], lambda packed: ("answer", number, Reply(packed[0], parameters), last)
+        )
 
     async def _load_model(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None:
         self._check_not_own_load(name)

@@ -1,5 +1,7 @@
 """Loads a `model.py` in child processes."""
 
+import asyncio
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from opweave_server.backends.python.folder_copy import FolderCopy
 from opweave_server.backends.python.process import ModelProcess
 from opweave_server.backends.python.runner import PythonRunner, StartProcess
 from opweave_server.backends.version import LoadRequest, Version, assemble
@@ -19,6 +22,8 @@ from opweave_server.observe.logs import log
 from opweave_server.scheduling.batcher import Batcher
 from opweave_server.scheduling.cost import Cost
 
+_copies = itertools.count()
+
 
 async def load_python_model(request: LoadRequest, file: Path) -> Version:
     """It holds no thread while it waits, because a model's `initialize` may load other models."""
@@ -30,32 +35,41 @@ async def load_python_model(request: LoadRequest, file: Path) -> Version:
         _check(completed)
         return python_config(completed, request.name, file.name)
 
+    async def start(setup: dict[str, Any], is_first: bool = False) -> ModelProcess:
+        folder = copy.original if is_first else await asyncio.to_thread(copy.folder_to_start_from)
+        arguments = setup["arguments"] | {"model_repository": str(folder)}
+        place = {"file": str(folder / file.relative_to(copy.original)), "arguments": arguments}
+        return await ModelProcess.start(request, setup | place, complete_config)
+
+    file, own_folder = file.absolute(), request.config.folder and request.config.folder.absolute()
+    copies = request.resources.supervisor.scratch / f"program{next(_copies)}"
+    copy = await asyncio.to_thread(FolderCopy, file, own_folder, copies)
     processes: dict[ModelProcess, StartProcess] = {}
     try:
-        for setup in _setups(request, file.absolute()):
-            start = partial(ModelProcess.start, request, setup, complete_config)
-            processes[await start()] = start
-        return _served(replace(request, config=completed), processes, file)
+        for setup in _setups(request, file):
+            processes[await start(setup, is_first=True)] = partial(start, setup)
+        await asyncio.to_thread(copy.ignore_own_writes)
+        return _served(replace(request, config=completed), processes, file, copy)
     except BaseException:
         for process in processes:
             process.process.kill()
+        await asyncio.to_thread(copy.remove)
         raise
 
 
 def _setups(request: LoadRequest, file: Path) -> Iterator[dict[str, Any]]:
-    """The first message for each instance's process."""
+    """The first message for each instance's process, without the paths of its files."""
     config = python_config(request.config, request.name, file.name)
     for group in config["instance_group"]:
         for index in range(group["count"]):
             arguments = {
                 "model_name": request.name,
                 "model_version": str(request.number),
-                "model_repository": str((request.config.folder or file.parent).absolute()),
                 "model_instance_name": f"{group['name']}_{index}",
                 "model_instance_kind": group["kind"].removeprefix("KIND_"),
                 "model_instance_device_id": "0",
             }
-            yield {"file": str(file), "config": config, "arguments": arguments, "log_level": log.level}
+            yield {"config": config, "arguments": arguments, "log_level": log.level}
 
 
 def _check(config: ModelSpec) -> None:
@@ -66,7 +80,7 @@ def _check(config: ModelSpec) -> None:
         raise config.error(field, "a Python model gets each request by itself")
 
 
-def _served(request: LoadRequest, processes: dict[ModelProcess, StartProcess], file: Path) -> Version:
+def _served(request: LoadRequest, processes: dict[ModelProcess, StartProcess], file: Path, copy: FolderCopy) -> Version:
     config = request.config
     batched = bool(config.max_batch_size)
     inputs, outputs = (
@@ -80,7 +94,8 @@ def _served(request: LoadRequest, processes: dict[ModelProcess, StartProcess], f
         # Triton's limit on live sequences, on which a model that keeps state of its own may rely.
         slots = (config.sequences.most_candidates or config.max_batch_size or 1) * len(processes)
         sequences = replace(sequence_policy(config, config.sequences, {}), slots=slots)
-    runner = PythonRunner(request.name, config, processes, sequences.controls if sequences else (), policy.most_rows)
+    controls = sequences.controls if sequences else ()
+    runner = PythonRunner(request.name, config, processes, controls, policy.most_rows, copy)
     batcher = Batcher(runner, policy, Cost(), request.resources.max_run_seconds)
     batching = "yes: its config says so" if batches else "no: a Python model needs dynamic_batching and max_batch_size"
     served = Served("python", config.max_batch_size or 0, batching, filename=file.name)

@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from opweave import ModelError
 from opweave_server.backends.python.calls import Calls, CompleteConfig
+from opweave_server.backends.python.courier import Courier
 from opweave_server.backends.version import LoadRequest
 from opweave_server.workers.python_host import launching
+from opweave_server.workers.python_host.messages import Reply
 from opweave_server.workers.supervisor import Process, describe_exit
 
 # Triton's limit.
@@ -28,8 +31,13 @@ class ModelProcess:
         self._started: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._readiness: asyncio.Future[str | None] | None = None
         self._has_is_ready = False
-        self._calls = Calls(load, complete_config, process.send)
-        process.on_message, process.on_end = self._on_message, self._on_end
+        self.courier = Courier(process, load.resources.workers)
+        self.memory = load.resources.graph_workers.program_memory
+        self.exit_status: int | None = None
+        """Set once its last message has been acted on."""
+        self._calls = Calls(load, complete_config, self.courier)
+        process.on_message = self._on_message
+        process.on_end = lambda status: self.courier.deliver(partial(self._on_end, status))
         if process.ended.done():
             self._on_end(process.ended.result())
 
@@ -51,12 +59,12 @@ class ModelProcess:
         except BaseException:
             process.kill()
             raise
-        process.limit_memory(process.data_bytes() + resources.memory.for_runs)
+        model.memory.add(process, load.name)
         return model
 
     async def stop(self) -> None:
         """Let the model finalise, and kill it if that takes too long."""
-        self.process.send("stop")
+        self.courier.send("stop")
         await self.process.wait(_FINALIZE_SECONDS)
 
     async def why_not_ready(self) -> str | None:
@@ -72,6 +80,17 @@ class ModelProcess:
             return f"its is_ready() did not return within {_IS_READY_SECONDS} seconds"
 
     def _on_message(self, kind: str, *arguments: Any) -> None:
+        message: tuple[Any, ...] = kind, *arguments
+        match message:
+            case "reply", _, Reply(outputs=list(packed)), _:
+                self.courier.deliver_tensors(packed, partial(self._act_on, kind, *arguments))
+            case "call", number, "infer", name, version, data, decoupled:
+                infer = partial(self._calls.infer, number, name, version, data, decoupled)
+                self.courier.deliver_tensors(data.inputs, infer)
+            case _:
+                self.courier.deliver(partial(self._act_on, kind, *arguments))
+
+    def _act_on(self, kind: str, *arguments: Any) -> None:
         match kind:
             case "call":
                 self._calls.call(*arguments)
@@ -95,7 +114,7 @@ class ModelProcess:
         self._readiness = None
 
     def _on_end(self, status: int) -> None:
-        problem = f"its process {describe_exit(status)}"
+        self.exit_status, problem = status, f"its process {describe_exit(status)}"
         if not self._started.done():
             self._started.set_result(problem)
         self._set_readiness(problem)

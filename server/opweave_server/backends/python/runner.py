@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opweave_server.backends.python.folder_copy import FolderCopy
 from opweave_server.backends.python.process import ModelProcess
 from opweave_server.config.spec import ModelSpec
 from opweave_server.protocol.datatypes import datatype_of
@@ -19,9 +20,11 @@ from opweave_server.scheduling.middleware.sequences import Control
 from opweave_server.scheduling.pipeline import Answers
 from opweave_server.scheduling.runner import Run, Runner
 from opweave_server.scheduling.scheduler import total_rows
+from opweave_server.workers.channel import Message
 from opweave_server.workers.instance import Instance
 from opweave_server.workers.python_host.messages import Reply, RequestData
-from opweave_server.workers.supervisor import Process, WorkerDied
+from opweave_server.workers.supervisor import WorkerDied
+from opweave_server.workers.tensors import Packed
 
 StartProcess = Callable[[], Awaitable[ModelProcess]]
 _TRACE_HEADERS = ("traceparent", "tracestate")
@@ -58,6 +61,7 @@ class PythonRunner(Runner):
         processes: Mapping[ModelProcess, StartProcess],
         controls: Sequence[Control],
         most_rows: int,
+        copy: FolderCopy,
     ) -> None:
         """`processes` maps each running process to the function that starts its replacement."""
         self._outputs: Container[str] = {*(entry.name for entry in config.outputs), *config.state_outputs}
@@ -69,7 +73,7 @@ class PythonRunner(Runner):
         for seat, (process, start) in zip(self._seats, processes.items(), strict=True):
             seat.instance = Instance(name, process, start, partial(self._adopt, seat))
         self._keys = itertools.count()
-        self._closed = False
+        self._copy, self._closed = copy, False
         self.is_blocked = lambda request: request.slot is not None and not self._seat_of(request.slot).is_free
 
     def begin_serving(self) -> None:
@@ -113,7 +117,7 @@ class PythonRunner(Runner):
         else:
             seat = self._seat_of(batch[0].slot)
         if seat.instance.running:
-            return self._execute(seat, seat.instance.running.process, run)
+            return self._execute(seat, seat.instance.running, run)
         self.batcher.finish(run)
         for request in batch:
             self.batcher.outer.fail(request, Unavailable(seat.instance.problem))
@@ -124,7 +128,7 @@ class PythonRunner(Runner):
             if seat.run is run and seat.instance.running:
                 seat.instance.running.process.kill()
 
-    def _execute(self, seat: _Seat, process: Process, run: Run) -> None:
+    def _execute(self, seat: _Seat, process: ModelProcess, run: Run) -> None:
         """Rescheduled requests fill what room the batch has, so a new request need not wait for them to end."""
         (batch,), now = run.batches, perf_counter()
         keyed = {next(self._keys): request for request in batch}
@@ -136,27 +140,33 @@ class PythonRunner(Runner):
                 keyed[key] = seat.rescheduled.pop(key)
                 batch.append(request)
         seat.run, seat.run_started = run, now
-        process.send("execute", {key: self._data_of(request) for key, request in keyed.items()})
 
-    def _data_of(self, request: Request) -> RequestData:
+        def message_of(inputs: list[Packed]) -> Message:
+            return "execute", dict(zip(keyed, map(self._data_of, keyed.values(), inputs), strict=True))
+
+        process.courier.send_tensors([request.inputs for request in keyed.values()], message_of)
+        process.memory.watch(process.process, lambda: bool(seat.run or seat.unfinished))
+
+    def _data_of(self, request: Request, inputs: Packed) -> RequestData:
         headers = request.headers if self.batcher.pipeline.trace else {}
         trace = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
         outputs = [wanted.tensor.name for wanted in request.wanted]
         parameters = dict(request.parameters)
-        return RequestData(request.id or "", request.inputs, outputs, parameters, trace, request.abandoned)
+        return RequestData(request.id or "", inputs, outputs, parameters, trace, request.abandoned)
 
     async def close(self) -> None:
         self._closed = True
         for seat in self._seats:
             seat.instance.stop_restarting()
         await asyncio.gather(*(seat.instance.running.stop() for seat in self._seats if seat.instance.running))
+        await asyncio.to_thread(self._copy.remove)
 
     def _adopt(self, seat: _Seat) -> None:
         if process := seat.instance.running:
             process.on_execution = partial(self._on_execution, seat)
             process.on_death = partial(self._on_death, seat)
-            if process.process.ended.done():
-                self._on_death(seat, process.process.ended.result())
+            if process.exit_status is not None:
+                self._on_death(seat, process.exit_status)
         self.batcher.dispatch()
 
     def _on_execution(self, seat: _Seat, kind: str, *arguments: Any) -> None:
@@ -180,11 +190,11 @@ class PythonRunner(Runner):
         if seat.rescheduled and not seat.run:
             self.batcher.launch([])
 
-    def _on_reply(self, seat: _Seat, key: int, reply: Reply, last: bool) -> None:
+    def _on_reply(self, seat: _Seat, key: int, reply: Reply, last: bool, answers: Answers | None = None) -> None:
         if key not in seat.unfinished:
             return None
         (request, started), pipeline, outer = seat.unfinished[key], self.batcher.pipeline, self.batcher.outer
-        answers, request.response_parameters = reply.outputs, reply.parameters
+        request.response_parameters = reply.parameters
         try:
             if reply.error:
                 code, message = reply.error
@@ -198,7 +208,7 @@ class PythonRunner(Runner):
             _forget(seat, key)
             # A decoupled model may still be working on more responses, which nobody will get.
             if seat.instance.running and not last:
-                seat.instance.running.process.send("cancel", key)
+                seat.instance.running.courier.send("cancel", key)
             return outer.fail(request, failure)
         _forget(seat, key)
         if pipeline.signature.decoupled and answers is not None and not request.emitted:
@@ -236,5 +246,5 @@ def _forget(seat: _Seat, key: int) -> Request:
     return request
 
 
-def _cancel(process: Process, key: int, _: Request) -> None:
-    process.send("cancel", key)
+def _cancel(process: ModelProcess, key: int, _: Request) -> None:
+    process.courier.send("cancel", key)

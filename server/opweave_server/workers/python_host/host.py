@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import os
 import queue
 import threading
 import traceback
@@ -47,6 +48,14 @@ class Host:
 
     def listen(self) -> None:
         """Returns when the server has gone."""
+        try:
+            self._take_messages()
+        except BaseException:
+            # With no listener, as after a MemoryError, the process would live on and never answer again.
+            traceback.print_exc()
+            os._exit(1)
+
+    def _take_messages(self) -> None:
         for kind, *arguments in link.messages():
             if kind == "execute":
                 self._batches.put([(data, self._sender_for(key, data)) for key, data in arguments[0].items()])

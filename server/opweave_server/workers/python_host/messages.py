@@ -13,12 +13,12 @@ The process sends:
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy.typing as npt
+from opweave_server.workers.tensors import Packed
 
 
 class RequestData(NamedTuple):
     id: str
-    inputs: Mapping[str, npt.NDArray[Any]]
+    inputs: Packed
     outputs: Sequence[str]
     parameters: Mapping[str, Any]
     trace_headers: Mapping[str, str]
@@ -28,7 +28,7 @@ class RequestData(NamedTuple):
 class Reply(NamedTuple):
     """One response to a request. With neither outputs nor an error, it only says that no more will follow."""
 
-    outputs: Mapping[str, npt.NDArray[Any]] | None = None
+    outputs: Packed | None = None
     parameters: Mapping[str, Any] = {}
     error: tuple[str, str] | None = None
     """The name of a gRPC status code, and a message."""

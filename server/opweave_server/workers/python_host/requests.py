@@ -15,7 +15,7 @@ from opweave_server.workers.python_host.responses import (
     ResponseIterator,
     checked_parameters,
 )
-from opweave_server.workers.python_host.tensors import PreferredMemory, Tensor, checked_tensors, to_arrays, to_tensors
+from opweave_server.workers.python_host.tensors import PreferredMemory, Tensor, checked_tensors, to_packed, to_tensors
 
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
@@ -73,8 +73,7 @@ class InferenceRequest:
 
     @classmethod
     def received(cls, model_name: str, data: RequestData, sender: InferenceResponseSender) -> "InferenceRequest":
-        # Copied, since the model may write to its inputs and the request may have to run again.
-        inputs = to_tensors({name: array.copy() for name, array in data.inputs.items()})
+        inputs = to_tensors(data.inputs)
         request = cls(data.id, 0, inputs, data.outputs, model_name, trace=InferenceTrace(data.trace_headers))
         given = data.parameters
         request._correlation_id, request._timeout = given.get("sequence_id", 0), given.get("timeout", 0)
@@ -145,7 +144,7 @@ class InferenceRequest:
             raise TritonModelException("a model cannot call others before initialize has ended, or in finalize")
         parameters = self._parameters | {"timeout": self._timeout, "sequence_id": self._correlation_id}
         parameters |= {name: bool(self._flags & flag) for name, flag in _FLAGS.items()}
-        data = RequestData(self._id, to_arrays(self._inputs), self._outputs, parameters, self._trace.headers)
+        data = RequestData(self._id, to_packed(self._inputs), self._outputs, parameters, self._trace.headers)
         return ResponseIterator(self._model, data, decoupled)
 
 

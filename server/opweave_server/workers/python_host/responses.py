@@ -9,7 +9,7 @@ from typing import Any
 from opweave_server.workers.python_host.errors import ErrorCode, TritonError, TritonModelException
 from opweave_server.workers.python_host.link import link
 from opweave_server.workers.python_host.messages import Reply, RequestData
-from opweave_server.workers.python_host.tensors import Tensor, checked_tensors, to_arrays, to_tensors
+from opweave_server.workers.python_host.tensors import Tensor, checked_tensors, to_packed, to_tensors
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
@@ -55,7 +55,7 @@ class InferenceResponse:
     def _to_reply(self) -> Reply:
         if self._error:
             return Reply(error=(self._error.code().name, self._error.message()))
-        return Reply(to_arrays(self._tensors), self._parameters)
+        return Reply(to_packed(self._tensors), self._parameters)
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
@@ -119,7 +119,7 @@ class ResponseIterator:
         if reply.error:
             code, message = reply.error
             error = TritonError(message, ErrorCode.__members__.get(code, ErrorCode.INTERNAL))
-        response = InferenceResponse(to_tensors(reply.outputs or {}), error, reply.parameters)
+        response = InferenceResponse(to_tensors(reply.outputs or []), error, reply.parameters)
         with self._arrival:
             self._responses.append(response)
             self._complete = last

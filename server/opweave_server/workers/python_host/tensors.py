@@ -1,6 +1,6 @@
 """Named tensors, Triton's numbers for their types, and the wire form of strings."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from opweave_server.workers.python_host.errors import TritonModelException
+from opweave_server.workers.tensors import Packed, pack, unpack
 
 Array = npt.NDArray[Any]
 
@@ -134,9 +135,10 @@ def checked_tensors(tensors: Iterable[Tensor]) -> list[Tensor]:
     return tensors
 
 
-def to_tensors(arrays: Mapping[str, Array]) -> list[Tensor]:
-    return [Tensor(name, array) for name, array in arrays.items()]
+def to_tensors(packed: Packed) -> list[Tensor]:
+    """Copies, since the model may write to its inputs and the request may have to run again."""
+    return [Tensor(name, array.copy()) for name, array in unpack(packed).items()]
 
 
-def to_arrays(tensors: Iterable[Tensor]) -> dict[str, Array]:
-    return {tensor.name(): tensor.as_numpy() for tensor in tensors}
+def to_packed(tensors: Iterable[Tensor]) -> Packed:
+    return pack({tensor.name(): tensor.as_numpy() for tensor in tensors})
