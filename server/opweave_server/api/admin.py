@@ -1,5 +1,6 @@
 """The routes and RPCs that change the server: the repository, shared memory, and the log and trace settings."""
 
+import asyncio
 from typing import Any
 
 from opweave_server.api.calls import EMPTY, Call, Reply, json_reply
@@ -34,12 +35,15 @@ async def index_rpc(service: Service, request: Message) -> Fields:
 @_REPOSITORY.post("/v2/repository/models/{name:path}/load", example={})
 async def load(call: Call) -> Reply:
     """Load or reload a model. The parameters `config` and `file:PATH` (base64) replace what is on disk."""
-    parameters = {
-        key: decode_base64(value, f"the parameter {shown(key)}") if key.startswith("file:") else value
-        for key, value in _parameters(call).items()
-    }
-    await call.service.load(call.params["name"], parameters)
+    await call.service.load(call.params["name"], await asyncio.to_thread(_with_files_decoded, _parameters(call)))
     return EMPTY
+
+
+def _with_files_decoded(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: decode_base64(value, f"the parameter {shown(key)}") if key.startswith("file:") else value
+        for key, value in parameters.items()
+    }
 
 
 @RPCS.add("RepositoryModelLoad")

@@ -16,6 +16,8 @@ from opweave_server.protocol import grpc_codec, http_codec
 from opweave_server.protocol.errors import BadRequest, shown
 from opweave_server.protocol.messages import Message, message_class
 from opweave_server.protocol.signature import Signature
+from opweave_server.protocol.typed_contents import cut_contents
+from opweave_server.scheduling.offloading import SMALL_BYTES
 
 GRPC_SERVICE = "inference.GRPCInferenceService"
 ROUTES = RouteGroup("Models", Role.INFER)
@@ -65,7 +67,10 @@ class InferRpc(GrpcInference):
 
     @staticmethod
     def parse(message_class: Any, data: bytes, service: Service) -> grpc_codec.InferMessage:
-        return grpc_codec.parse_by_outline(data) or grpc_codec.from_whole(parse_message(message_class, data, service))
+        if message := grpc_codec.parse_by_outline(data):
+            return message
+        rest, contents = (len(data) > SMALL_BYTES and cut_contents(data)) or (data, [])
+        return grpc_codec.from_whole(parse_message(message_class, rest, service), contents)
 
     def bytes_to_parse(self) -> int:
         return 0 if len(self.message.raw) else self.size

@@ -19,6 +19,7 @@ from opweave_server.scheduling.admission import DEFAULT_MAX_QUEUE_SECONDS
 from opweave_server.scheduling.batcher import DEFAULT_MAX_RUN_SECONDS
 from opweave_server.scheduling.internal_request import Route
 from opweave_server.scheduling.middleware.cache import Caching, ResponseCache
+from opweave_server.scheduling.middleware.emitting import Emitting
 from opweave_server.scheduling.middleware.ordering import InOrder
 from opweave_server.scheduling.middleware.reshape import Reshaping
 from opweave_server.scheduling.middleware.sequences import SequencePolicy, Sequences
@@ -150,7 +151,7 @@ def assemble(
         if sequences or signature.decoupled:
             raise config.error("response_cache", "the answers of a stateful or decoupled model cannot be cached")
         if request.resources.cache:
-            stage = Caching(stage, request.resources.cache)
+            stage = Caching(stage, request.resources.cache, request.resources.workers)
         else:
             log.warning("%s is ignored: the server has no cache", config.locate("response_cache"))
     if task:
@@ -160,5 +161,7 @@ def assemble(
     if config.preserve_ordering and not sequences:
         stage = InOrder(stage)
     resources = request.resources
+    if signature.decoupled:
+        stage = Emitting(stage, resources.workers)
     pipeline = Pipeline(signature, stage, resources.workers, resources.memory, resources.max_queue_seconds)
     return Version(pipeline, publish(config, signature, served), served.batching)

@@ -5,6 +5,7 @@ import struct
 import numpy as np
 
 from opweave import Array
+from opweave_server.protocol.json_text import ELEMENTS_A_PIECE
 from opweave_server.protocol.signature import Incoming
 
 _LENGTH = struct.Struct("<I")
@@ -24,23 +25,31 @@ def read_binary(incoming: Incoming, data: bytes | memoryview) -> Array:
 
 
 def _read_strings(incoming: Incoming, data: bytes | memoryview) -> Array:
-    items: list[bytes] = []
-    at = 0
+    # The array is filled one element at a time, because converting a long list would hold the interpreter's lock.
+    size = incoming.size
+    items = np.empty(min(size, len(data) // _LENGTH.size), object)
+    at = count = 0
     while at < len(data):
-        if len(items) == incoming.size:
-            raise incoming.error(f"has more than the {incoming.size} elements of its shape {list(incoming.shape)}")
+        if count == size:
+            raise incoming.error(f"has more than the {size} elements of its shape {list(incoming.shape)}")
         start = at + _LENGTH.size
         if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
-            raise incoming.error(f"ends inside its element {len(items)}")
-        items.append(bytes(data[start:at]))
-    incoming.check_count(len(items))
-    return np.array(items, object).reshape(incoming.shape)
+            raise incoming.error(f"ends inside its element {count}")
+        items[count] = bytes(data[start:at])
+        count += 1
+    incoming.check_count(count)
+    return items.reshape(incoming.shape)
 
 
 def write_binary(array: Array) -> bytes:
     if array.dtype.kind != "O":
         return array.tobytes()
-    return b"".join(part for item in map(as_bytes, array.flat) for part in (_LENGTH.pack(len(item)), item))
+    starts = range(0, array.size, ELEMENTS_A_PIECE)
+    return b"".join([_written_strings(array.flat[start : start + ELEMENTS_A_PIECE]) for start in starts])
+
+
+def _written_strings(strings: Array) -> bytes:
+    return b"".join([part for item in map(as_bytes, strings) for part in (_LENGTH.pack(len(item)), item)])
 
 
 def as_bytes(item: bytes | str) -> bytes:

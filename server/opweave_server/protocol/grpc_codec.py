@@ -1,6 +1,6 @@
 """The messages of gRPC inference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from opweave_server.protocol.messages import Message, message_class, parameter_v
 from opweave_server.protocol.outputs import presented
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import MOST_AXES, Incoming, Signature
+from opweave_server.protocol.typed_contents import parsed_pieces
 from opweave_server.protocol.wire_format import delimited_start
 
 _Request, _Response = message_class("ModelInferRequest"), message_class("ModelInferResponse")
@@ -38,6 +39,8 @@ class InferMessage(NamedTuple):
     """The other fields as they came, if they could be cut apart."""
     id: str
     raw: Sequence[bytes]
+    contents: Sequence[memoryview] = ()
+    """Each input's typed contents, if a large request's were cut out of `fields` unparsed."""
 
 
 def parse_by_outline(data: bytes) -> InferMessage | None:
@@ -47,9 +50,9 @@ def parse_by_outline(data: bytes) -> InferMessage | None:
     return None
 
 
-def from_whole(message: Message) -> InferMessage:
+def from_whole(message: Message, contents: Sequence[memoryview] = ()) -> InferMessage:
     model = message.model_name, message.model_version
-    return InferMessage(model, message, None, message.id, message.raw_input_contents)
+    return InferMessage(model, message, None, message.id, message.raw_input_contents, contents)
 
 
 @lru_cache(256)
@@ -61,7 +64,7 @@ def _parsed_outline(outline: bytes) -> tuple[tuple[str, str], Message] | None:
 
 
 def decode(request: Request, signature: Signature, message: InferMessage) -> None:
-    _, fields, outline, request.id, raw = message
+    _, fields, outline, request.id, raw, cut_out = message
     inputs = request.inputs = {}
     if (layout := signature.layouts.get(outline)) and len(raw) == len(layout.inputs):
         described, request.wanted, request.parameters, _ = layout
@@ -71,13 +74,14 @@ def decode(request: Request, signature: Signature, message: InferMessage) -> Non
     if fields.parameters:
         request.parameters = parameter_values(fields.parameters)
     from_raw: list[Incoming] = []
-    for tensor in fields.inputs:
+    for index, tensor in enumerate(fields.inputs):
+        contents = parsed_pieces(cut_out[index]) if cut_out else [tensor.contents]
         incoming = signature.incoming(tensor.name, tensor.datatype, tensor.shape[: MOST_AXES + 1])
         if tensor.parameters and (span := signature.regions.span(tensor.name, parameter_values(tensor.parameters))):
             array = read_binary(incoming, span.read())
         elif not raw:
-            array = _read_contents(incoming, tensor.contents)
-        elif tensor.contents.ListFields():
+            array = _read_contents(incoming, contents, request.size)
+        elif any(piece.ListFields() for piece in contents):
             raise incoming.error("has contents, which cannot be mixed with raw_input_contents")
         elif len(from_raw) == len(raw):
             raise incoming.error("has no entry in raw_input_contents")
@@ -94,27 +98,33 @@ def decode(request: Request, signature: Signature, message: InferMessage) -> Non
         remember(signature, outline, request, from_raw)
 
 
-def _read_contents(incoming: Incoming, contents: Message) -> Array:
+def _read_contents(incoming: Incoming, contents: Iterable[Message], most_values: int) -> Array:
     field = _CONTENTS.get(incoming.datatype)
     if field is None and incoming.size:
         raise incoming.error(f"is {incoming.datatype}, which only travels in raw_input_contents")
-    for given, _ in contents.ListFields():
-        if given.name != field:
-            raise incoming.error(f"is {incoming.datatype}, so its values belong in {field}, not in {given.name}")
-    values = getattr(contents, field) if field else []
-    incoming.check_count(len(values))
-    array = np.empty(incoming.size, incoming.dtype)
+    array, count = np.empty(min(incoming.size, most_values), incoming.dtype), 0
+    for piece in contents:
+        for given, values in piece.ListFields():
+            if given.name != field:
+                raise incoming.error(f"is {incoming.datatype}, so its values belong in {field}, not in {given.name}")
+            if count + len(values) <= len(array):
+                _fill(incoming, array, count, values)
+            count += len(values)
+    incoming.check_count(count)
+    return array.reshape(incoming.shape)
+
+
+def _fill(incoming: Incoming, array: Array, offset: int, values: Sequence[Any]) -> None:
     # A slice at a time, since each holds the interpreter's lock and makes a Python object of every value.
     for start in range(0, len(values), ELEMENTS_A_PIECE):
         piece = values[start : start + ELEMENTS_A_PIECE]
         try:
-            array[start : start + len(piece)] = piece
+            array[offset + start :][: len(piece)] = piece
         except OverflowError:
             # Narrow integers travel in 32 bits.
             limits = np.iinfo(incoming.dtype)
-            at, value = next((at, n) for at, n in enumerate(piece, start) if not limits.min <= n <= limits.max)
+            at, value = next((at, n) for at, n in enumerate(piece, offset + start) if not limits.min <= n <= limits.max)
             raise misfit_error(incoming.tensor, incoming.datatype, str(value), at) from None
-    return array.reshape(incoming.shape)
 
 
 def encode(request: Request, signature: Signature, answers: Mapping[str, Array]) -> bytes:

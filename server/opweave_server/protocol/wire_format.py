@@ -1,7 +1,7 @@
-"""Protobuf's wire format, for the two jobs that its library does not do: sizing a parse, and joining encoded fields."""
+"""Protobuf's wire format, for what its library does not do: sizing a parse, and cutting or joining encoded fields."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.descriptor import FieldDescriptor
 
@@ -26,6 +26,31 @@ def delimited_start(number: int, size: int) -> bytes:
     return bytes(start)
 
 
+class Field(NamedTuple):
+    number: int
+    whole: memoryview
+    content: memoryview | None
+    """What follows its length, if it has one."""
+
+
+def fields_of(message: memoryview) -> Iterator[Field]:
+    """Raises LookupError where the message is damaged."""
+    start = 0
+    while start < len(message):
+        (tag, end), content = _varint(message, start), None
+        if tag & 7 == _VARINT:
+            end = _varint(message, end)[1]
+        elif tag & 7 == _DELIMITED:
+            size, end = _varint(message, end)
+            content, end = message[end : end + size], end + size
+        else:
+            end += {_FIXED64: 8, _FIXED32: 4}[tag & 7]
+        if end > len(message):
+            raise IndexError
+        yield Field(tag >> 3, message[start:end], content)
+        start = end
+
+
 def most_parsed_bytes(descriptor: Any, data: bytes) -> int:
     """A bound on the memory of a message once it is parsed. It reads only a few fields, however large the message."""
     return _parsed_bytes(descriptor, memoryview(data), iter(range(_MOST_FIELDS_SIZED)), _MOST_DEPTH)
@@ -33,24 +58,18 @@ def most_parsed_bytes(descriptor: Any, data: bytes) -> int:
 
 def _parsed_bytes(descriptor: Any, data: memoryview, turns: Iterator[int], depth: int) -> int:
     has_messages = any(field.message_type for field in descriptor.fields)
-    at = sized = total = 0
+    sized = total = 0
     try:
-        while at < len(data) and depth and next(turns, None) is not None:
-            tag, at = _varint(data, at)
-            if tag & 7 == _VARINT:
-                at = _varint(data, at)[1]
-            elif tag & 7 != _DELIMITED:
-                at += {_FIXED64: 8, _FIXED32: 4}[tag & 7]
+        for _, (number, _, content) in zip(turns, fields_of(data) if depth else (), strict=False):
+            if content is None:
+                continue
+            field, sized = descriptor.fields_by_number.get(number), sized + len(content)
+            if field is None or field.type in _COPIED_AS_THEY_LIE:
+                total += len(content)
+            elif field.message_type:
+                total += _parsed_bytes(field.message_type, content, turns, depth - 1)
             else:
-                size, start = _varint(data, at)
-                content, field = data[start : start + size], descriptor.fields_by_number.get(tag >> 3)
-                at, sized = start + size, sized + len(content)
-                if field is None or field.type in _COPIED_AS_THEY_LIE:
-                    total += len(content)
-                elif field.message_type:
-                    total += _parsed_bytes(field.message_type, content, turns, depth - 1)
-                else:
-                    total += len(content) * _PER_BYTE_OF_VALUES
+                total += len(content) * _PER_BYTE_OF_VALUES
     except LookupError:
         pass  # The message is damaged, which the parser will report.
     return total + (len(data) - sized) * (_PER_BYTE_OF_MESSAGES if has_messages else _PER_BYTE_OF_VALUES)

@@ -15,6 +15,8 @@ _MOST_COPIED_INLINE = 1 << 22
 _MEMORY_PER_PARSED_BYTE = 5
 # A number takes up to 24 characters. A class is a Python string.
 _MEMORY_PER_WRITTEN_VALUE, _MEMORY_PER_CLASS = 48, 160
+# A Python object, however short.
+_MEMORY_PER_STRING = 48
 
 
 class Expense(NamedTuple):
@@ -27,6 +29,12 @@ def expense_of_decoding(request: Request, signature: Signature) -> Expense:
     has_strings = any(tensor.datatype == "BYTES" for tensor in signature.inputs)
     parsed = request.size if has_strings else request.bytes_to_parse()
     return Expense(parsed * _MEMORY_PER_PARSED_BYTE, parsed > SMALL_BYTES or request.size > _MOST_COPIED_INLINE)
+
+
+def memory_once_decoded(request: Request) -> int:
+    arrays = request.inputs.values()
+    strings = sum([array.size for array in arrays if array.dtype.hasobject])
+    return max(request.size, sum([array.nbytes for array in arrays])) + _MEMORY_PER_STRING * strings
 
 
 def expense_of_encoding(request: Request, answers: dict[str, Any]) -> Expense:

@@ -20,6 +20,7 @@ from opweave_server.scheduling.offloading import (
     Offloader,
     expense_of_decoding,
     expense_of_encoding,
+    memory_once_decoded,
 )
 from opweave_server.scheduling.policy import Policy
 from opweave_server.workers.pool import Workers
@@ -179,7 +180,7 @@ class Pipeline:
         if failure:
             return self.fail(request, failure)
         try:
-            self.hold(request, max(request.size, sum(array.nbytes for array in request.inputs.values())))
+            self.hold(request, memory_once_decoded(request))
             self.last_used = request.decoded = perf_counter()
             return self._stage.start(request)
         except Exception as error:
@@ -197,10 +198,13 @@ class Pipeline:
             other.fail(request, error)
 
     def emit(self, request: Request, answers: Answers | RequestError) -> None:
+        self.note_emitted(request)
+        request.send_more(answers if isinstance(answers, RequestError) else request.encode(self.signature, answers))
+
+    def note_emitted(self, request: Request) -> None:
         if not request.emitted:
             request.emitted = True
             self.stats.record_first_reply(perf_counter() - request.arrived)
-        request.send_more(answers if isinstance(answers, RequestError) else request.encode(self.signature, answers))
 
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         try:

@@ -27,7 +27,7 @@ class Doubler:
         task.is_light = lambda request: light
         signature = TaskSignature.of(SIGNATURE, task)
         stage = batcher_of(self.run, policy, Cost(), workers)
-        stage = Caching(stage, ResponseCache(1 << 20)) if cached else stage
+        stage = Caching(stage, ResponseCache(1 << 20), workers) if cached else stage
         self.pipeline = Pipeline(signature, signature.layer(stage, policy, workers), workers)
 
     def run(self, inputs, _):
