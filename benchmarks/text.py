@@ -23,7 +23,7 @@ from opweave import Model, load
 from opweave.batching.decision import decide
 from opweave.batching.merging import Tensors
 from opweave.runtime.session import Settings
-from opweave_server.backends.engine.batching_check import Examined, examine
+from opweave_server.backends.engine.batching_check import CheckedModel, load_and_check
 from opweave_server.config.pbtxt import read_spec
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
@@ -48,18 +48,18 @@ def sentences(tokenizer: Tokenizer) -> list[Tensors]:
     return [{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids} for ids in texts]
 
 
-def examined(file: Path, config: str = "") -> Examined:
+def checked(file: Path, config: str = "") -> CheckedModel:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.pbtxt").write_text(config)
-        return examine(read_spec(Path(folder)), file, Settings())
+        return load_and_check(read_spec(Path(folder)), file, Settings())
 
 
-def unpacked(packed: Examined, plain: Model) -> Examined:
+def unpacked(packed: CheckedModel, plain: Model) -> CheckedModel:
     candidate = replace(packed.candidate, run=plain.run_checked, lengths_input=None)
     return replace(packed, model=plain, candidate=candidate, decision=decide(candidate))
 
 
-def under_load(served: Examined, cost: Cost, texts: list[Tensors]) -> int:
+def under_load(served: CheckedModel, cost: Cost, texts: list[Tensors]) -> int:
     """Returns how many tokens it answered."""
     queue, merger, sending = Queue(QueuePolicy(), cost), served.decision.merger, itertools.cycle(texts)
     answered = tokens = 0
@@ -99,8 +99,8 @@ def least_cosine(model: Model, plain: Model, texts: list[Tensors]) -> float:
 def main() -> None:
     file = Path(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
     texts = sentences(Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")))
-    plain, packed = load(file, threads=1), examined(file)
-    variants = {"padded": unpacked(packed, plain), "packed": packed, "packed int8": examined(file, INT8)}
+    plain, packed = load(file, threads=1), checked(file)
+    variants = {"padded": unpacked(packed, plain), "packed": packed, "packed int8": checked(file, INT8)}
     jobs = {}
     for name, served in variants.items():
         cost = served.first_cost()

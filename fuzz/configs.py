@@ -10,7 +10,7 @@ from google.protobuf import json_format
 
 from fuzz.samples import Sample, clean_refusals
 from opweave.runtime.session import CPU, Settings
-from opweave_server.backends.engine.batching_check import examine
+from opweave_server.backends.engine.batching_check import load_and_check
 from opweave_server.backends.samples import read_samples
 from opweave_server.config import data, tensors
 from opweave_server.config.audit import audit
@@ -39,11 +39,11 @@ _CONFIGS = [
 
 def _act_on(config: ModelSpec) -> None:
     audit(config, "m", False, [CPU])
-    subject = examine(config, config.folder / "model.onnx", Settings()).subject
+    candidate = load_and_check(config, config.folder / "model.onnx", Settings()).candidate
     if config.sequences:
-        data.sequence_policy(config, config.sequences, {spec.name: spec for spec in subject.inputs})
-    find_task(config, config.folder / "model.onnx", subject.inputs, subject.outputs)
-    for side, specs in ("input", subject.inputs), ("output", subject.outputs):
+        data.sequence_policy(config, config.sequences, {spec.name: spec for spec in candidate.inputs})
+    find_task(config, config.folder / "model.onnx", candidate.inputs, candidate.outputs)
+    for side, specs in ("input", candidate.inputs), ("output", candidate.outputs):
         tensors.reshapes(config, side, [tensors.tensor_info(config, side, spec, True) for spec in specs], True)
 
 

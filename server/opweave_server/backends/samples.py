@@ -17,6 +17,8 @@ MOST_SAMPLE_BYTES = 4 << 30
 
 @dataclass(frozen=True)
 class Samples:
+    """Inputs for a model and the outputs that it should give for them, each by name."""
+
     inputs: dict[str, Array]
     outputs: dict[str, Array]
 

@@ -58,7 +58,7 @@ class ModelControl(Protocol):
     """What a Python model may do with the repository."""
 
     loads_take_turns: bool
-    """Whether a load has to wait for the one that is under way."""
+    """Whether models load one at a time, so that a load has to wait for the one that is under way."""
 
     async def load(self, name: str, config: str | None, files: Mapping[str, bytes]) -> None: ...
 
@@ -93,6 +93,8 @@ class LoadRequest:
 
 @dataclass(eq=False)
 class Version:
+    """One loaded version of a model: the pipeline that takes its requests, and what the server reports about it."""
+
     pipeline: Pipeline
     config: PublishedConfig
     batching: str
@@ -105,7 +107,7 @@ class Version:
     report: Report | None = None
     """What the engine found out, if it is the engine that runs the model."""
     why_not_ready: Callable[[], Awaitable[str | None]] | None = None
-    """Whether its process is down, or what a Python model's `is_ready` says."""
+    """Gives a reason if the model's process is down, or if a Python model's `is_ready` says no."""
 
     @property
     def task(self) -> Task | None:

@@ -13,6 +13,8 @@ _COMMANDS = ["serve", "inspect", "run", "convert", "ops", "tritonserver", "tenso
 
 
 class _Commands(click.Group):
+    """Imports a subcommand's module only when that subcommand is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return _COMMANDS
 

@@ -17,7 +17,7 @@ _SECONDS = {"type": click.FloatRange(0, 1e6, min_open=True), "metavar": "S"}
 
 
 def _origins(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> list[str]:
-    """As browsers write them: in lower case, with no slash and no default port."""
+    """Normalise origins to the form that browsers send: in lower case, with no slash and no default port."""
     origins = [item.strip().lower().removesuffix("/") for value in values for item in value.split(",")]
     for origin in origins:
         if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", origin):

@@ -40,7 +40,7 @@ class Size(click.ParamType[int]):
 
 
 def server_option(flag: str, help: str, **settings: Any) -> Decorator:
-    """An option that is also a variable."""
+    """An option that an environment variable can also set: --max-memory is OPWEAVE_MAX_MEMORY."""
     variable = "OPWEAVE_" + flag.removeprefix("--").replace("-", "_").upper()
     settings.setdefault("show_default", True)
     return click.option(flag, help=help, envvar=variable, **settings)
@@ -130,7 +130,9 @@ def model_options(function: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Located:
+class ModelArgument:
+    """The model that a command was given: its file or folder, and its config with the options applied."""
+
     path: Path
     config: ModelSpec
 
@@ -140,7 +142,9 @@ class Located:
         return Selection(outputs or None, self.config.parameter("signature") or None)
 
 
-def locate(model: str, outputs: Sequence[str] | None, signature: str | None, parameters: Mapping[str, str]) -> Located:
+def locate(
+    model: str, outputs: Sequence[str] | None, signature: str | None, parameters: Mapping[str, str]
+) -> ModelArgument:
     """A file, an hf:// address, or the highest version in a model's folder, with the options laid over its config."""
     location = hub.download(model) if model.startswith(hub.PREFIX) else ModelLocation(model, {1: Path(model)})
     path, folder = location.versions[1], None
@@ -152,7 +156,7 @@ def locate(model: str, outputs: Sequence[str] | None, signature: str | None, par
         config = replace(config, outputs=tuple(map(TensorEntry, dict.fromkeys(outputs))))
     if signature:
         config = replace(config, parameters={**config.parameters, "signature": signature})
-    return Located(path, config)
+    return ModelArgument(path, config)
 
 
 def echo_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:

@@ -12,7 +12,7 @@ from opweave.batching import Decision
 from opweave.graph import format_dtype, format_shape
 from opweave.model import MissingOpsError, Report
 from opweave.runtime import Settings
-from opweave_server.backends.engine.batching_check import examine
+from opweave_server.backends.engine.batching_check import load_and_check
 from opweave_server.backends.engine.hosting import seen_by_clients
 from opweave_server.cli.common import echo_table, locate, model_options, warn_if_no_c
 from opweave_server.config.task import find_task
@@ -30,9 +30,9 @@ def command(
     """
     located = locate(model, outputs, signature, parameters)
     try:
-        examined = examine(located.config, located.path, Settings())
-        takes, gives = seen_by_clients(located.config, examined)
-        report, decision = replace(examined.model.report, inputs=takes, outputs=gives), examined.decision
+        checked = load_and_check(located.config, located.path, Settings())
+        takes, gives = seen_by_clients(located.config, checked)
+        report, decision = replace(checked.model.report, inputs=takes, outputs=gives), checked.decision
         task = find_task(located.config, located.path, takes, gives)
     except MissingOpsError as error:
         report, decision, task = error.report, Decision(None, "it cannot be loaded: " + str(error)), None

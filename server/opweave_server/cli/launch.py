@@ -61,12 +61,14 @@ class Hosting:
     like_triton: bool = False
     parameters: Mapping[str, str] = field(default_factory=dict)
     exit_on_error: bool | None = None
-    """If a model fails at start. None exits only if that leaves nothing to serve, now or later."""
+    """Whether to exit if a model fails at start. With None, it exits only if no model can ever be served."""
     tracer: Tracer = field(default_factory=Tracer)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch(Hosting):
+    """All the settings of a server: its models, its ports and its limits."""
+
     network: Network
     max_request_bytes: int
     drain_seconds: float
@@ -85,7 +87,7 @@ def launch(settings: Launch) -> None:
 
 @contextmanager
 def hosted(settings: Hosting) -> Iterator[Control]:
-    """The models, found and not yet loaded. Their worker processes end with the block."""
+    """Set up the repository, with no model loaded yet. The worker processes end when the `with` block does."""
     if settings.control.at_start and settings.control.mode not in ("explicit", "lazy"):
         raise click.UsageError("--load-model needs the control mode explicit or lazy")
     # The usual soft limit of 1,024 files is less than one full queue's connections.
@@ -123,8 +125,10 @@ def hosted(settings: Hosting) -> Iterator[Control]:
 
 def _check_not_empty(repository: Repository, settings: Hosting) -> None:
     if not repository.entries and settings.control.mode == "none" and settings.exit_on_error is None:
-        found = (explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
-        raise Error(f"there is no model in {', '.join(settings.paths)}. {next(filter(None, found), supported())}")
+        explanations = (explanation_in(Path(path), depth) for path in settings.paths for depth in ("*", "*/*"))
+        raise Error(
+            f"there is no model in {', '.join(settings.paths)}. {next(filter(None, explanations), supported())}"
+        )
 
 
 async def _serve(server: Server, repository: Repository, settings: Launch) -> None:

@@ -15,7 +15,7 @@ from opweave.loading import load_with
 from opweave.runtime import Place, Profiler, Settings, available_cpus
 from opweave_server.backends.engine.precision import precision_of
 from opweave_server.backends.samples import read_samples
-from opweave_server.cli.common import Located, echo_table, key_value_pairs, locate, model_options
+from opweave_server.cli.common import ModelArgument, echo_table, key_value_pairs, locate, model_options
 
 _PROFILED_RUNS = 10
 _SLOWEST_NODES = 10
@@ -73,7 +73,7 @@ def command(
     return None
 
 
-def _run_tensors(located: Located, inputs: Path, output: Path | None, profile: bool) -> None:
+def _run_tensors(located: ModelArgument, inputs: Path, output: Path | None, profile: bool) -> None:
     feeds = read_samples(inputs).inputs
     with tempfile.TemporaryDirectory() as scratch:
         profiler = Profiler(Path(scratch)) if profile else None

@@ -28,11 +28,13 @@ from opweave_server.tasks.task import Task, TaskRequest, UnknownTask
 
 _PICTURE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff", ".gif"}
 _STANDARD_INPUT = Path("-")
-# Enough to fill batches. Texts need more, to find others of their own length.
+# How many inputs are in flight at once, to fill batches. Texts need more, to find others of their length.
 _PICTURES_AHEAD, _TEXTS_AHEAD = 32, 256
 
 
 class _Item(NamedTuple):
+    """One picture or text to run."""
+
     name: str
     """What the line of output calls it: a path, or the text itself."""
     read: Callable[[], Any]
@@ -139,7 +141,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    """Those that are not blank, without their line breaks."""
+    """The lines that are not blank, without their line breaks."""
     try:
         with click.open_file(path, encoding="utf-8-sig") as stream:
             yield from (line.rstrip("\r\n") for line in stream if line.strip())

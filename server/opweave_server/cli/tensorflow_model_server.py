@@ -38,7 +38,7 @@ _NO_MEANING = (
     *("num_tflite_pools", "num_tflite_interpreters_per_pool", "xla_cpu_compilation_enabled", "mixed_precision"),
     *("xla_gpu_compilation_enabled", "skip_initialize_tpu", "thread_pool_factory_config_file"),
 )
-# Passing over these would leave open what the user meant to close, or change what a client gets.
+# These flags are refused, because ignoring them would weaken security or change what a client gets.
 _REFUSED = {
     "ssl_config_file": "put the certificate and the key in files, and use --tls-cert, --tls-key and --tls-client-ca",
     "use_alts_credentials": "use --tls-cert and --tls-key",

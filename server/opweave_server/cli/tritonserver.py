@@ -44,7 +44,7 @@ _NO_MEANING = (
     *("--rate-limit", "--rate-limit-resource", "--reuse-http-port", "--reuse-grpc-port", "--model-load-retry-count"),
     *("--grpc-infer-response-compression-level", "--grpc-infer-thread-count", "--trace-log-frequency"),
 )
-# Passing over these would leave open what the user meant to close, or change what a model is given.
+# These flags are refused, because ignoring them would weaken security or change what a model is given.
 _REFUSED: tuple[str, ...] = ("--http-restricted-api", "--grpc-restricted-protocol", "--model-config-name")
 _REFUSED += ("--http-header-forward-pattern", "--grpc-header-forward-pattern")
 # Older spellings of the settings in --trace-config and --cache-config.

@@ -52,7 +52,7 @@ def has_gpu(providers: Sequence[str]) -> bool:
 
 
 def audit(config: ModelSpec, name: str, is_python: bool, providers: Sequence[str]) -> list[str]:
-    """The config's warnings. What cannot be honoured raises."""
+    """Return a warning for each field that is ignored. Raise ModelError for one that cannot safely be ignored."""
     message = message_of(config)
     if message.name not in ("", name, config.folder and config.folder.name):
         raise config.error("name", f"it is '{message.name}', and the model's folder is '{name}'")

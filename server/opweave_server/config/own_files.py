@@ -14,7 +14,7 @@ AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 
 def homes_of(model_file: AnyPath) -> list[AnyPath]:
-    """Beside the model, and above the folder `onnx` in which the hub's repositories keep models."""
+    """The folders that may hold a model's own files: its folder, and the parent too if that is the hub's `onnx`."""
     folder = model_file.parent
     return [folder, folder.parent] if folder.name == "onnx" else [folder]
 
@@ -27,7 +27,7 @@ class OwnFiles:
     """The model's main file."""
     homes: tuple[Path, ...]
     problem: str = ""
-    """Why some files may be missing. Nothing may then be concluded from their absence."""
+    """Why the download may be incomplete. If it is set, a missing file does not mean that the model has none."""
     signature: str = ""
     """Picks the model, where the main file is a bundle."""
 
@@ -46,7 +46,7 @@ class OwnFiles:
             raise ModelError(self.problem)
         if not is_plain_relative(name):
             raise ModelError(f"'{name}' is outside the model's folder")
-        # Unlike Path's, this takes a name that is too long for a missing file.
+        # `Path.is_file` raises for a name that is too long, where this function returns False.
         file = next((home / name for home in self.homes if os.path.isfile(home / name)), None)  # noqa: PTH113
         if file and all(leads_outside(file, home) for home in self.homes):
             raise ModelError(f"{file} {LEADS_OUTSIDE}")

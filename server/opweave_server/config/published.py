@@ -22,7 +22,7 @@ _TRITON_NAMES = {
 
 @dataclass(frozen=True)
 class Served:
-    """What loading found out about a model, and its config may not say."""
+    """The facts from loading a model that complete its config."""
 
     kind: str
     """The format of its file, or `python` or `ensemble`."""

@@ -32,8 +32,8 @@ class ConfigSource:
         for index, part in enumerate(field.split(".")):
             if index == 1 and near and (named := re.compile(f"[\"']{re.escape(near)}[\"']").search(text, at)):
                 at = max(text.rfind("{", at, named.start()), at)
-            if found := re.compile(rf"(?<![\w\"']){part}\b").search(text, at):
-                at = found.start()
+            if position := re.compile(rf"(?<![\w\"']){part}\b").search(text, at):
+                at = position.start()
         line = text.count("\n", 0, at) + 1
         return f"{self.source}:{line}: {field}" if self.text else f"{self.source}: {field}"
 
@@ -43,7 +43,7 @@ class ConfigSource:
             raise self.error(field, f"'{name}' is outside the model's folder", near)
         if leads_outside(self.folder / name, self.folder, self.folder / CONFIG_FILE):
             raise self.error(field, f"'{name}' {LEADS_OUTSIDE}", near)
-        # Unlike Path's, this takes a name that is too long for a missing file.
+        # `Path.is_file` raises for a name that is too long, where this function returns False.
         if not os.path.isfile(self.folder / name):  # noqa: PTH113
             raise self.error(field, f"there is no file '{name}'", near)
         return self.folder / name

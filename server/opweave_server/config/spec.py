@@ -66,7 +66,7 @@ class Step:
 
     model: str
     version: str
-    """Empty for the highest."""
+    """The model's version, or empty for its highest."""
     inputs: Mapping[str, str]
     outputs: Mapping[str, str]
     """Like `inputs`: from the model's name for a tensor to the ensemble's."""
@@ -74,6 +74,8 @@ class Step:
 
 @dataclass(frozen=True)
 class VersionPolicy:
+    """A config's `version_policy`, which chooses the versions to serve."""
+
     latest: int | None = 1
     """How many of the highest versions serve. None is all."""
     specific: frozenset[int] | None = None

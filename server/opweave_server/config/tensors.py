@@ -95,16 +95,16 @@ def tensor_info(config: ModelSpec, side: str, spec: TensorSpec, batch_axis: bool
 
 
 def reshapes(config: ModelSpec, side: str, tensors: Sequence[TensorInfo], batch_axis: bool) -> dict[str, Reshape]:
-    """For inputs, from the client's shape to the model's. For outputs, back."""
-    found: dict[str, Reshape] = {}
+    """The config's reshapes by tensor: from the client's shape to the model's for inputs, and back for outputs."""
+    by_name: dict[str, Reshape] = {}
     for tensor in tensors:
         if (entry := _entry_of(config.entries(side), tensor)) and entry.reshape is not None:
             shapes = [[-1] * batch_axis + list(dims) for dims in (entry.dims, entry.reshape)]
             if len({(shape.count(-1), math.prod(shape)) for shape in shapes}) > 1:
                 problem = f"dims {list(entry.dims)} and shape {list(entry.reshape)} do not hold the same elements"
                 raise config.error(f"{side}.reshape", problem, entry.name)
-            found[tensor.name] = (shapes[0], shapes[1]) if side == "input" else (shapes[1], shapes[0])
-    return found
+            by_name[tensor.name] = (shapes[0], shapes[1]) if side == "input" else (shapes[1], shapes[0])
+    return by_name
 
 
 def _entry_of(entries: Sequence[TensorEntry], tensor: TensorInfo) -> TensorEntry | None:

@@ -15,6 +15,8 @@ from opweave_server.protocol.messages import Message, message_class
 
 @dataclass(frozen=True)
 class ListedModel:
+    """One model of TF Serving's list, or the one that its flags name."""
+
     name: str
     base_path: str
     """The folder of its versions, on disk or in an object store."""

@@ -87,7 +87,7 @@ class Request:
     def send(self, reply: Any) -> None:
         raise NotImplementedError
 
-    def refuse(self, refusal: RequestError) -> None:
+    def refuse(self, error: RequestError) -> None:
         raise NotImplementedError
 
     def first_size(self) -> int:

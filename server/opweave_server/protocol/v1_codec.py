@@ -32,15 +32,15 @@ def decode(request: Request, signature: Signature, body: Text) -> bool:
         tensors = {signature.unnamed_input(_holds_strings(tensors)).name: tensors}
     request.inputs, request.wanted = {}, signature.all_outputs()
     for name, data in tensors.items():
-        port = signature.input(name)
-        if (array := _from_numbers(port, data)) is not None:
-            shape = shape_taken(request, signature, port, list(array.shape))
-            signature.add_input(request.inputs, signature.incoming(name, port.datatype, shape), array.reshape(shape))
+        info = signature.input(name)
+        if (array := _from_numbers(info, data)) is not None:
+            shape = shape_taken(request, signature, info, list(array.shape))
+            signature.add_input(request.inputs, signature.incoming(name, info.datatype, shape), array.reshape(shape))
             continue
-        shape, values = _flattened(name, features.listed(port, data))
-        shape = shape_taken(request, signature, port, shape)
-        incoming = signature.incoming(name, port.datatype, shape)
-        if port.datatype == "BYTES":
+        shape, values = _flattened(name, features.listed(info, data))
+        shape = shape_taken(request, signature, info, shape)
+        incoming = signature.incoming(name, info.datatype, shape)
+        if info.datatype == "BYTES":
             array = np.array([read_string(name, value) for value in values], object).reshape(shape)
         else:
             array = json_tensors.read_json(incoming, values)
@@ -49,13 +49,13 @@ def decode(request: Request, signature: Signature, body: Text) -> bool:
     return in_rows
 
 
-def _from_numbers(port: TensorInfo, data: Any) -> Array | None:
+def _from_numbers(info: TensorInfo, data: Any) -> Array | None:
     """The tensor, if it or each of its rows is a long array of numbers."""
     if type(data) is Numbers:
-        return json_tensors.read_numbers(port, port.datatype, data)
+        return json_tensors.read_numbers(info, info.datatype, data)
     if type(data) is not list or not data or any(type(row) is not Numbers for row in data):
         return None
-    rows = [array for row in data if (array := _from_numbers(port, row)) is not None]
+    rows = [array for row in data if (array := _from_numbers(info, row)) is not None]
     return np.stack(rows) if len(rows) == len(data) and len({row.shape for row in rows}) == 1 else None
 
 

@@ -1,1 +1,1 @@
-"""Finding models, reading their configs, and loading, swapping and unloading them."""
+"""Which models exist and which versions serve: finding, loading, swapping and unloading them."""

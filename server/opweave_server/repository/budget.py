@@ -19,7 +19,7 @@ class Budget:
         self, limit: int, entries: Mapping[str, Entry], retiring: Collection[Version], evict: Callable[[Entry], None]
     ) -> None:
         self._limit, self._entries, self._retiring, self._evict = limit, entries, retiring, evict
-        # Loads take turns, because what one takes is only known once it has loaded.
+        # Models load one at a time, because a model's memory is only known once it has loaded.
         self._turn = asyncio.Lock()
 
     async def admit(self, load: Load, on_disk: int) -> Version:
@@ -41,7 +41,7 @@ class Budget:
             await asyncio.sleep(_RECHECK_SECONDS)
 
     def _evict_for(self, needed: int) -> int:
-        """Returns the memory of the models that still serve."""
+        """Evict idle models to make room, and return the memory of the models that still serve."""
         sizes = {entry: sum(v.memory for v in entry.serving.values()) for entry in self._entries.values()}
         used = sum(sizes.values())
         idle = [entry for entry, size in sizes.items() if size and entry.is_idle]

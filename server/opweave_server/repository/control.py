@@ -17,7 +17,7 @@ from opweave_server.repository.sources import Sources, upload
 from opweave_server.repository.sources.disk import ModelLocation, fingerprint
 
 MODES = ("none", "poll", "explicit", "lazy")
-# Files that look the same twice, this far apart, are taken to be whole.
+# A file that has not changed for this long is taken to be completely written.
 _SETTLE_SECONDS = 1
 # Loads take turns, but an `initialize` may hang. It holds up the next load this long, and start-up this long.
 _TURN_SECONDS, _START_SECONDS = 5, 60
@@ -25,6 +25,8 @@ _TURN_SECONDS, _START_SECONDS = 5, 60
 
 @dataclass(frozen=True)
 class ControlSettings:
+    """`--model-control` and its related flags."""
+
     mode: str = "none"
     poll_seconds: float = 5
     at_start: Sequence[str] = ()

@@ -18,7 +18,7 @@ class Entry:
     on_demand: bool = False
     """Whether a request loads it: in lazy mode, and after it was evicted."""
     asked_for: bool = False
-    """Whether it was loaded for its own sake, and not only as a step."""
+    """Whether it was loaded for its own sake, and not only as a step of an ensemble."""
     versions: dict[int, VersionState] = field(default_factory=dict)
     config_failure: str = ""
     """Why the latest load failed before it came to any version."""
@@ -36,7 +36,7 @@ class Entry:
     is_initializing: bool = False
     """Whether its load is running a `model.py`, which may never return."""
     waiting: int = 0
-    """How many callers wait for it to load. It is not evicted under them."""
+    """How many callers wait for it to load. It is not evicted while any do."""
 
     @property
     def serving(self) -> dict[int, Version]:

@@ -60,8 +60,8 @@ class Repository:
         if (entry.serving or not entry.on_demand) if entry else not self.look_for_new_models:
             return self.refuse(request, self._absence(name, version), name)
         if entry and entry.waiting >= DEFAULT_QUEUE_SIZE:
-            refusal = Unavailable(f"Exceeds maximum queue size: model '{name}' is still loading")
-            return self.refuse(request, refusal, name)
+            error = Unavailable(f"Exceeds maximum queue size: model '{name}' is still loading")
+            return self.refuse(request, error, name)
         self.spawn(self._route_once_loaded(name, version, request))
         return None
 
@@ -71,26 +71,26 @@ class Repository:
             return load.add_done_callback(lambda _: self.route(name, version, request))
         return self.route(name, version, request)
 
-    def count(self, refusal: RequestError, name: str = "") -> None:
+    def count(self, error: RequestError, name: str = "") -> None:
         """Count a failed request that no version has counted. `name` is the model that it asked for, if known."""
-        self.unrouted[refusal.outcome] += 1
+        self.unrouted[error.outcome] += 1
         entry = self.entries.get(name)
         for history in (self.history, entry.history) if entry else (self.history,):
-            history.add_failure(name if entry else None, refusal.http_status, refusal.outcome, str(refusal))
+            history.add_failure(name if entry else None, error.http_status, error.outcome, str(error))
 
-    def refuse(self, request: Request, refusal: RequestError, name: str = "") -> None:
-        """For a request that reaches no model."""
-        self.count(refusal, name)
+    def refuse(self, request: Request, error: RequestError, name: str = "") -> None:
+        """Count, trace and fail a request that reaches no model."""
+        self.count(error, name)
         if self.tracer.wants_all:
             moments = (request.arrived, perf_counter())
-            self.tracer.record(None, Finished(request.id, request.headers, moments, refusal.outcome, str(refusal)))
-        request.refuse(refusal)
+            self.tracer.record(None, Finished(request.id, request.headers, moments, error.outcome, str(error)))
+        request.refuse(error)
 
     async def _route_once_loaded(self, name: str, version: str, request: Request) -> None:
         try:
             serving = await self.acquire(name, version)
-        except RequestError as refusal:
-            return self.refuse(request, refusal, name)
+        except RequestError as error:
+            return self.refuse(request, error, name)
         return serving.pipeline.submit(request)
 
     def find(self, name: str, version: str) -> Version:
@@ -99,7 +99,7 @@ class Repository:
         raise self._absence(name, version)
 
     async def acquire(self, name: str, version: str, dependents: tuple[str, ...] = ()) -> Version:
-        """`find`, after loading the model if it loads on demand, or if the ensembles in `dependents` need it."""
+        """Like `find`, but first load the model if it loads on demand, or if the ensembles in `dependents` need it."""
         if name not in self.entries and self.look_for_new_models:
             await self.look_for_new_models()
         entry = self.entries.get(name)
@@ -148,7 +148,7 @@ class Repository:
         return f"its step '{absent[0]}' is not ready" if absent else None
 
     async def readiness(self, name: str, version: str) -> str | None:
-        """`why_not_ready`, and then what the model itself says."""
+        """Why a model is not ready, if it is not. Unlike `why_not_ready`, this also asks the model itself."""
         reason, serving = self.why_not_ready(name, version), self._routes.get((name, version))
         if reason or not (serving and serving.why_not_ready):
             return reason
@@ -219,11 +219,11 @@ class Repository:
         disk_bytes = sum(max(size, 0) for _, size, _, _ in files)
         earlier = {other: load for other, load in self.overtaken.items() if other not in chain}
         route = partial(self._route_after, earlier) if earlier else self.route
-        order = LoadRequest(name, number, config, self.resources, route, self.control, disk_bytes)
+        request = LoadRequest(name, number, config, self.resources, route, self.control, disk_bytes)
         admit = partial(self._budget.admit, on_disk=disk_bytes) if self._budget else operator.call
         acquire = partial(self.acquire, dependents=chain)
         try:
-            version = await load_version(order, entry.location, acquire, admit, entry.begin_initializing)
+            version = await load_version(request, entry.location, acquire, admit, entry.begin_initializing)
         finally:
             entry.is_initializing = False
         if version.is_program:

@@ -7,6 +7,8 @@ from opweave_server.backends.version import Version
 
 
 class State(Enum):
+    """The life of a version. `TRANSITIONS` has the moves that are allowed."""
+
     UNLOADED = auto()
     LOADING = auto()
     READY = auto()

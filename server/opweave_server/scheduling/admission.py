@@ -8,12 +8,12 @@ from opweave_server.protocol.request import Request
 DEFAULT_MAX_QUEUE_SECONDS = 30
 # An estimate from a few answers can be far off, so a queue shorter than one batch is never judged by its delay.
 _LEAST_WAITING = 32
-# Under overload a long queue only adds delay. This much keeps the model busy.
+# Under overload a long queue only adds delay. A queue of this length is enough to keep the model busy.
 _OVERLOADED_SECONDS, _LEAST_WAITING_OVERLOADED = 0.25, 4
 _CALM_SECONDS = 5
 # A request that would end just at its deadline is as likely to miss it.
 _DEADLINE_MARGIN = 1.5
-# The estimate forgets half of what it knows each time that it has seen this much.
+# The totals behind the expected wait are halved whenever both pass these values, so that old answers fade.
 _WINDOW_SECONDS, _WINDOW_ANSWERS = 2, 8
 
 
@@ -48,7 +48,7 @@ class Admission:
             self._answers /= 2
 
     def check(self, request: Request, waiting: int) -> None:
-        """`waiting` counts the model's requests in all the places where they wait."""
+        """Raise Unavailable to refuse the request. `waiting` counts the model's requests in all of its queues."""
         now = request.arrived
         if waiting >= self._most_waiting:
             raise self._overload(now, f"Exceeds maximum queue size: {waiting} requests are waiting")

@@ -30,7 +30,7 @@ class _Size:
 
 
 class Cost:
-    """Fed by `record`. Until then it sets no limit on a batch."""
+    """Learns how long one model's batches take, and from that their best size. It starts with no limit on size."""
 
     def __init__(
         self, steady: bool = False, comparable: bool = False, packed: bool = False, inline_rows: int = 0
@@ -40,7 +40,7 @@ class Cost:
         self.steady = steady
         """Whether every row takes the same time."""
         self._comparable = comparable or steady
-        """Whether equal loads take about equal times, which pictures of any size, for one, do not."""
+        """Whether equal loads take about equal times. That is not so if, for example, pictures vary in size."""
         self._packed = packed
         self.best_load = math.inf
         """The most load that a batch should have."""
@@ -63,7 +63,7 @@ class Cost:
         return size.seconds_per_load * load
 
     def record(self, units: int, seconds: float, padded_positions: int = 0) -> None:
-        """A batch of so many rows or true tokens has succeeded."""
+        """Learn from a batch that has succeeded. `units` are its rows, or its tokens without the padding."""
         load = max(units + self.of_padding(padded_positions), 1)
         taken = (seconds + _HOP_SECONDS) / load
         if (size := self._sizes.get(step := _step(load))) is None:
@@ -72,7 +72,7 @@ class Cost:
             if self._packed and size.runs >= _SETTLED_RUNS:
                 self._learn_share(padded_positions / load, taken / size.seconds_per_load - 1)
             size.runs += 1
-            # The first runs of a shape also plan its memory.
+            # The first runs of a shape are slow, as onnxruntime plans its memory, so a quicker one replaces them.
             rate = _SLOWER if taken > size.seconds_per_load else 1 if size.runs <= _SETTLED_RUNS else _FASTER
             size.seconds_per_load += rate * (taken - size.seconds_per_load)
             size.load += _SLOWER * (load - size.load)

@@ -17,6 +17,8 @@ Listener: TypeAlias = Callable[["InternalRequest", Answers | RequestError | None
 
 
 class InternalRequest(Request):
+    """A request whose inputs are already arrays, and whose answers go to a listener in place of a client."""
+
     streams = replies_in_binary = True
     origin: Request | None = None
     """The request that it is a step of."""
@@ -54,14 +56,14 @@ class InternalRequest(Request):
     def send(self, reply: Answers | None) -> None:
         self._listener(self, reply, True)
 
-    def refuse(self, refusal: RequestError) -> None:
-        self._listener(self, refusal, True)
+    def refuse(self, error: RequestError) -> None:
+        self._listener(self, error, True)
 
 
-def fitted(array: Array, port: TensorInfo) -> Array:
+def fitted(array: Array, info: TensorInfo) -> Array:
     """Between a model that has a batch axis and one that has none, Triton adds or drops a first axis of 1."""
-    if port.shape is not None and array.ndim == len(port.shape) - 1:
+    if info.shape is not None and array.ndim == len(info.shape) - 1:
         return array[None]
-    if port.shape is not None and array.ndim == len(port.shape) + 1 and len(array) == 1:
+    if info.shape is not None and array.ndim == len(info.shape) + 1 and len(array) == 1:
         return array[0, ...]
     return array

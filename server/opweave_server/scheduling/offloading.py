@@ -20,6 +20,8 @@ _MEMORY_PER_STRING = 48
 
 
 class Expense(NamedTuple):
+    """What it will take to decode one request, or to encode its answer."""
+
     memory: int
     """The bytes that the work may need while it goes on."""
     is_slow: bool
@@ -53,7 +55,7 @@ def expense_of_encoding(request: Request, answers: dict[str, Any]) -> Expense:
 
 
 class Offloader:
-    """Runs work in the threads of the budget. For a model to which order matters, it ends in the order given."""
+    """Runs slow decoding or encoding in a thread. With `keeps_order`, results come in the order of the calls."""
 
     def __init__(self, workers: Workers, keeps_order: bool) -> None:
         self._workers, self._keeps_order = workers, keeps_order
@@ -61,7 +63,7 @@ class Offloader:
 
     @property
     def is_in_the_way(self) -> bool:
-        """Whether even quick work has to come here, so as not to overtake."""
+        """Whether even quick work must go through `run`, because it would otherwise overtake pending work."""
         return self._keeps_order and bool(self.pending)
 
     def run(self, key: Hashable, work: Callable[[], Any], done: Callable[[Any], None]) -> None:

@@ -246,15 +246,15 @@ class Pipeline:
         return self.release()
 
     def fail(self, request: Request, error: Exception) -> None:
-        refusal = as_request_error(error)
+        failure = as_request_error(error)
         moments = (request.arrived, perf_counter())
-        self.stats.record_failure(refusal.http_status, refusal.outcome, str(refusal), moments[1] - moments[0])
+        self.stats.record_failure(failure.http_status, failure.outcome, str(failure), moments[1] - moments[0])
         if self.trace:
-            self.trace(Finished(request.id, request.headers, moments, refusal.outcome, str(refusal)))
+            self.trace(Finished(request.id, request.headers, moments, failure.outcome, str(failure)))
         if request.abandoned and request.taken:
             self._admission.note_end(moments[1], answered=False)
         self._forget(request)
-        request.refuse(refusal)
+        request.refuse(failure)
         self.release()
 
     def _forget(self, request: Request) -> None:

@@ -9,6 +9,8 @@ DEFAULT_QUEUE_SIZE = 1024
 
 @dataclass(frozen=True)
 class QueuePolicy:
+    """How many requests may wait at one priority level, and for how long."""
+
     most_requests: int = DEFAULT_QUEUE_SIZE
     timeout: float = 0
     """Seconds in the queue, or 0 for no limit."""
@@ -19,6 +21,8 @@ class QueuePolicy:
 
 @dataclass(frozen=True)
 class Policy:
+    """The limits on one model's batches and queues. The defaults are those of a model with no config."""
+
     most_rows: int = DEFAULT_MAX_BATCH_SIZE
     most_running: int | None = None
     preferred_rows: Sequence[int] = ()

@@ -14,6 +14,8 @@ _LOOKAHEAD = 128
 
 
 class Queue:
+    """The waiting requests of one priority level, in groups whose members may share a batch."""
+
     def __init__(self, policy: QueuePolicy, cost: Cost) -> None:
         self.policy, self._cost = policy, cost
         self._groups: dict[Hashable, deque[Request]] = {}

@@ -1,4 +1,4 @@
-"""What becomes of the requests of a run that failed: each runs again by itself, until the fault proves its own."""
+"""Retries the requests of a failed run one by one, so that only the request that caused the failure gets it."""
 
 import hashlib
 import pickle
@@ -15,7 +15,7 @@ from opweave_server.workers.supervisor import WorkerDied
 
 # One death proves nothing, since an earlier request may have damaged the process. A SIGKILL proves even less.
 _CRASHES, _KILLS = 2, 3
-# Where other models share the worker, a request may never have it to itself.
+# In a worker that other models share, a request may never run alone. It then fails after this many deaths.
 _DEATHS_IN_COMPANY = 6
 # A request that has crashed a graph is refused for a while without running, so that the model's other clients go on.
 _REMEMBERED_SECONDS, _MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 60, 64, 1 << 18
@@ -39,7 +39,7 @@ class Recovery:
     def __init__(self, is_graph: bool, max_run_seconds: float) -> None:
         self.waiting = deque[tuple[Request, Attempts]]()
         self.crashers: dict[tuple[Hashable, bytes], tuple[str, float]] = {}
-        """By their shapes and digest: the error that they got, and until when they get it again."""
+        """For each request that crashed the model, by shapes and digest: its error, and when that expires."""
         self._is_graph, self._max_run_seconds = is_graph, max_run_seconds
         self._attempts = WeakKeyDictionary[Request, Attempts]()
 

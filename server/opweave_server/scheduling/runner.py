@@ -47,7 +47,7 @@ class Runner:
     inline_rows = 0
     """Batches of up to this many rows go to `run_inline`."""
     is_graph = True
-    """A graph's runs share one process, and the same request always meets the same fate."""
+    """Whether the model is a graph. Its runs then share one process, and a request that crashes it always will."""
     is_blocked: Callable[[Request], bool] | None = None
     """Whether a request has to wait although there is room."""
 

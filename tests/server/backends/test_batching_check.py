@@ -7,7 +7,7 @@ import pytest
 
 from opweave import ModelError
 from opweave.runtime.session import Settings
-from opweave_server.backends.engine.batching_check import examine
+from opweave_server.backends.engine.batching_check import load_and_check
 from opweave_server.config.pbtxt import read_spec
 from tests.support.models import save_text
 
@@ -25,7 +25,7 @@ def decision(request, tmp_path):
     def judge(inputs, nodes, config="", outputs="y"):
         save_text(tmp_path / request.param, f"g ({inputs}) => ({outputs}) {CONSTANTS} {{ {nodes} }}")
         (tmp_path / "config.pbtxt").write_text(config)
-        return examine(read_spec(tmp_path), tmp_path, Settings()).decision
+        return load_and_check(read_spec(tmp_path), tmp_path, Settings()).decision
 
     return judge
 
@@ -136,6 +136,6 @@ def test_a_request_that_replaces_a_weight_runs_alone(tmp_path):
     save_text(tmp_path / "model.onnx", text, gain=np.float32([2]))
     entries = '{ name: "x" data_type: TYPE_FP32 dims: [-1, 2] }, { name: "gain" data_type: TYPE_FP32 dims: -1 }'
     (tmp_path / "config.pbtxt").write_text(f"input [{entries}]")
-    merger, x = examine(read_spec(tmp_path), tmp_path, Settings()).decision.merger, np.ones((1, 2), "f")
+    merger, x = load_and_check(read_spec(tmp_path), tmp_path, Settings()).decision.merger, np.ones((1, 2), "f")
     assert merger.classify({"x": x})[0] is not None
     assert merger.classify({"x": x, "gain": np.float32([3])})[0] is None

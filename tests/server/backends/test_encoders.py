@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opweave.runtime.session import Settings
-from opweave_server.backends.engine.batching_check import examine
+from opweave_server.backends.engine.batching_check import load_and_check
 from opweave_server.config.pbtxt import read_spec
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.cost import Cost
@@ -22,9 +22,9 @@ INT8 = 'parameters { key: "precision" value { string_value: "int8" } }'
 REQUESTS = [sentence([1] * 3), sentence([1, 1, 1, 0, 0], [1, 0, 0, 0, 0]), sentence([1]), sentence([1] * 150)]
 
 
-def examined(file, config=""):
+def checked(file, config=""):
     (file.parent / "config.pbtxt").write_text(config)
-    return examine(read_spec(file.parent), file, Settings())
+    return load_and_check(read_spec(file.parent), file, Settings())
 
 
 def in_batches(found, requests):
@@ -39,7 +39,7 @@ def in_batches(found, requests):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_a_clients_own_padding_gets_its_answers_in_a_packed_batch(tmp_path, style):
-    found = examined(file := save_encoder(tmp_path / "model.onnx", style))
+    found = checked(file := save_encoder(tmp_path / "model.onnx", style))
     assert found.decision.reason.endswith("padded along 'attention_mask' and packed")
     for request, answers in in_batches(found, [*REQUESTS, sentence([0, 0, 0]), sentence([1, 0, 1])]):
         for name, want in onnxruntime_answers(file, request).items():
@@ -49,17 +49,17 @@ def test_a_clients_own_padding_gets_its_answers_in_a_packed_batch(tmp_path, styl
 def test_a_model_that_needs_zeros_in_its_padding_is_not_packed(tmp_path):
     text = """g (float[n, s, 4] x, int64[n, s] mask) => (y) <int64[1] one = {1}>
         { h = Mul(x, gain)  s = ReduceSum(h, one)  y = MatMul(s, w) }"""
-    found = examined(save_text(tmp_path / "model.onnx", text, gain=floats(4), w=floats(4, 4)))
+    found = checked(save_text(tmp_path / "model.onnx", text, gain=floats(4), w=floats(4, 4)))
     assert not found.model.report.lengths_input and found.decision.reason.endswith("padded along 'mask'")
 
 
 def test_a_model_that_does_not_batch_is_not_rewritten(tmp_path):
-    assert examined(save_encoder(tmp_path / "model.onnx"), "max_batch_size: 0").model.report.lengths_input is None
+    assert checked(save_encoder(tmp_path / "model.onnx"), "max_batch_size: 0").model.report.lengths_input is None
 
 
 @pytest.mark.parametrize("style", STYLES)
 def test_int8_answers_are_close_and_do_not_depend_on_the_batch(tmp_path, style):
-    found = examined(file := save_encoder(tmp_path / "model.onnx", style), INT8)
+    found = checked(file := save_encoder(tmp_path / "model.onnx", style), INT8)
     assert found.model.report.int8_products == 13 and found.model.report.lengths_input
     for request, answers in in_batches(found, [*REQUESTS, sentence([1, 1, 0])]):
         for name, want in onnxruntime_answers(file, request).items():
@@ -70,7 +70,7 @@ def test_int8_answers_are_close_and_do_not_depend_on_the_batch(tmp_path, style):
 def test_inspect_shows_the_error_of_int8_on_the_models_own_data(tmp_path):
     file, request = save_encoder(tmp_path / "model.onnx"), sentence([1] * 9, [1] * 9)
     np.savez(tmp_path / "io.npz", **{f"in:{name}": array for name, array in request.items()})
-    got, want = examined(file, INT8).model.run(request)["tokens"], onnxruntime_answers(file, request)["tokens"]
+    got, want = checked(file, INT8).model.run(request)["tokens"], onnxruntime_answers(file, request)["tokens"]
     applied, error = json.loads(opweave("inspect", tmp_path, "--json").stdout)["notes"]
     assert "applies to 13" in applied
     cosine, largest = re.search(r"sample data: 'tokens' has .*? of (\S+), .*? at most (\S+)", error).groups()

@@ -28,13 +28,13 @@ ON = 'parameters { key: "batching" value { string_value: "on" } }'
 FIXED_DIMS = 'input { name: "x" data_type: TYPE_FP32 dims: [1, 2, 3] }'
 
 
-def examined(folder, config=""):
+def checked(folder, config=""):
     (folder / "config.pbtxt").write_text(config)
-    return batching_check.examine(read_spec(folder), folder, Settings())
+    return batching_check.load_and_check(read_spec(folder), folder, Settings())
 
 
 def first_size(folder, config=""):
-    return examined(folder, config).candidate.inputs[0].shape[0]
+    return checked(folder, config).candidate.inputs[0].shape[0]
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_a_model_whose_rows_would_not_stay_apart_stays_fixed(tmp_path, suffix, n
     save_text(tmp_path / f"model.{suffix}", text)
     assert first_size(tmp_path) == 1
     with pytest.raises(ModelError, match=f"cannot batch.*({reason})"):
-        examined(tmp_path, ON)
+        checked(tmp_path, ON)
 
 
 @pytest.mark.parametrize("suffix", ["onnx", "onnxtxt"])
@@ -128,7 +128,7 @@ def test_a_model_with_a_branch_stays_fixed(tmp_path, suffix):
         <then_branch = a () => (float[1, 1] n) { n = Neg(x) },
         else_branch = b () => (float[1, 1] r) { r = Abs(x) }> }"""
     save_text(tmp_path / f"model.{suffix}", text)
-    assert "has a body" in examined(tmp_path).decision.reason
+    assert "has a body" in checked(tmp_path).decision.reason
 
 
 def test_a_lone_number_is_only_a_row_if_the_config_says_so(tmp_path):
@@ -150,7 +150,7 @@ def test_old_files_and_external_weights(tmp_path):
         onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
     )
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights")
-    assert_same(examined(tmp_path, ON).model.run({"x": X})["y"], X.reshape(5, 6) @ WEIGHTS, atol=1e-5)
+    assert_same(checked(tmp_path, ON).model.run({"x": X})["y"], X.reshape(5, 6) @ WEIGHTS, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["legacy_uint8_1", "pruned_sparse_1", "unet_f32_1", "unet_int8_1"])
@@ -162,9 +162,7 @@ def test_converted_tflite_models(tmp_path, name):
         json.loads((tmp_path / name / "case.json").read_text()),
     )
     assert load(tmp_path / name).inputs[0].shape[0] == 1
-    answers = examined(tmp_path / name, ON).model.run(
-        {key: np.concatenate([x[:, ::-1], x]) for key, x in feeds.items()}
-    )
+    answers = checked(tmp_path / name, ON).model.run({key: np.concatenate([x[:, ::-1], x]) for key, x in feeds.items()})
     for key, want in wanted.items():
         assert_same(answers[key][1:], want, spec["rtol"], spec["atol"])
 
@@ -175,7 +173,7 @@ def test_paddle_and_acuity(tmp_path):
     x, y = Tensor(np.float32, (1, 2, 3)), Tensor(np.float32, (1, 6))
     save_export(tmp_path / "acuity", [x], [y], [Op("RESHAPE2", [x], [y], {"size": [6, 1]})])
     for folder, name in (paddle, "x"), (tmp_path / "acuity", "input0"):
-        (got,) = examined(folder, ON).model.run({name: X}).values()
+        (got,) = checked(folder, ON).model.run({name: X}).values()
         assert_same(got, X.reshape(5, 6))
 
 
@@ -189,7 +187,7 @@ def test_the_fixed_model_is_let_go_at_once(dense, monkeypatch):
     monkeypatch.setattr(batching_check, "load_with", watched)
     gc.disable()
     try:
-        kept = examined(dense, ON)
+        kept = checked(dense, ON)
         assert kept.decision.merger and [reference() for reference in loaded] == [None, kept.model]
     finally:
         gc.enable()
@@ -198,10 +196,10 @@ def test_the_fixed_model_is_let_go_at_once(dense, monkeypatch):
 def test_a_plain_model_is_freed_without_onnx(dense):
     script = f"""
 import sys, pathlib
-from opweave_server.backends.engine.batching_check import Settings, examine
+from opweave_server.backends.engine.batching_check import Settings, load_and_check
 from opweave_server.config.pbtxt import read_spec
 folder = pathlib.Path({str(dense)!r})
-print(examine(read_spec(folder), folder, Settings()).model.inputs[0].shape[0], "onnx" in sys.modules)"""
+print(load_and_check(read_spec(folder), folder, Settings()).model.inputs[0].shape[0], "onnx" in sys.modules)"""
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["None", "False"]
 
 

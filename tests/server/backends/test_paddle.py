@@ -8,7 +8,7 @@ import pytest
 
 import opweave
 from opweave.runtime.session import Settings
-from opweave_server.backends.engine.batching_check import examine
+from opweave_server.backends.engine.batching_check import load_and_check
 from opweave_server.config.pbtxt import read_spec
 from opweave_server.repository.sources.disk import discover, fingerprint
 from tests.support.models import assert_same, floats
@@ -40,7 +40,7 @@ def server(root):
 
 
 def decision(root, name):
-    return examine(read_spec(root / name), root / name, Settings()).decision
+    return load_and_check(read_spec(root / name), root / name, Settings()).decision
 
 
 def words(*lengths):

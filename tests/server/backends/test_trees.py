@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opweave.runtime.session import Settings
-from opweave_server.backends.engine.batching_check import examine
+from opweave_server.backends.engine.batching_check import load_and_check
 from opweave_server.config.pbtxt import read_spec
 from tests.support.server import Server
 from tests.support.trees import FEATURES, as_objects, recorded, unpack
@@ -57,6 +57,6 @@ def test_a_wrong_row_is_named(server, row, cause):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_they_batch_and_a_few_rows_stay_on_the_loop(root, name):
-    examined = examine(read_spec(None), root / name, Settings())
-    assert examined.decision.merger
-    assert 1 < examined.first_cost().inline_rows < 1000
+    checked = load_and_check(read_spec(None), root / name, Settings())
+    assert checked.decision.merger
+    assert 1 < checked.first_cost().inline_rows < 1000

@@ -36,15 +36,15 @@ _MOST_INLINE_WORK = 500_000
 
 
 @dataclass(frozen=True)
-class Examined:
-    """A model, and whether it batches."""
+class CheckedModel:
+    """A loaded model, with the decision on whether its requests may share a batch."""
 
     model: Model
     candidate: Candidate
     decision: Decision
     selection: Selection
     settings: Settings
-    """With `selection`, what loads this same model again."""
+    """These and `selection` load this same model again."""
 
     def first_cost(self) -> Cost:
         """What the graph shows of the cost of its batches, before any has run."""
@@ -62,7 +62,7 @@ class Examined:
         )
 
 
-def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bool = True) -> Examined:
+def load_and_check(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bool = True) -> CheckedModel:
     """Load a model as its config says, and decide whether it batches."""
     config = without_image_entries(config)
     file = find_model_file(path)
@@ -71,7 +71,7 @@ def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bo
     asked = bool(config.max_batch_size) or _batching(config) == "on"
     may_free = (asked or frees_unasked) and not model.report.variables and _allows_more_rows(config, candidate)
     if not (may_free and is_fixed_at_one_row(candidate, asked)):
-        return Examined(model, candidate, _decision(config, candidate), _selection(config), settings)
+        return CheckedModel(model, candidate, _decision(config, candidate), _selection(config), settings)
     try:
         freed, freed_candidate = _loaded(config, file, freeing := replace(settings, free_batch=True))
     except ModelError as error:
@@ -80,12 +80,12 @@ def examine(config: ModelSpec, path: Path, settings: Settings, frees_unasked: bo
         decision = decide(freed_candidate, _is_trusted(config), original=candidate.run)
         if decision.merger:
             decision = replace(decision, reason=f"its first axis was freed, and {decision.reason}")
-            return Examined(freed, freed_candidate, decision, _selection(config), freeing)
+            return CheckedModel(freed, freed_candidate, decision, _selection(config), freeing)
         cause = decision.reason
     reason = f"it only takes one row, and stays so because {cause}"
     if asked and config.max_batch_size != 1:
         raise config.error(_asking_field(config), f"the model cannot batch: {reason}")
-    return Examined(model, candidate, Decision(None, reason), _selection(config), settings)
+    return CheckedModel(model, candidate, Decision(None, reason), _selection(config), settings)
 
 
 def _selection(config: ModelSpec) -> Selection:

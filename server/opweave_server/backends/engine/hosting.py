@@ -1,4 +1,4 @@
-"""The worker's half of loading a graph: read it, examine it, and tell the front what it needs to know."""
+"""The worker's half of loading a graph: read it, check whether it batches, and tell the front what it needs to know."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from opweave.formats import Selection, find_model_file
 from opweave.loading import load_with
 from opweave.model import Report
 from opweave.runtime import Settings
-from opweave_server.backends.engine.batching_check import Examined, examine
+from opweave_server.backends.engine.batching_check import CheckedModel, load_and_check
 from opweave_server.backends.engine.snapshot import Snapshot
 from opweave_server.config import tensors
 from opweave_server.config.spec import ModelSpec
@@ -21,7 +21,7 @@ from opweave_server.workers.graph_host import RunBatch
 
 @dataclass(frozen=True)
 class Reloader:
-    """Loads the same model again, in any process, with no need to examine it."""
+    """Loads the same model again, in any process, without repeating the batching check."""
 
     snapshot: Snapshot
     selection: Selection
@@ -41,7 +41,7 @@ class Description:
     report: Report
     inputs: Sequence[TensorSpec]
     outputs: Sequence[TensorSpec]
-    """Like `inputs`: those that clients see."""
+    """The outputs that clients see, as `inputs` are the inputs that they see."""
     all_inputs: Sequence[TensorSpec]
     max_batch_size: int
     batched: bool
@@ -59,8 +59,8 @@ def load_and_describe(
     snapshot = Snapshot.take(find_model_file(path), folder)
     settings = replace(settings, maps_weights=snapshot.copy is not None)
     with snapshot.file() as file:
-        examined = examine(config, file, replace(settings, threads=threads), frees_unasked)
-    model, candidate, decision = examined.model, examined.candidate, examined.decision
+        checked = load_and_check(config, file, replace(settings, threads=threads), frees_unasked)
+    model, candidate, decision = checked.model, checked.candidate, checked.decision
     most_rows = config.scheduling.most_rows
     batch_axis = tensors.has_batch_axis(config, [*model.inputs, *model.outputs])
     if has_companions([*candidate.inputs, *candidate.outputs]):
@@ -69,18 +69,18 @@ def load_and_describe(
     max_batch_size = most_rows if batch_axis or (batch_axis is None and decision.merger) else 0
     if any((spec.shape or ())[:1] == (1,) for spec in candidate.inputs):
         max_batch_size = min(max_batch_size, 1)
-    # Whether the first axis counts samples is a matter of shapes. It does not hang on the proof.
+    # Whether the first axis counts samples follows from the shapes alone, and does not depend on the proof.
     batched = bool(max_batch_size) or (batch_axis is None and has_row_axis(candidate))
-    cost = examined.first_cost()
-    inputs, outputs = seen_by_clients(config, examined)
-    reloader = Reloader(snapshot, examined.selection, examined.settings, decision.merger)
+    cost = checked.first_cost()
+    inputs, outputs = seen_by_clients(config, checked)
+    reloader = Reloader(snapshot, checked.selection, checked.settings, decision.merger)
     return _run_batch(model, decision.merger), Description(
         model.report, inputs, outputs, candidate.inputs, max_batch_size, batched, str(decision), cost, reloader
     )
 
 
-def seen_by_clients(config: ModelSpec, examined: Examined) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    candidate, variables = examined.candidate, examined.model.report.variables
+def seen_by_clients(config: ModelSpec, checked: CheckedModel) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    candidate, variables = checked.candidate, checked.model.report.variables
     states = set(config.state_outputs)
     if missing := sorted(states - set(candidate.output_names)):
         raise config.error("sequence_batching.output_name", f"the model has no output '{missing[0]}'", missing[0])

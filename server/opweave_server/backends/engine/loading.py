@@ -62,7 +62,7 @@ async def load_graph_model(request: LoadRequest, path: Path) -> Version:
 
 
 def _fits_the_front(reloader: Reloader) -> bool:
-    """A short run is not enough. Its load must be short too, and must read no file that somebody else may shorten."""
+    """Whether the front may load the model itself. It must be small, on the CPU, and read from a private copy."""
     is_small = reloader.snapshot.size <= _MOST_BYTES_IN_THE_FRONT
     return is_small and reloader.snapshot.copy is not None and list(reloader.settings.providers) == [CPU]
 

@@ -39,7 +39,7 @@ class _Sent(NamedTuple):
 
 
 class GraphRunner(Runner):
-    """One graph's place in a worker. If that dies, the model is loaded again from its snapshot."""
+    """Sends one graph's batches to its worker. If the worker dies, the model is loaded again from its snapshot."""
 
     _reloader: Reloader
 
@@ -53,10 +53,10 @@ class GraphRunner(Runner):
         self._inline: RunBatch | None = None
         self._sent: dict[Run, _Sent] = {}
         self._unsent: dict[Run, Callable[[], None]] = {}
-        """They wait for memory, or for a worker, which a model on the loop only gets on demand."""
+        """The runs that wait for memory or for a worker. A model on the event loop only gets a worker on demand."""
         self._has_killed = self._is_serving = False
         self._early_death: int | None = None
-        self._hunger, self._hungry_until = 0, 0.0
+        self._recent_need, self._recent_need_until = 0, 0.0
         self._preload: Sequence[str] = ()
 
     async def load(self, load: Load, preload: Sequence[str]) -> tuple[Any, int]:
@@ -90,7 +90,7 @@ class GraphRunner(Runner):
         if self._inline and not running:
             return 1
         if not self._instance.running:
-            # While it cannot be started, its requests are taken so that they fail.
+            # While the model cannot be restarted, there is room for its requests, so that they fail and do not wait.
             return int(bool(self._instance.problem))
         allowed = self._most_running - running
         return allowed and min(allowed, self._budget.room(running > 0, self.batcher.dispatch))
@@ -116,7 +116,7 @@ class GraphRunner(Runner):
             asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self._resume)
             self._unsent[run] = partial(self._send, run, size, batches)
             return None
-        wanted = self._hunger if perf_counter() < self._hungry_until else 0
+        wanted = self._recent_need if perf_counter() < self._recent_need_until else 0
         wanted = self._workers.memory.limit if run.needs_memory else wanted
         self._budget.occupy(run)
         worker, done = placement.worker, partial(self._on_done, run)
@@ -212,7 +212,10 @@ class GraphRunner(Runner):
                     self.batcher.recover(run, batch, outcome)
                     continue
                 if run.needs_memory:
-                    self._hunger, self._hungry_until = worker.grown_bytes * 5 // 4, perf_counter() + _HUNGRY_SECONDS
+                    self._recent_need, self._recent_need_until = (
+                        worker.grown_bytes * 5 // 4,
+                        perf_counter() + _HUNGRY_SECONDS,
+                    )
                 self._answer(batch, outcome, started, ended)
         finally:
             # Models that were already waiting for a thread come first.

@@ -68,7 +68,7 @@ class Snapshot:
 
 
 def _copy(file: Path, names: Iterable[Path], folder: Path) -> None:
-    # What an earlier attempt left.
+    # Remove what an earlier attempt left.
     shutil.rmtree(folder, ignore_errors=True)
     # The outer folder is in /tmp, which other users can list.
     folder.parent.mkdir(0o700, exist_ok=True)
@@ -83,7 +83,7 @@ def _copy(file: Path, names: Iterable[Path], folder: Path) -> None:
 
 
 def file_stamp(file: Path) -> _Stamp | None:
-    # Unlike Path's, this takes a name that is too long for a missing file.
+    # `Path.is_file` raises for a name that is too long, where this function returns False.
     if not os.path.isfile(file):  # noqa: PTH113
         return None
     status = file.stat()

@@ -63,7 +63,7 @@ class _Run:
                 self._steps.insert(0, step)
                 self._needed.update(step.inputs.values())
         # An optional input that was left out is None, so that no step waits for it.
-        self._root = _Branch(ChainMap({port.name: request.inputs.get(port.name) for port in self._signature.inputs}))
+        self._root = _Branch(ChainMap({info.name: request.inputs.get(info.name) for info in self._signature.inputs}))
         self._under_way: set[Request] = set()
         self._advancing = 0
         self._error: Exception | None = None
@@ -123,9 +123,9 @@ class _Run:
     def _answers(self, branch: _Branch) -> Answers:
         answers = {}
         for wanted in self._request.wanted:
-            port, array = wanted.tensor, branch.tensors.get(wanted.tensor.name)
+            info, array = wanted.tensor, branch.tensors.get(wanted.tensor.name)
             if array is not None:
-                answers[port.name] = fitted(array, port)
+                answers[info.name] = fitted(array, info)
         return answers
 
     def _end(self) -> None:

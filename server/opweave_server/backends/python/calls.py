@@ -115,7 +115,7 @@ class Calls:
         await self._load.control.unload(name, with_dependents)
 
     def _check_not_own_load(self, name: str) -> None:
-        """The call would wait for the load that is waiting for it."""
+        """Refuse to let a model load or unload itself in `initialize`, which would deadlock."""
         if self.is_initializing and name == self._load.name:
             raise BadRequest(f"model '{name}' cannot load or unload itself in initialize")
 

@@ -26,7 +26,7 @@ _copies = itertools.count()
 
 
 async def load_python_model(request: LoadRequest, file: Path) -> Version:
-    """It holds no thread while it waits, because a model's `initialize` may load other models."""
+    """Start a model's processes. No thread waits for them, because their `initialize` may load other models."""
     completed = request.config
 
     def complete_config(text: str) -> dict[str, Any]:

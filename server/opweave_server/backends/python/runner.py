@@ -66,7 +66,7 @@ class PythonRunner(Runner):
         """`processes` maps each running process to the function that starts its replacement."""
         self._outputs: Container[str] = {*(entry.name for entry in config.outputs), *config.state_outputs}
         self._ragged, self._controls, self._most_rows = config.ragged_tensors, controls, most_rows
-        # Such a model has lost state with its process, or may have sent some of its responses.
+        # After a crash, a stateful model has lost its state, and a decoupled one may have sent some responses.
         self._can_repeat = not (config.sequences or config.decoupled)
         self._has_sequences = bool(config.sequences)
         self._seats = [_Seat() for _ in processes]

@@ -21,6 +21,8 @@ class UnknownStep(ValueError):
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """The steps from a decoded picture to the model's input."""
+
     geometry: Geometry
     normalization: Normalization | None
     channels: str | None = None
@@ -29,6 +31,8 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Postprocessing:
+    """The step from the model's outputs to labels, boxes, a mask or a vector."""
+
     head: str
     """A value of the parameter `image_head`, or empty if the files name no task that opweave has."""
     labels: tuple[str, ...] = ()
@@ -38,7 +42,7 @@ class Postprocessing:
 
 @dataclass(frozen=True)
 class Description:
-    """The steps before and after the model. In place of either, a text says why the files do not give it."""
+    """The steps before and after the model. Where the files do not give one, a string with the reason replaces it."""
 
     source: str = ""
     """The file that has the steps before the model."""
@@ -47,14 +51,14 @@ class Description:
 
 
 def side(value: Any) -> int:
-    """A number of pixels."""
+    """Check that a value is a height or a width in pixels."""
     if type(value) not in (int, float) or not 1 <= value <= _LONGEST_SIDE or value % 1:
         raise UnknownStep(f"{shown(value)} is not a number of pixels from 1 to {_LONGEST_SIDE}")
     return int(value)
 
 
 def size_of(value: Any) -> Size:
-    """From [height, width], or one number for both."""
+    """Read a size that is given as [height, width], or as one number for both."""
     height, width = value if isinstance(value, list | tuple) else (value, value)
     return side(width), side(height)
 
@@ -77,7 +81,7 @@ def fraction(text: str) -> float:
 
 
 def labels_of(names: Any) -> tuple[str, ...]:
-    """From a list, or from a map whose keys are class numbers, as integers or as text."""
+    """Read labels from a list, or from a map whose keys are class numbers, as integers or as text."""
     by_index = {int(key): name for key, name in names.items()} if isinstance(names, dict) else dict(enumerate(names))
     if isinstance(names, str) or not all(isinstance(name, str | int | float) for name in by_index.values()):
         raise UnknownStep("the labels are not a list or a map of names")

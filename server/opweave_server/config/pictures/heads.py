@@ -94,7 +94,7 @@ HEADS: Mapping[str, Callable[[Outputs], Head]] = {
 def bound_head(
     step: Postprocessing, labels: tuple[str, ...], outputs: Outputs, inputs: Collection[str], channels_last: bool
 ) -> Head:
-    """`labels` outrank those of an output's label file, which outrank those of the model's own files."""
+    """Make the head for these outputs. Its labels are `labels`, else a label file's, else the model's own files'."""
     head, by_name = HEADS[step.head](outputs), {each.name: each for each in outputs}
     if isinstance(head, Segmenter):
         head = replace(head, channels_last=channels_last)

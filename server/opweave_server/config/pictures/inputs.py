@@ -1,4 +1,4 @@
-"""Lays the `image_` parameters over a model's own files, to give the steps that make one input's tensor."""
+"""Chooses the steps from a picture to one input's tensor. The `image_` parameters override the model's files."""
 
 import math
 from dataclasses import replace

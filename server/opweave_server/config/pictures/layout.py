@@ -7,8 +7,10 @@ from opweave_server.tasks.pictures.geometry import Size
 
 
 class Layout(NamedTuple):
+    """How an input tensor holds an image."""
+
     dims: tuple[int | None, ...]
-    """Of one image: with its channel axis, without it, or flattened."""
+    """The shape of one image, which may have a channel axis, have none, or be flattened."""
     channels_last: bool
     depth: int | None
     size: Size | None

@@ -51,7 +51,7 @@ class ImageParameters:
 
     @property
     def describe_all(self) -> bool:
-        """Whether they state the steps before the model so fully that its files have no say in those."""
+        """Whether the parameters give all of the preprocessing, so that none comes from the model's files."""
         return bool(self.mean and self.scale and (self.size or self.resize))
 
 
@@ -81,7 +81,7 @@ def image_parameters(config: ModelSpec) -> ImageParameters:
 
 
 def without_image_entries(config: ModelSpec) -> ModelSpec:
-    """An `input` entry for an image says what clients send, so it is not held against the model."""
+    """Drop the `input` entries of images. They describe what clients send, and need not match the model's inputs."""
     if not config.parameter("image_format"):
         return config
     names = _listed(config, "image_input")

@@ -21,7 +21,7 @@ from opweave_server.tasks.pictures.resampling import OPENCV_LINEAR
 Fields = Mapping[str, Any]
 
 _LONGEST_LITERAL = 1 << 20
-# Their first columns are a detector's. The masks and keypoints that follow are passed over.
+# The outputs of these tasks begin with a detector's columns. The masks and keypoints that follow are ignored.
 _WITH_BOXES = ("detect", "segment", "pose")
 
 

@@ -15,18 +15,18 @@ from opweave_server.tasks.text.encoder import MASK, Encoder
 _UNSTATED_LIMIT = 512
 # transformers writes 1e30 for "no limit".
 _LARGEST_REAL_LIMIT = 1 << 31
-# These count positions from the padding id + 1, so that the first entries of their table go unused.
+# These model types number positions from the padding id + 1, so the first position embeddings go unused.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 
 def read_encoder(files: OwnFiles, inputs: Sequence[TensorSpec], most_tokens: int | None) -> Encoder:
-    """`most_tokens` is the parameter, which outranks the files."""
+    """Read how the model's texts are tokenised. `most_tokens` is `text_max_tokens`, which overrides the files."""
     config, settings = files.json("config.json"), tokenizer_files.tokenizer_settings(files)
     sentence = transformer_settings(files)
     try:
         tokenizer = tokenizer_files.read_tokenizer(files, sentence.get("do_lower_case") is True)
         cut, padding = tokenizer.truncation, tokenizer.padding
-        # The file's own are only what its author last used, and often pad every text to the limit.
+        # The padding and truncation in tokenizer.json are only what its author last used, and often pad to the limit.
         tokenizer.truncation = tokenizer.padding = None
         compiled = tokenizer.compile()
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
@@ -38,7 +38,7 @@ def read_encoder(files: OwnFiles, inputs: Sequence[TensorSpec], most_tokens: int
     wanted, fixed = most_tokens or stated, (inputs[0].shape or (None, None))[1]
     pad_token = tokenizer_files.special_token(files, "pad")
     pad_ids = [pad_token and compiled.token_to_id(pad_token), padding and padding.pad_id, config.get("pad_token_id")]
-    # Under a mask, any id will do.
+    # The attention mask hides the padding, so any id will do for it.
     pad_ids += [0] if any(spec.name == MASK for spec in inputs) else []
     encoder = Encoder(
         tokenizer=compiled,

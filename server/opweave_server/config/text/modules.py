@@ -27,6 +27,8 @@ _OLD_FLAGS = {
 
 
 class Module(NamedTuple):
+    """One entry of modules.json: a step after the transformer, such as pooling."""
+
     kind: str
     """The name of its class. The package has moved between versions."""
     path: str
@@ -79,8 +81,8 @@ def read_head(files: OwnFiles, modules: list[Module], head: Head) -> Head:
         modes = head.modes or _modes(files.json(name), name)
         head, modules = replace(head, modes=modes, pools_prompt=pools_prompt(files, modules)), modules[1:]
     elif not head.modes:
-        found = f"has {modules[0].kind} where Pooling is due" if modules else "has no Pooling"
-        raise ModelError(f"modules.json {found}; set the parameter text_pooling")
+        problem = f"has {modules[0].kind} where Pooling is due" if modules else "has no Pooling"
+        raise ModelError(f"modules.json {problem}; set the parameter text_pooling")
     width = head.width and head.width * len(head.modes)
     normalize = bool(modules) and modules[-1].kind == "Normalize"
     steps = []

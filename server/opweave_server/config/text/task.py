@@ -63,7 +63,7 @@ class _Parameters:
 def text_task(
     config: ModelSpec, files: OwnFiles, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> Task | None:
-    """Files that leave a step open never keep a model from taking tensors. A parameter that cannot be met does."""
+    """The model's text task, if it takes text. Incomplete files give an UnknownTask, and a bad parameter raises."""
     parameters, given = _Parameters.of(config), [key for key in TEXT_PARAMETERS if config.parameter(key)]
     tokens = sorted((spec for spec in inputs if spec.name in _TOKEN_INPUTS), key=lambda spec: spec.name != IDS)
     if problem := _obstacle(config, inputs, tokens):

@@ -38,7 +38,7 @@ def tokenizer_settings(files: OwnFiles) -> dict[str, Any]:
 
 
 def special_token(files: OwnFiles, role: str) -> str | None:
-    """`role` is such as `pad`."""
+    """The special token that has this role, such as `pad`."""
     token = tokenizer_settings(files).get(f"{role}_token") or _FAMILIES.get(_family(files), {}).get(role)
     token = token.get("content") if isinstance(token, dict) else token
     return token if isinstance(token, str) else None

@@ -1,4 +1,4 @@
-"""The places that the server was pointed at, as they are now."""
+"""Where models come from: folders on disk, the Hugging Face hub, and object stores."""
 
 import os
 import re
@@ -15,6 +15,8 @@ from opweave_server.repository.sources.stores import Mirror, is_remote
 
 
 class Sources:
+    """The paths and addresses that the server was given. Each scan lists the models that they hold now."""
+
     def __init__(
         self, addresses: Sequence[str], scratch: Path, listed: Callable[[], Sequence[ListedModel]] = tuple
     ) -> None:

@@ -33,7 +33,7 @@ class ModelLocation:
     """Its version folders whose names have leading zeros."""
     policy: VersionPolicy | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
-    """Like `policy`, from TF Serving's list of models. Both count over the model's own config."""
+    """This and `policy` come from TF Serving's list of models, and override the model's own config."""
     download: Download = field(default_factory=Download)
     member: str = ""
     """Which model it is, where its file is a bundle of several."""
@@ -43,7 +43,7 @@ Place = Path | ModelLocation
 
 
 def discover(paths: Sequence[Place | tuple[str, Place]]) -> dict[str, ModelLocation]:
-    """A place may come with a name for its model."""
+    """List the models in these files and folders. Each place may come with a name for its model."""
     models: dict[str, ModelLocation] = {}
     named = (path if isinstance(path, tuple) else ("", path) for path in paths)
     for location in chain.from_iterable(starmap(_named, named)):
@@ -61,7 +61,7 @@ def _named(name: str, place: Place) -> list[ModelLocation]:
     models = (
         [place]
         if isinstance(place, ModelLocation)
-        else [each for found in _models_in(place) for each in _unbundled(found)]
+        else [each for location in _models_in(place) for each in _unbundled(location)]
     )
     is_one_model = len(models) == 1 and models[0].folder in (None, place)
     return [replace(models[0], name=name)] if name and is_one_model else models
@@ -69,7 +69,7 @@ def _named(name: str, place: Place) -> list[ModelLocation]:
 
 @lru_cache
 def _member_names(bundle: Path, _changed: int, _size: int) -> list[str]:
-    """Remembered, so that polling does not unpack a bundle each time."""
+    """The models in a bundle. They are cached, so that polling does not unpack the bundle each time."""
     return member_names(bundle)
 
 

@@ -24,7 +24,7 @@ PREFIX = "hf://"
 _PICTURE_FILES = ("preprocessor_config.json", "processor_config.json", "infer_cfg.yml", "inference.yml")
 _FIRST_FILES = ("config.json", "modules.json", "tokenizer.json", "tokenizer_config.json", *_PICTURE_FILES)
 _VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "added_tokens.json")
-# A conversion has these in common with its source. A model that was only trained from it often does not.
+# A converted model shares these config fields with its source. A fine-tuned one often does not.
 _SAME_IN_A_CONVERSION = ("architectures", "model_type", "hidden_size", "num_hidden_layers", "vocab_size", "id2label")
 _WEIGHTED = ("Dense", "LayerNorm")
 _PARALLEL_DOWNLOADS = 8
@@ -62,11 +62,11 @@ class _Snapshot:
 
 def download(address: str) -> ModelLocation:
     """The model, named after its repository. With no network, what the cache has is used."""
-    # Read once, at the import. Otherwise the library makes a request of its own, and reports who runs it.
+    # huggingface_hub reads this once, as it is imported. Without it, the library sends telemetry.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors, logging, parse_hf_uri
 
-    # Its records reach our log too, so a handler of its own would write each twice.
+    # The library's records reach our log too, so its own handler would write each one twice.
     logging.get_logger().handlers.clear()
     try:
         place = parse_hf_uri(address.rstrip("/"))
@@ -209,7 +209,7 @@ def _card(snapshot: _Snapshot) -> dict[str, Any]:
 def _reason(error: Exception) -> str:
     from huggingface_hub import errors
 
-    # Its own text blames the connection, also for a rate limit, a token without the right, and offline mode.
+    # The library's message blames the connection even for a rate limit, a refused token or offline mode.
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         return f"it is not in the cache, and asking the hub failed: {one_line(error.__cause__)}"
     return one_line(error)

@@ -64,7 +64,7 @@ class Mirror:
             file.unlink()
         parents = {parent for path in (*folders, *present) for parent in path.parents}
         folders |= {parent for parent in parents if parent.is_relative_to(self.folder)}
-        # Deepest first, so that none is gone before its turn.
+        # The deepest paths are deleted first, because deleting a folder also deletes what is in it.
         for folder in sorted(self._folders - folders - {self.folder}, reverse=True):
             shutil.rmtree(folder)
         self._folders = folders

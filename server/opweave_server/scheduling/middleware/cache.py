@@ -21,7 +21,7 @@ _MOST_BYTES_INLINE = 1 << 22
 
 
 class ResponseCache:
-    """Answers of all models, of which the least recently used make room."""
+    """Holds the answers of all models up to a number of bytes, and evicts the least recently used."""
 
     _BYTES_FOR_EACH_TENSOR = 300
 
@@ -42,7 +42,7 @@ class ResponseCache:
         size += sum(len(name) + len(str(value)) for name, value in parameters.items())
         if size > self._capacity:
             return None
-        # A view would keep its whole batch alive.
+        # The arrays are copied, because a view would keep its whole batch alive.
         return ({name: array.copy() for name, array in answers.items()}, parameters), size
 
     def put(self, key: tuple[object, bytes], entry: _Entry) -> None:
@@ -55,10 +55,12 @@ class ResponseCache:
 
 
 class Caching(Layer):
+    """Answers a repeated request from the response cache, and stores the answers to new ones."""
+
     def __init__(self, inner: Stage, cache: ResponseCache, workers: Workers) -> None:
         super().__init__(inner)
         self._cache, self._offloader = cache, Offloader(workers, keeps_order=False)
-        # A reloaded model has another, so it never sees the answers of the one before.
+        # Each load gets its own cache key, so a reloaded model never serves stale answers.
         self._owner = object()
         self._misses: dict[Request, tuple[object, bytes]] = {}
 

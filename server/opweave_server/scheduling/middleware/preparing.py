@@ -47,7 +47,7 @@ class PreparingQueue(Scheduler, Layer, Generic[Prepared]):
             self.fail(request, error)
 
     def classify(self, request: Request) -> None:
-        """Each is prepared alone."""
+        """Requests are prepared one by one, so their shapes do not matter here."""
 
     def room(self) -> int:
         return self._workers.room(self._running > 0, self.dispatch)

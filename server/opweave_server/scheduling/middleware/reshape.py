@@ -12,6 +12,8 @@ Reshape = tuple[Sequence[int], Sequence[int]]
 
 
 class Reshaping(Layer):
+    """Reshapes inputs on their way to the model, and outputs on their way back."""
+
     def __init__(self, inner: Stage, inputs: Mapping[str, Reshape], outputs: Mapping[str, Reshape]) -> None:
         super().__init__(inner)
         self._inputs, self._outputs = inputs, outputs
@@ -26,8 +28,8 @@ class Reshaping(Layer):
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         try:
             answers = answers and _reshaped(answers, self._outputs)
-        except RequestError as refusal:
-            return self.fail(request, refusal)
+        except RequestError as error:
+            return self.fail(request, error)
         return super().succeed(request, answers, started, computed)
 
 

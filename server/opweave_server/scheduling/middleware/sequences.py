@@ -22,6 +22,8 @@ SequenceId = int | str
 
 @dataclass(frozen=True)
 class Control:
+    """An input through which the server tells the model where a request stands in its sequence."""
+
     name: str
     kind: str
     """START, END, READY or CORRID."""
@@ -32,6 +34,8 @@ class Control:
 
 @dataclass(frozen=True)
 class SequencePolicy:
+    """How one model's sequences run, from its `sequence_batching` or from the variables in its file."""
+
     idle_seconds: float
     controls: Sequence[Control] = ()
     states: Sequence[Variable] = ()
@@ -45,6 +49,8 @@ class SequencePolicy:
 
 @dataclass(eq=False)
 class _Sequence:
+    """One open sequence, with its state and its waiting requests."""
+
     id: SequenceId | None
     waiting: deque[Request] = field(default_factory=deque)
     state: Mapping[str, Array] = field(default_factory=dict)
@@ -64,7 +70,7 @@ class Sequences(Layer):
     def __init__(self, inner: Stage, policy: SequencePolicy) -> None:
         super().__init__(inner)
         self.predecessors: list[Sequences] = []
-        """Those of replaced versions. A sequence ends on the version that it began on."""
+        """The stages of the versions that this one replaced. A sequence ends on the version that it began on."""
         self._policy = policy
         self._state_outputs = [
             RequestedOutput(TensorInfo(state.output, "", None), state.output) for state in policy.states
