@@ -55,6 +55,8 @@ class Report:
     """How many matrix products `precision: int8` changed."""
     notes: Sequence[str] = ()
     """What a user should be told at load."""
+    defaults: Mapping[str, Array] = field(default_factory=dict)
+    """The values that a SavedModel's signature gives to inputs that a call leaves out."""
 
 
 class MissingOpsError(ModelError):
@@ -102,6 +104,8 @@ class Model:
 
     def run_checked(self, feeds: Mapping[str, Array], outputs: Sequence[str]) -> dict[str, Array]:
         """`run` for the server, which has already checked the tensors against `inputs` and `outputs`."""
+        if self.report.defaults:
+            feeds = {**self.report.defaults, **feeds}
         return dict(zip(outputs, self._run(outputs, feeds), strict=True))
 
     def _checked(self, name: str, value: Any) -> Any:

@@ -33,6 +33,8 @@ class Candidate:
     lengths_input: str | None = None
     exact: bool = False
     """Whether answers must agree to the bit, because other data could make a small difference a large one."""
+    defaulted: Sequence[str] = ()
+    """The inputs that have a default, which is the same for any number of rows."""
 
     @property
     def output_names(self) -> list[str]:
@@ -59,6 +61,8 @@ def obstacle(candidate: Candidate) -> str | None:
     """What in the model's declared shapes rules batching out."""
     if not candidate.inputs:
         return "it has no inputs"
+    if candidate.defaulted:
+        return f"input '{candidate.defaulted[0]}' has a default"
     for kind, specs in ("input", candidate.inputs), ("output", candidate.outputs):
         for spec in specs:
             if spec.shape is not None and spec.shape[:1] != (None,):
@@ -71,15 +75,17 @@ def has_row_axis(candidate: Candidate) -> bool:
     return obstacle(candidate) is None and all(len(spec.shape or ()) > 1 for spec in candidate.inputs)
 
 
-def is_fixed_at_one_row(candidate: Candidate, asked: bool) -> bool:
+def is_fixed_at_one_row(candidate: Candidate, asked: bool, file_format: str) -> bool:
     """Whether the model was exported for one row, so that freeing its first axis is worth a try.
 
-    An input that is a lone number is more often a setting than a row. It counts only if the user `asked` for batching.
+    An input that is a lone number is more often a setting than a row. It counts if the user `asked` for batching,
+    and in a SavedModel, since TF Serving takes any number of them there.
     """
     shapes, specs = [spec.shape or () for spec in candidate.inputs], [*candidate.inputs, *candidate.outputs]
     if not shapes or has_companions(specs) or any(spec.dtype is None for spec in specs):
         return False
-    one_row = all(shape[:1] == (1,) for shape in shapes) and (any if asked else all)(len(s) > 1 for s in shapes)
+    has_rows = file_format == "savedmodel" or (any if asked else all)(len(shape) > 1 for shape in shapes)
+    one_row = has_rows and all(shape[:1] == (1,) for shape in shapes)
     return one_row and all(spec.shape is None or spec.shape[:1] in ((1,), (None,)) for spec in candidate.outputs)
 
 

@@ -15,6 +15,7 @@ from opweave.formats.metadata import Metadata, ScoreCalibration, TensorMetadata
 from opweave.formats.refusals import explanation_in
 from opweave.graph.ir import Graph, Value
 from opweave.graph.signatures import SignatureDef
+from opweave.graph.types import Array
 
 __all__ = [
     "FORMATS",
@@ -83,6 +84,8 @@ class SourceModel:
     """What to do about the ops of these names, which nothing defines."""
     needs_ranks: bool = False
     """Whether some inputs have no declared rank, although the ops cannot be lowered without one."""
+    defaults: Mapping[str, Array] = field(default_factory=dict)
+    """The values of the inputs that a call may leave out."""
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,7 @@ def lower_source(file: Path, file_format: Format, source: SourceModel, target: T
     name_values(graph, {old.name: new for old, new in zip(source.graph.outputs, graph.outputs, strict=True)})
     built = _report(file_format, source, graph)
     report = replace(report, format=built.format, inputs=built.inputs, outputs=built.outputs, ops=built.ops)
+    report = replace(report, defaults=source.defaults)
     if target.free_batch:
         report = replace(report, inputs=for_any_rows(report.inputs), outputs=for_any_rows(report.outputs))
     return Lowered(graph, opsets, report)
@@ -96,6 +97,7 @@ def _report(file_format: Format, source: SourceModel, graph: Graph) -> Report:
         Placement(node.domain, node.op, kernels.get(node.label) or _runs(node)) for node in source.graph.walk()
     )
     inputs = [_spec(value, value).labelled(source.labels.get(value.name, ())) for value in source.graph.inputs]
+    inputs = [replace(spec, optional=True) if spec.name in source.defaults else spec for spec in inputs]
     outputs = map(_spec, source.graph.outputs, graph.outputs)
     labelled = [spec.labelled(source.labels.get(spec.name, ())) for spec in outputs]
     edges = _aliased(inputs, source.input_aliases), _aliased(labelled, source.output_aliases)

@@ -260,3 +260,32 @@ def test_every_signature_counts_for_its_model(server):
     reply = server.post("/v1/models/module:predict", {"signature_name": "lengths", "instances": ["abc"]})
     assert reply.json == {"predictions": [3]}
     assert server.statistics("module")["inference_stats"]["success"]["count"] == before + 1
+
+
+def scaler(shape, factor):
+    """A SavedModel in text form for y = x * gain. `factor` is the node `gain`, and what the signature says of it."""
+    sizes = f"dim {{ size: {shape} }}"
+    return f"""meta_graphs {{ meta_info_def {{ tags: "serve" }}
+        graph_def {{ versions {{ producer: 2000 }}
+            node {{ name: "x" op: "Placeholder" attr {{ key: "dtype" value {{ type: DT_FLOAT }} }} }}
+            node {{ name: "gain" {factor[0]} attr {{ key: "dtype" value {{ type: DT_FLOAT }} }} }}
+            node {{ name: "y" op: "Mul" input: "x" input: "gain" }} }}
+        signature_def {{ key: "serving_default" value {{ {factor[1]}
+            inputs {{ key: "x" value {{ name: "x:0" dtype: DT_FLOAT tensor_shape {{ {sizes} }} }} }}
+            outputs {{ key: "y" value {{ name: "y:0" dtype: DT_FLOAT tensor_shape {{ {sizes} }} }} }} }} }} }}"""
+
+
+def test_a_signature_with_a_default_and_one_for_a_lone_number(tmp_path):
+    three = "dtype: DT_FLOAT tensor_shape { dim { size: 1 } } float_val: 3"
+    given = 'inputs { key: "gain" value { name: "gain:0" dtype: DT_FLOAT tensor_shape { dim { size: -1 } } } }'
+    constant = f'op: "Const" attr {{ key: "value" value {{ tensor {{ {three} }} }} }}'
+    default = f'defaults {{ key: "gain" value {{ {three} }} }}'
+    files = {
+        "lone/1/saved_model.pbtxt": scaler(1, (constant, "")),
+        "default/1/saved_model.pbtxt": scaler(-1, ('op: "Placeholder"', f"{given} {default}")),
+    }
+    with Server(write_files(tmp_path, files)) as running:
+        for name in "lone", "default":
+            assert running.post(f"/v1/models/{name}:predict", {"instances": [1, 2]}).json == {"predictions": [3, 6]}
+        reply = running.post("/v1/models/default:predict", {"inputs": {"x": [1, 2], "gain": [5]}})
+        assert reply.json == {"outputs": [5, 10]}

@@ -7,13 +7,14 @@ from opweave.compiler.dataflow import Dataflow
 from opweave.errors import ModelError, UnknownTensorError, quoted
 from opweave.formats import Selection, SourceModel
 from opweave.formats.graphdef.nodes import Nodes
-from opweave.formats.graphdef.schema import dtype_of, tensor_name
+from opweave.formats.graphdef.schema import array_of, dtype_of, tensor_name
 from opweave.formats.savedmodel.files import asset_files, serving_meta_graph
 from opweave.formats.savedmodel.reach import needed_nodes, node_of, refuse_effects
 from opweave.formats.savedmodel.signatures import INIT_SIGNATURE, signatures_of
 from opweave.formats.savedmodel.state import State
 from opweave.graph.ir import Graph, Value
 from opweave.graph.signatures import DEFAULT_SIGNATURE, SignatureDef, SignatureTensor, default_signature
+from opweave.graph.types import Array, shapes_agree
 
 
 def read(file: Path, selection: Selection) -> SourceModel:
@@ -27,7 +28,19 @@ def read(file: Path, selection: Selection) -> SourceModel:
     state.refuse_unfilled(graph)
     state.give_assets(graph, assets.values())
     unranked = any(value.shape is None for value in graph.inputs)
-    return SourceModel(graph, needs_ranks=unranked)
+    return SourceModel(graph, needs_ranks=unranked, defaults=_defaults(meta_graph.signature_def[name], graph, state))
+
+
+def _defaults(signature: Any, graph: Graph, state: State) -> dict[str, Array]:
+    defaults = {}
+    for value in (each for each in graph.inputs if each.name in signature.defaults):
+        tensor = signature.defaults[value.name]
+        shape = tuple(dim.size for dim in tensor.tensor_shape.dim)
+        has_type = (dtype := dtype_of(tensor.dtype)) is not None and dtype == value.dtype
+        if not (has_type and (value.shape is None or shapes_agree(value.shape, shape))):
+            raise ModelError(f"the default of its input '{value.name}' does not have that input's type and shape")
+        defaults[value.name] = array_of(tensor, value.name, state.library.claims)
+    return defaults
 
 
 def _init_op(meta_graph: Any) -> str:

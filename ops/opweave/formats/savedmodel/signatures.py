@@ -42,7 +42,9 @@ def read_signatures(file: Path) -> list[dict[str, SignatureDef]]:
     meta_graph, groups = serving_meta_graph(file), dict[bytes, dict[str, SignatureDef]]()
     signatures, digests = signatures_of(meta_graph), _Digests(meta_graph.graph_def)
     for name, signature in signatures.items():
-        groups.setdefault(digests.of_signature(signature) if len(signatures) > 1 else b"", {})[name] = signature
+        defaults = sorted((k, each.SerializeToString()) for k, each in meta_graph.signature_def[name].defaults.items())
+        digest = _digest(digests.of_signature(signature), defaults) if len(signatures) > 1 else b""
+        groups.setdefault(digest, {})[name] = signature
     return list(groups.values())
 
 

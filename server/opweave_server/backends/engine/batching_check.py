@@ -70,7 +70,7 @@ def load_and_check(config: ModelSpec, path: Path, settings: Settings, frees_unas
     model, candidate = _loaded(config, file, settings)
     asked = bool(config.max_batch_size) or _batching(config) == "on"
     may_free = (asked or frees_unasked) and not model.report.variables and _allows_more_rows(config, candidate)
-    if not (may_free and is_fixed_at_one_row(candidate, asked)):
+    if not (may_free and is_fixed_at_one_row(candidate, asked, model.report.format)):
         return CheckedModel(model, candidate, _decision(config, candidate), _selection(config), settings)
     try:
         freed, freed_candidate = _loaded(config, file, freeing := replace(settings, free_batch=True))
@@ -111,6 +111,7 @@ def _loaded(config: ModelSpec, file: Path, settings: Settings) -> tuple[Model, C
         _sample_inputs(config, model, file.with_name(SAMPLES_FILE)),
         model.report.lengths_input,
         model.report.int8_products > 0,
+        list(model.report.defaults),
     )
     if model.report.int8_products:
         measured = describe_error(candidate, load_with(file, selection, replace(settings, precision="float32")))
