@@ -13,10 +13,10 @@ _NOISE = 1.03
 _SETTLED_RUNS = 4
 # How much of an estimate each further run replaces. The estimate trusts a quick run more: delays only ever add time.
 _FASTER, _SLOWER = 0.3, 0.05
-# One batch in so many may be twice the best size, so that a size that was slow by chance is tried again.
+# One batch in so many may be twice the best size, and one is half of it, in case either was slow by chance.
 _RETRY_EVERY = 32
 # What a run costs beyond its tokens is a small difference of noisy times, so it is held within these bounds.
-_LEAST_FREE_PADDING, _FIRST_FREE_PADDING, _MOST_FREE_PADDING = 4, 8, 12
+_LEAST_FREE_PADDING, _FIRST_FREE_PADDING, _MOST_FREE_PADDING = 4, 6, 8
 _SHARE_RATE, _LEAST_SHARE, _LEAST_VARIANCE = 0.02, 0.02, 0.01
 
 
@@ -26,7 +26,13 @@ class _Size:
 
     load: float
     seconds_per_load: float
+    useful: float
+    """The share of the load that is not padding. Larger batches take in more unlike lengths."""
     runs: int = 1
+
+    @property
+    def seconds_per_unit(self) -> float:
+        return self.seconds_per_load / self.useful
 
 
 class Cost:
@@ -49,7 +55,7 @@ class Cost:
         self._padding_share = 0.5 if packed else 1.0
         self._usual_padding, self._padding_variance = 0.0, _LEAST_VARIANCE
         self._sizes: dict[int, _Size] = {}
-        self._runs = 0
+        self._runs = self._last_step = 0
 
     def of_padding(self, positions: int) -> float:
         """The load of so many padded positions."""
@@ -65,18 +71,23 @@ class Cost:
     def record(self, units: int, seconds: float, padded_positions: int = 0) -> None:
         """Learn from a batch that has succeeded. `units` are its rows, or its tokens without the padding."""
         load = max(units + self.of_padding(padded_positions), 1)
-        taken = (seconds + _HOP_SECONDS) / load
+        taken, useful = (seconds + _HOP_SECONDS) / load, max(units, 1) / load
         if (size := self._sizes.get(step := _step(load))) is None:
-            self._sizes[step] = _Size(load, taken)
+            self._sizes[step] = _Size(load, taken, useful)
         else:
             if self._packed and size.runs >= _SETTLED_RUNS:
                 self._learn_share(padded_positions / load, taken / size.seconds_per_load - 1)
             size.runs += 1
             # The first runs of a shape are slow, as onnxruntime plans its memory, so a quicker one replaces them.
             rate = _SLOWER if taken > size.seconds_per_load else 1 if size.runs <= _SETTLED_RUNS else _FASTER
-            size.seconds_per_load += rate * (taken - size.seconds_per_load)
+            change = 1 + rate * (taken / size.seconds_per_load - 1)
+            # From one run of a size to the next, it is the machine that changes, and so it does for all sizes.
+            is_drift = step == self._last_step and size.runs > _SETTLED_RUNS
+            for each in self._sizes.values() if is_drift else [size]:
+                each.seconds_per_load *= change
+            size.useful += max(_SLOWER, 1 / size.runs) * (useful - size.useful)
             size.load += _SLOWER * (load - size.load)
-        self._runs += 1
+        self._runs, self._last_step = self._runs + 1, step
         if self._comparable:
             self._choose()
 
@@ -96,16 +107,18 @@ class Cost:
         settled = {step: size for step, size in self._sizes.items() if size.runs >= _SETTLED_RUNS}
         if not settled:
             return
-        least = min([size.seconds_per_load for size in settled.values()])
-        best = max([step for step, size in settled.items() if size.seconds_per_load <= _NOISE * least])
+        least = min([size.seconds_per_unit for size in settled.values()])
+        best = max([step for step, size in settled.items() if size.seconds_per_unit <= _NOISE * least])
         # The sizes of a step reach half a step past its power of two.
         self.best_load = math.inf if best == max(settled) else 2 ** (best + 0.5)
-        cheapest = min(settled, key=lambda step: settled[step].seconds_per_load)
+        cheapest = min(settled, key=lambda step: settled[step].seconds_per_unit)
         if self._runs % _RETRY_EVERY == 0 or (best + 1 not in settled and best != max(settled)):
             self.best_load *= 2
         elif self._runs % _RETRY_EVERY <= _SETTLED_RUNS and cheapest > 0 and cheapest - 1 not in settled:
             # Under a long queue every batch is full, and nothing else would show that a smaller one is cheaper.
             self.best_load = 2 ** (cheapest - 0.5)
+        elif self._runs % _RETRY_EVERY == _RETRY_EVERY // 2 and best > 0:
+            self.best_load = 2 ** (best - 0.5)
         if (smallest := settled[min(settled)]) is not settled[best]:
             overhead = smallest.load * (smallest.seconds_per_load / settled[best].seconds_per_load - 1)
             self.free_padding = max(_LEAST_FREE_PADDING, min(overhead, _MOST_FREE_PADDING))

@@ -59,3 +59,22 @@ def test_the_cost_of_padding_in_a_packed_model_is_learned(share):
         padding = int(rng.integers(0, tokens))
         cost.record(tokens, 1e-4 * (6 + tokens + share * padding) * (1 + rng.exponential(0.05)), padding)
     assert cost.of_padding(1) == pytest.approx(share, abs=0.1)
+
+
+def test_a_smaller_size_that_was_slow_by_chance_is_tried_again():
+    cost, sizes = Cost(steady=True), []
+    for _ in range(5):
+        cost.record(16, 0.5)
+    for _ in range(1500):
+        sizes.append(rows := int(min(32, cost.best_load)))
+        cost.record(rows, 0.01 * rows * (1 + rows / 32))
+    assert np.median(sizes[-200:]) <= 5
+
+
+def test_a_larger_batch_does_not_pay_by_holding_more_padding():
+    """512 tokens cost 1.3 times as much each as 256 do, and the same for each unit of load."""
+    cost = Cost(comparable=True)
+    for _ in range(10):
+        cost.record(256, 0.256)
+        cost.record(512, 0.512 * 1.3, 154)
+    assert 256 <= cost.best_load < 512
