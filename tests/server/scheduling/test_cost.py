@@ -31,10 +31,11 @@ def test_batches_stay_full_while_they_gain():
 def test_batches_shrink_where_large_ones_cost_more_a_row_and_grow_when_that_ends():
     cost, rng = Cost(steady=True), np.random.default_rng(0)
     assert np.median(list(saturate(cost, lambda rows: 0.01 * rows * (1.5 if rows > 5 else 1), rng))[-200:]) <= 5
+    sizes = []
     for _ in range(3000):
-        rows = int(min(32, cost.best_load))
+        sizes.append(rows := int(min(32, cost.best_load)))
         cost.record(rows, 0.008 + 0.002 * rows)
-    assert cost.best_load >= 32
+    assert np.median(sizes[-200:]) == 32
 
 
 def test_a_model_that_is_always_full_also_tries_smaller_batches():
