@@ -35,6 +35,8 @@ class OnnxModel(SourceModel):
     external_files: Mapping[str, Path] = field(default_factory=dict)
     edited: bool = False
     """Whether the graph's outputs differ from the file's."""
+    external_in_nodes: bool = False
+    """Whether a node keeps a tensor in an external file, as the body of a branch or a loop may."""
 
 
 def read(file: Path, selection: Selection) -> OnnxModel:
@@ -100,13 +102,16 @@ def _parse_text(file: Path) -> Proto:
 
 def _external_locations(model: Proto, file: Path) -> list[str]:
     """The names of the files that hold the model's weights, all of them inside its folder."""
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    tensors = (*model.graph.initializer, *_tensors(nodes))
+    tensors = (*model.graph.initializer, *_tensors_in_nodes(model))
     with reading(file):
         locations = sorted({e.value for tensor in tensors for e in tensor.external_data if e.key == "location"})
         if outside := [location for location in locations if not folders.is_plain_relative(location)]:
             raise ModelError(f"{file} keeps weights in '{outside[0]}', which is outside its folder")
     return locations
+
+
+def _tensors_in_nodes(model: Proto) -> Iterator[Proto]:
+    return _tensors([*model.graph.node, *(node for function in model.functions for node in function.node)])
 
 
 def _tensors(nodes: Proto) -> Iterator[Proto]:
@@ -149,6 +154,7 @@ def source_model(model: Proto, content: Array | None, file: Path, selection: Sel
         overridable=[value for value in listed if value.const is not None],
         external_files=files,
         edited=picked or bool(labels),
+        external_in_nodes=bool(files) and any(tensor.external_data for tensor in _tensors_in_nodes(model)),
     )
 
 

@@ -58,7 +58,8 @@ def _prepare(
     if not target.free_batch:
         for value, shape in zip(graph.outputs, declared, strict=True):
             value.shape = shape
-    if model.edited or target.free_batch or _outline(graph) != as_read:
+    # Given the file itself, onnxruntime would keep the external weights of a body mapped, whatever the settings say.
+    if model.edited or model.external_in_nodes or target.free_batch or _outline(graph) != as_read:
         name_values(graph, {value.name: value for value in graph.outputs})
         source = Source.of(graph, model.opsets)
     else:

@@ -54,8 +54,11 @@ class Settings:
     packing: bool = False
     """Whether an encoder may skip the padded tokens, and so give other values in their places."""
     precision: str = "float32"
-    maps_weights: bool = True
-    """Whether onnxruntime may go on reading external weights from their files, rather than copy them."""
+    maps_weights: bool = False
+    """Whether onnxruntime may go on reading external weights from their files, rather than copy them.
+
+    This is only safe for files that nobody else writes to, since a change would reach the loaded model.
+    """
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,27 @@ def test_external_data(tmp_path, activation, outputs, linked):
     assert_same(answer, x @ w if outputs else np.maximum(x @ w, 0), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gather(w, i)",
+        "y = mir.gather <axis = 0> (w, i)",
+        "y = If(go) <then_branch = a () => (float[n, 64] p) { p = Gather(u, i) },"
+        " else_branch = b () => (float[n, 64] q) { r = Gather(v, i)  q = Neg(r) }>",
+    ],
+)
+def test_overwriting_external_data_does_not_reach_a_loaded_model(tmp_path, nodes):
+    w = floats(300, 64)
+    proto = parse(f"g (int64[n] i, bool go) => (float[n, 64] y) {{ {nodes} }}", w=w)
+    for branch in proto.graph.node[0].attribute if proto.graph.node[0].op_type == "If" else ():
+        branch.g.initializer.append(onnx.numpy_helper.from_array(w, branch.g.node[0].input[0]))
+    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="weights.bin")
+    model = opweave.load(tmp_path / "m.onnx")
+    with (tmp_path / "weights.bin").open("r+b") as file:
+        file.write(bytes(w.nbytes))
+    assert_same(model.run({"i": [0, 299], "go": True})["y"], w[[0, 299]])
+
+
 @pytest.mark.parametrize("gather", ["Gather", "mir.gather"])
 def test_weights_over_two_gigabytes(tmp_path, gather):
     rows, width = 2**19 + 8, 1024
