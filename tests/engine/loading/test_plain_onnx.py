@@ -86,13 +86,13 @@ def test_external_data(tmp_path, activation, outputs, linked):
 )
 def test_overwriting_external_data_does_not_reach_a_loaded_model(tmp_path, nodes):
     w = floats(300, 64)
-    proto = parse(f"g (int64[n] i, bool go) => (float[n, 64] y) {{ {nodes} }}", w=w)
-    for branch in proto.graph.node[0].attribute if proto.graph.node[0].op_type == "If" else ():
-        branch.g.initializer.append(onnx.numpy_helper.from_array(w, branch.g.node[0].input[0]))
+    proto = parse(f"g (int64[n] i, bool go) => (float[n, 64] y) {{ {nodes} }}")
+    for graph in [each.g for each in proto.graph.node[0].attribute if each.HasField("g")] or [proto.graph]:
+        graph.initializer.append(onnx.numpy_helper.from_array(w, graph.node[0].input[0]))
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="weights.bin")
     model = opweave.load(tmp_path / "m.onnx")
     with (tmp_path / "weights.bin").open("r+b") as file:
-        file.write(bytes(w.nbytes))
+        file.write(bytes(2 * w.nbytes))
     assert_same(model.run({"i": [0, 299], "go": True})["y"], w[[0, 299]])
 
 
