@@ -227,13 +227,11 @@ def _ramp(call: Call, effect: Effect) -> Content | None:
             return None
         return Ramp(first.start, tuple(0 if size == 1 else moving.pop(0)[1] for size in shape))
     if op == "Concat" and call.axis(1) == len(shape) - 1 and shape[-1] == len(call.node.inputs):
-        parts = [call.content(index) for index in range(len(call.node.inputs))]
-        ramps = [
-            Ramp(part.start, part.steps[:-1])
-            for index, part in enumerate(parts)
-            if isinstance(part, Ramp) and call.shape(index) == (*shape[:-1], 1)
-        ]
-        return Coordinates(tuple(ramps)) if len(ramps) == len(parts) else None
+        parts = call.node.reads()
+        if all(call.facts.shape(part) == (*shape[:-1], 1) for part in parts):
+            contents = map(call.facts.content, parts)
+            ramps = (Ramp(each.start, each.steps[:-1]) if isinstance(each, Ramp) else None for each in contents)
+            return Coordinates(tuple(parts), tuple(ramps))
     return None
 
 

@@ -73,9 +73,10 @@ class Ramp:
 
 @dataclass(frozen=True)
 class Coordinates:
-    """Ramps, side by side on the last axis."""
+    """Indices that were joined on the last axis: the tensor of each coordinate, and its ramp if it is one."""
 
-    ramps: tuple[Ramp, ...]
+    parts: tuple[Value, ...]
+    ramps: tuple[Ramp | None, ...]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opweave.analysis.effects import Effect, Facts, Items, Mixes, NoRule, Use
+from opweave.analysis.effects import Coordinates, Effect, Facts, Items, Mixes, NoRule, Use
 from opweave.analysis.shapes import is_control, scan_axes, taken_branches
 from opweave.analysis.symbols import Mark, Size, Sizes, count_in, has_mark, product, quotient, uncapped
 from opweave.graph.ir import Graph, Node, Value
@@ -323,6 +323,7 @@ def _cannot_fail(node: Node, effect: Effect | NoRule, facts: Facts) -> bool:
         return False
     content = effect.contents[0] if effect.contents else None
     from_contents = content is not None and all(facts.content(value) is not None for value in node.reads())
+    from_contents |= isinstance(content, Coordinates)
     fits = all(
         isinstance(link, Use) or size == effect.shapes[0][link]
         for value, links in effect.links

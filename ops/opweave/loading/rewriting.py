@@ -9,12 +9,14 @@ from opweave.graph.ir import Graph
 from opweave.model import Report
 from opweave.rewrites.encoders import LENGTHS
 from opweave.rewrites.general.batch_axis import free_batch_axis
+from opweave.rewrites.general.embedding_bags import reduce_embedding_bags
 from opweave.rewrites.passes import Target, run_passes
 from opweave.rewrites.quantized.int8 import count_products
 
 
 def analyse_and_rewrite(graph: Graph, opset: int, target: Target, lowered: bool) -> Report:
     """Change the graph in place. The report only has what these steps found, and the caller adds the rest."""
+    reduce_embedding_bags(graph, opset)
     if target.free_batch:
         free_batch_axis(graph, opset)
     traits, products = analyse(graph, opset), count_products(graph)

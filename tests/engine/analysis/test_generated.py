@@ -77,6 +77,13 @@ STEPS = [
         for index in ("ids", "positions")
         for last in ("$ = Gather($d, $c)", "$e = Unsqueeze($c, l2)  $ = ScatterND($d, $e, Y)")
     ),
+    # The same with a coordinate for each axis, which keeps the rows apart only if the first counts them.
+    *(
+        f"""$a = Unsqueeze(numbers, l1)  $b = Expand($a, shape)  $c = Expand(positions, shape)
+        $d = Unsqueeze({first}, l2)  $e = Unsqueeze({second}, l2)  $f = Concat <axis = 2> ($d, $e)  {last}"""
+        for first, second in (("$b", "ids"), ("$b", "$c"), ("$b", "$b"), ("$c", "ids"))
+        for last in ("$ = GatherND(X, $f)", '$ = ScatterND <reduction = "add"> (X, $f, Y)')
+    ),
     # Attention, with masks that hide the padding and masks that do not.
     *(
         f"""$k = Transpose <perm = [0, 2, 1]> (Y)  $s = MatMul(X, $k)  {hide}  $p = Softmax($t)  $ = MatMul($p, Y)"""

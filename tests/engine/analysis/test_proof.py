@@ -140,6 +140,15 @@ def test_an_embedding_bag_as_torch_traces_it(traits):
     assert traits(TOKENS, f"{SIZES}  {nodes.replace('(starts, i)', '(starts, n0)')}").proof.stop
 
 
+@pytest.mark.parametrize("last", ["GatherND(e, at)", "ScatterND(e, at, e)"])
+def test_coordinates_that_start_with_the_rows_own_number(traits, last):
+    nodes = f"""{SIZES}  own = Expand(column, shape)  u = Unsqueeze(own, back)  v = Unsqueeze(ids, back)
+        at = Concat <axis = -1> (u, v)  y = {last}"""
+    assert traits(TOKENS, nodes).proof.stop is None
+    for order in "(v, u)", "(u, u)":
+        assert traits(TOKENS, nodes.replace("(u, v)", order)).proof.stop
+
+
 def test_a_request_is_held_to_the_sizes_that_the_proof_took_as_equal(traits):
     inputs = "float[n, s] a, float[n, s] b"
     assert not traits(inputs, "y = Add(a, b)").proof.equal

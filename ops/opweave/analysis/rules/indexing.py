@@ -1,10 +1,13 @@
 """Ops that read or write at given indices. An axis that is indexed is mixed, unless the indices only count along it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from opweave.analysis.effects import Call, Coordinates, Effect, Link, Ramp, Use, kept, rule
 from opweave.analysis.symbols import Size, Sizes, opaque, product, rows_turned
 from opweave.graph import limits
+from opweave.graph.ir import Value
 
 
 @rule("Gather")
@@ -61,12 +64,28 @@ def gather_nd(call: Call) -> Effect:
             counted = [axis for axis in axes if axis is not None]
             repeats = [axis for axis in range(len(picks)) if axis not in counted]
             return Effect([result], [(call.input(0), [*counted, *rest])], repeats=repeats)
+    if not batch and (others := _within_first_axis(call)):
+        own: list[Link] = [0, *[Use.MIXED] * (end - 1), *rest]
+        return Effect([result], [(call.input(0), own), *((part, [*range(len(picks)), Use.MIXED]) for part in others)])
     links: list[Link] = [*range(batch), *[Use.MIXED] * (end - batch), *rest]
     return Effect([result], [(call.input(0), links), (call.input(1), [*range(len(picks)), Use.MIXED])])
 
 
-def _counted_axis(ramp: Ramp, shape: Sizes, size: Size) -> int | None:
+def _within_first_axis(call: Call) -> Sequence[Value]:
+    """The other coordinates, where the first only counts along the first axis, as in `x[arange(len(x)), places]`."""
+    indices = call.content(1)
+    if not isinstance(indices, Coordinates) or len(indices.parts) < 2:
+        return ()
+    if _counted_axis(indices.ramps[0], call.shape(1)[:-1], call.shape()[0]) != 0:
+        return ()
+    call.account_for(1)
+    return indices.parts[1:]
+
+
+def _counted_axis(ramp: Ramp | None, shape: Sizes, size: Size) -> int | None:
     """The one axis along which a ramp counts from 0 to `size`."""
+    if ramp is None:
+        return None
     moving = [axis for axis, step in enumerate(ramp.steps) if step != 0]
     counts = ramp.start == 0 and len(moving) == 1 and ramp.steps[moving[0]] == 1 and shape[moving[0]] == size
     return moving[0] if counts else None
@@ -83,6 +102,11 @@ def scatter_nd(call: Call) -> Effect:
     shape, picks, width = call.shape(), call.shape(1)[:-1], _index_width(call)
     rest = range(width, len(shape))
     mixed: list[Link] = [Use.MIXED]
+    if others := _within_first_axis(call):
+        first: list[Link] = [0]
+        data, updates = ([*first, *mixed * (n - 1), *rest] for n in (width, len(picks)))
+        places = ((part, first + mixed * len(picks)) for part in others)
+        return Effect([shape], [(call.input(0), data), *places, (call.input(2), updates)])
     links = [[*mixed * width, *rest], mixed * (len(picks) + 1), [*mixed * len(picks), *rest]]
     return Effect([shape], list(zip(call.node.inputs, links, strict=True)))
 
