@@ -140,6 +140,13 @@ def test_any_other_model_gets_an_export_command(bert, settings, cause, task):
         opweave.load(bert)
 
 
+@pytest.mark.parametrize(("settings", "last_package"), [({}, "timm"), ({"use_timm_backbone": False}, "onnxruntime")])
+def test_the_export_command_installs_timm_for_a_backbone_that_needs_it(bert, settings, last_package):
+    edit_config(bert, model_type="detr", backbone="resnet50", **settings)
+    with pytest.raises(opweave.ModelError, match=f"pip install .* {last_package}\n"):
+        opweave.load(bert)
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [

@@ -160,4 +160,6 @@ def _export_command(file: Path, config: Mapping[str, Any]) -> str:
     task = next((task for end, task in _EXPORT_TASKS.items() if _class_name(config).endswith(end)), None)
     words = ["optimum-cli", "export", "onnx", "--model", str(folder), "--task", task or "feature-extraction"]
     words += ["--library-name", "transformers", str(folder / "onnx")]
-    return f"    pip install optimum-onnx onnxruntime\n    {shlex.join(words)}"
+    # DETR and its relatives take their backbone from timm by default, and optimum does not install it.
+    timm = " timm" if config.get("use_timm_backbone", "backbone" in config) else ""
+    return f"    pip install optimum-onnx onnxruntime{timm}\n    {shlex.join(words)}"
