@@ -36,6 +36,7 @@ Places: TypeAlias = tuple[Place, ...]
 State: TypeAlias = Places | Stop
 SHARED: Places = ()
 _UNKNOWN_USES = (Use.MOVED, Use.BROADCAST, Use.OWN)
+_MOST_CONDITIONS_DEEP = 4
 
 
 class Stopped(Exception):
@@ -51,6 +52,7 @@ class Flow:
 
     def __init__(self, facts: Facts, inputs: dict[Value, State]) -> None:
         self.facts, self.states = facts, inputs
+        self._makers: dict[Value | None, Node] = {}
         self.stops: list[Stop] = []
         """Those that count wherever their value goes, since its node might fail alone and not in a batch."""
 
@@ -72,7 +74,7 @@ class Flow:
                     self.stops.append(stopped.stop)
             for result, state in zip(node.outputs, states, strict=False):
                 if result:
-                    self.states[result] = state
+                    self.states[result], self._makers[result] = state, node
 
     def cross(self, node: Node, value: Value, place: Place, use: Use) -> bool:
         """Raise unless the node may use an axis with places in this way. Return whether the result has the axis."""
@@ -112,6 +114,8 @@ class Flow:
             if any(has_mark(size, self.mark) for size in entries.flat):
                 return [Stop(f"{node.label} uses the number of {self.noun} as a value")]
             return [SHARED]
+        if node.kernel and node.kernel.rows == "assertion" and self._bounds_every_row(node.inputs[0]):
+            return [SHARED] * len(node.outputs)
         read, linked = self.facts.read.get(node, ()), [value for value, _ in effect.links]
         if effect.reshapes:
             linked = [node.inputs[effect.source]]
@@ -132,6 +136,30 @@ class Flow:
         return [
             self._placed(node, effect, index, found) if result else SHARED for index, result in enumerate(node.outputs)
         ]
+
+    def _bounds_every_row(self, condition: Value | None, depth: int = _MOST_CONDITIONS_DEEP) -> bool:
+        """Whether a condition only bounds the largest or least of some integers, as Keras does with categories.
+
+        If that holds for a batch, it holds for each request. If not, the batch fails and its requests run alone.
+        """
+        node = self._makers.get(condition)
+        if node is None or node.kernel or not depth:
+            return False
+        if node.qualified_op == "And":
+            return all(self._bounds_every_row(value, depth - 1) for value in node.inputs)
+        if node.qualified_op not in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual"):
+            return False
+        low, high = node.inputs if node.op.startswith("Less") else node.inputs[::-1]
+        return self._is_extreme(low, "ReduceMax") and self._is_extreme(high, "ReduceMin")
+
+    def _is_extreme(self, value: Value | None, reduction: str) -> bool:
+        """Whether a value is the same for all rows, or this reduction of all their integers."""
+        node = self._makers.get(value)
+        if not (value and node and node.qualified_op == reduction and not node.kernel):
+            return self.state(value) == SHARED
+        x, *axes = node.reads()
+        is_whole = self.facts.shape(value) == () and x.dtype is not None and x.dtype.kind in "iu"
+        return is_whole and isinstance(self.state(x), tuple) and not any(map(self.state, axes))
 
     def _linked(self, node: Node, effect: Effect) -> dict[int, tuple[Size, Size]]:
         """For each link that holds places, the size of its axes and their outer factor."""
@@ -332,8 +360,8 @@ def _cannot_fail(node: Node, effect: Effect | NoRule, facts: Facts) -> bool:
     shapes = [*effect.shapes, *(facts.shape(value) or () for value in node.reads())]
     if all(isinstance(size, int) for shape in shapes for size in shape):
         is_total = effect.pointwise and node.op not in ("Div", "Mod", "Pow")
-        from_contents |= is_total or effect.reshapes or node.op in ("Pad", "ReduceMin", "ReduceProd")
-    return fits and (from_contents or node.op in ("Max", "Min", "Add", "Mul", "ReduceMax", "Tokenizer"))
+        from_contents |= is_total or effect.reshapes or node.op in ("Pad", "ReduceProd")
+    return fits and (from_contents or node.op in ("Max", "Min", "Add", "Mul", "ReduceMax", "ReduceMin", "Tokenizer"))
 
 
 def _is_repeatable(node: Node) -> bool:

@@ -22,6 +22,7 @@ FLAG = "c = Cast <to = 9> (kept)  line = Unsqueeze(c, l1)  bias = Where(line, ze
 rules = opweave.Dialect("rules")
 rules.kernel(returns=opweave.like("x", same_shape=True), name="silent")(lambda x: x)
 rules.kernel(returns=opweave.like("x", same_shape=True), name="stated", rows="n, _ -> n")(lambda x, k: x)
+rules.kernel(returns=opweave.like("x", same_shape=True), name="check", rows="assertion", pure=False)(lambda x: x)
 rules.kernel(returns=opweave.like("x", same_shape=True), name="mixing", mixes_rows=True)(lambda x: x)
 
 
@@ -147,6 +148,23 @@ def test_coordinates_that_start_with_the_rows_own_number(traits, last):
     assert traits(TOKENS, nodes).proof.stop is None
     for order in "(v, u)", "(u, u)":
         assert traits(TOKENS, nodes.replace("(u, v)", order)).proof.stop
+
+
+@pytest.mark.parametrize(
+    ("condition", "batches"),
+    [
+        ("a = Greater(n1, top)  b = GreaterOrEqual(least, n0)  c = And(a, b)", True),
+        # A neighbour could make each of these true.
+        ("c = Greater(top, n1)", False),
+        ("c = Less(least, n0)", False),
+        ("a = Greater(n1, top)  b = Less(least, n0)  c = And(a, b)", False),
+        ("c = Less(least, top)", False),
+    ],
+)
+def test_an_assertion_on_the_range_of_a_batch(traits, condition, batches):
+    nodes = f"""top = ReduceMax <keepdims = 0> (x)  least = ReduceMin <keepdims = 0> (x)  {condition}
+        passed = rules.check(c)  y = Neg(x)"""
+    assert (traits("int64[n, 2] x", nodes, "onnxtxt").proof.stop is None) == batches
 
 
 def test_a_request_is_held_to_the_sizes_that_the_proof_took_as_equal(traits):
