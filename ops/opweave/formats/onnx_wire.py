@@ -51,7 +51,7 @@ def parse_metadata(stream: BinaryIO) -> Proto:
     """A model that only has its `metadata_props`. The graph is skipped, not read."""
     kept, position = [], 0
     while head := memoryview(stream.read(2 * _LONGEST_VARINT)):
-        tag, end = _varint(head, 0)
+        tag, end = _tag(head, 0)
         if tag & 7 in _FIXED_BYTES:
             end += _FIXED_BYTES[tag & 7]
         else:
@@ -72,7 +72,7 @@ def _without_weights(content: memoryview | FileBytes, start: int, end: int, mess
     cuts = 0
     while position < end:
         field_start = position
-        tag, tag_end = _varint(content, position)
+        tag, tag_end = _tag(content, position)
         if (wire_type := tag & 7) in _FIXED_BYTES:
             position = tag_end + _FIXED_BYTES[wire_type]
             continue
@@ -94,6 +94,14 @@ def _without_weights(content: memoryview | FileBytes, start: int, end: int, mess
             copied = position
     # A list of floats may come in several pieces, which only protobuf joins.
     return bytes(content[start:end]) if cuts > 1 else b"".join([*parts, content[copied:end]])
+
+
+def _tag(content: memoryview | FileBytes, position: int) -> tuple[int, int]:
+    tag, end = _varint(content, position)
+    # No field has the number 0. An unfinished download may be all zeros, and would take minutes to walk through.
+    if not tag >> 3:
+        raise DecodeError
+    return tag, end
 
 
 def _varint(content: memoryview | FileBytes, position: int) -> tuple[int, int]:
