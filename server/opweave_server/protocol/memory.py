@@ -27,6 +27,8 @@ class MemoryAccount:
         self.for_runs = max_memory - self.limit
         self.held = 0
         """Bytes that exist already, such as an encoded reply, are added directly. Each holder subtracts its own."""
+        self.in_sequences = 0
+        """The part of `held` that is the state of open sequences."""
         self._lent, self._lending = 0, threading.Lock()
 
     def has_room(self, size: int) -> bool:

@@ -1,6 +1,7 @@
 """When models load: at start, as their files change, by request, or on first use."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,8 +20,10 @@ from opweave_server.repository.sources.disk import ModelLocation, fingerprint
 MODES = ("none", "poll", "explicit", "lazy")
 # A file that has not changed for this long is taken to be completely written.
 _SETTLE_SECONDS = 1
-# Loads take turns, but an `initialize` may hang. It holds up the next load this long, and start-up this long.
-_TURN_SECONDS, _START_SECONDS = 5, 60
+# Loads take turns, but one may hang. An `initialize` holds up the next load for one turn, and a graph for many.
+_TURN_SECONDS, _TURNS_OF_A_GRAPH = 5, 12
+# How long start-up then waits for the loads that were left running.
+_START_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class ControlSettings:
     at_start: Sequence[str] = ()
     """The models that `explicit` and `lazy` load at start. `*` is all of them."""
     waits_for_all: bool = True
-    """If not, start-up may end while some Python models are still initialising, as long as another model serves."""
+    """If not, start-up may end while some slow models are still loading, as long as another model serves."""
 
 
 class Control:
@@ -82,12 +85,12 @@ class Control:
             load.cancel()
 
     async def _in_turn(self, name: str, load: Coroutine[Any, Any, None]) -> None:
-        """Wait for a load, or leave it running if a `model.py` holds it up."""
-        task, overtaken = asyncio.ensure_future(load), self.repository.overtaken
+        """Wait for a load, or leave it running if it takes too long."""
+        task, overtaken, turns = asyncio.ensure_future(load), self.repository.overtaken, itertools.count(1)
         try:
             while not (await asyncio.wait([task], timeout=_TURN_SECONDS))[0]:
-                if self.repository.waits_for_a_program(name):
-                    log.info("model '%s' is still initialising, and other models load meanwhile", name)
+                if next(turns) == _TURNS_OF_A_GRAPH or self.repository.waits_for_a_program(name):
+                    log.info("model '%s' is slow to load, and other models load meanwhile", name)
                     overtaken[name] = task
                     return task.add_done_callback(lambda _: overtaken.pop(name))
         except asyncio.CancelledError:

@@ -87,8 +87,13 @@ class Repository:
         request.refuse(error)
 
     async def _route_once_loaded(self, name: str, version: str, request: Request) -> None:
+        memory = self.resources.memory
         try:
-            serving = await self.acquire(name, version)
+            memory.claim(request.size, "the request")
+            try:
+                serving = await self.acquire(name, version)
+            finally:
+                memory.held -= request.size
         except RequestError as error:
             return self.refuse(request, error, name)
         return serving.pipeline.submit(request)

@@ -120,7 +120,7 @@ class Pipeline:
         self.stages = [stage]
         while isinstance(inner := self.stages[-1], Layer):
             self.stages.append(inner.inner)
-        self._stage, self._memory, self._requests = stage, memory or MemoryAccount(), 0
+        self._stage, self.memory, self._requests = stage, memory or MemoryAccount(), 0
         self._idle: asyncio.Event | None = None
         policy = self.stages[-1].policy
         by_delay = not (policy.shapes_queues or any(each.is_stateful for each in self.stages))
@@ -157,9 +157,9 @@ class Pipeline:
     def hold(self, request: Request, size: int, what: str = "the request") -> None:
         """Make `size` the memory that counts for a request until it ends, or raise if there is no room."""
         if size > request.held:
-            self._memory.claim(size - request.held, what, request.held)
+            self.memory.claim(size - request.held, what, request.held)
         else:
-            self._memory.held -= request.held - size
+            self.memory.held -= request.held - size
         request.held = size
 
     def _decodes_in_a_thread(self, request: Request) -> bool:
@@ -260,7 +260,7 @@ class Pipeline:
     def _forget(self, request: Request) -> None:
         """From here on, its transport accounts for its reply."""
         self._requests -= 1
-        self._memory.held -= request.held
+        self.memory.held -= request.held
         request.held = 0
 
     def release(self) -> None:

@@ -34,6 +34,7 @@ def test_content_decides_the_format(tmp_path, name, content):
         ("m.onnx", b"", "is empty"),
         ("m.onnx", BINARY[:700], "truncated"),
         ("m.onnx", BINARY[:2], "truncated"),
+        ("m.onnx", BINARY + bytes(1000), "truncated"),
         ("m.onnx", b"just some words\n", "not an ONNX model"),
         ("m.onnx", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("m.onnx", b"<!DOCTYPE html><html>", "web page"),

@@ -9,7 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
 from tests.support.python_models import X_TO_Y, ensemble, python_model
-from tests.support.server import OPWEAVE, Server, adder, ask, data, index, row, tensor, wait_for, write_files
+from tests.support.server import (
+    OPWEAVE,
+    Server,
+    adder,
+    ask,
+    data,
+    index,
+    read_reply,
+    row,
+    send,
+    tensor,
+    wait_for,
+    write_files,
+)
 
 IMPATIENT = """
 from opweave_server.repository import control
@@ -48,6 +61,31 @@ def test_a_hung_initialize_holds_up_neither_readiness_nor_other_loads(tmp_path):
         gate.touch()
         wait_for(lambda: {state for state, _ in index(server).values()} == {"READY"})
         assert data(ask(server, "b", tensor([0]))) == [7]
+
+
+def test_a_graph_whose_load_hangs_holds_up_no_other(tmp_path):
+    endless = """g (float[n, 1] x) => (float[n, 1] y) <int64 trips = {1000000000000}, bool yes = {1}> {
+        y = Loop(trips, yes, x) <body = b (int64 i, bool c, float[n, 1] h) => (bool d, float[n, 1] k) {
+            k = Sin(h)  d = Identity(c)
+        }>
+    }"""
+    write_files(tmp_path, {"a.onnx": endless, "b.onnx": adder(1)})
+    with Server(tmp_path, program=[sys.executable, "-c", IMPATIENT % 0.1]) as server:
+        assert data(ask(server, "b", row(1))) == [2]
+        assert index(server)["a", "1"][0] == "LOADING"
+
+
+def test_requests_that_wait_for_a_load_count_against_the_memory(tmp_path):
+    gate, root = tmp_path / "gate", tmp_path / "models"
+    write_files(root, python_model("a", X_TO_Y, WAITS_FOR_A_FILE % str(gate)))
+    with Server(root, "--allow-python", "--model-control=lazy", "--max-memory=200MB") as server:
+        waiting = send(server, "a", tensor([0] * 1000))
+        wait_for(lambda: index(server).get(("a", "1")))
+        assert server.metric("opweave_held_memory_bytes") > 2000
+        gate.touch()
+        assert data(read_reply(waiting)) == [7]
+        waiting.close()
+        assert server.metric("opweave_held_memory_bytes") == 0
 
 
 def test_a_warm_up_may_call_a_model_that_its_load_has_overtaken(tmp_path):

@@ -5,16 +5,25 @@ import json
 import socket
 from contextlib import ExitStack, suppress
 
+import grpc
 import numpy as np
 import pytest
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.support.models import save_text
-from tests.support.server import Server, data, row, tensor, wait_for, write_files
+from tests.support.server import Server, ask, data, row, tensor, wait_for, write_files
 
 MB = 1 << 20
 HALF = 100 * MB
 WIDE = 1 << 20
 SUM = "g (float[1, n] x) => (float[1, 1] y) <int64[1] second = {1}> { y = ReduceSum(x, second) }"
+KEEPS = f"""g (float[1] x, float[{WIDE}] before) => (float[1] y, float[{WIDE}] after) {{
+    after = Add(before, x)  y = ReduceMax(after)
+}}"""
+KEEPS_CONFIG = f"""max_batch_size: 0 sequence_batching {{ max_sequence_idle_microseconds: 60000000 state {{
+    input_name: "before" output_name: "after" data_type: TYPE_FP32 dims: {WIDE}
+    initial_state {{ name: "zeros" data_type: TYPE_FP32 dims: {WIDE} zero_data: true }}
+}} }}"""
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +31,7 @@ def server(tmp_path_factory):
     root = write_files(tmp_path_factory.mktemp("models"), {"sum.onnx": SUM})
     weights = {"W": np.arange(WIDE, dtype=np.float32)[None]}
     save_text(root / "wide.onnx", f"g (float[n, 1] x) => (float[n, {WIDE}] y) {{ y = Add(x, W) }}", **weights)
+    write_files(root, {"keeps/1/model.onnx": KEEPS, "keeps/config.pbtxt": KEEPS_CONFIG})
     with Server(root, "--max-memory", 2 * HALF, "--threads", "1") as server:
         assert server.metric("opweave_max_memory_bytes") == 2 * HALF
         yield server
@@ -48,6 +58,18 @@ def head(length, model="sum"):
 
 def small_requests_are_answered(server):
     return data(server.post("/v2/models/sum/infer", {"inputs": [row(1, 2)]})) == [3]
+
+
+def test_open_sequences_count_with_their_state(server):
+    def step(number, **flags):
+        return ask(server, "keeps", tensor([1]), sequence_id=number, **flags)
+
+    fitting = HALF * 3 // 4 // (4 * WIDE)
+    statuses = [step(number, sequence_start=True).status for number in range(1, fitting + 3)]
+    assert statuses == [200] * fitting + [503] * 2
+    assert held(server) == fitting * 4 * WIDE and small_requests_are_answered(server)
+    for number in range(1, fitting + 1):
+        assert data(step(number)) == [2] and data(step(number, sequence_end=True)) == [3]
 
 
 def test_pipelined_requests_wait_until_earlier_replies_are_read(server):
@@ -102,3 +124,20 @@ def test_large_json_within_the_bound_is_exact(server):
     assert server.post("/v1/models/sum:predict", {"instances": [{"x": values}]}).json["predictions"] == [[sum(values)]]
     assert data(server.post("/v2/models/wide/infer", {"inputs": [row(1)]})) == list(range(1, WIDE + 1))
     assert server.post("/v1/models/wide:predict", {"inputs": [[1]]}).json == {"outputs": [list(range(1, WIDE + 1))]}
+
+
+def test_grpcio_counts_a_reply_until_it_is_read(tmp_path):
+    write_files(tmp_path, {"zeros.onnx": "g (int64[1] x) => (float[n] y) { y = ConstantOfShape(x) }"})
+    x = {"name": "x", "datatype": "INT64", "shape": [1], "contents": {"int64_contents": [4 * MB]}}
+    request = service_pb2.ModelInferRequest(model_name="zeros", inputs=[x])
+    # With no probing, the client's window stays small.
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]
+    with (
+        Server(tmp_path, "--grpc-transport=grpcio") as server,
+        grpc.insecure_channel(server.addresses["grpc"], options) as channel,
+    ):
+        replies = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
+        wait_for(lambda: server.statistics("zeros")["inference_stats"]["success"]["count"])
+        assert held(server) >= 16 * MB
+        assert [len(reply.infer_response.raw_output_contents[0]) for reply in replies] == [16 * MB]
+        wait_for(lambda: held(server) == 0)

@@ -17,6 +17,8 @@ from opweave_server.protocol.signature import RequestedOutput, TensorInfo
 from opweave_server.scheduling.pipeline import Answers, Layer, Stage
 
 MOST_SEQUENCES = 65536
+# States outlive their requests, so they must leave room for the requests that would end them.
+_MOST_STATE_SHARE = 3 / 4
 SequenceId = int | str
 
 
@@ -54,6 +56,8 @@ class _Sequence:
     id: SequenceId | None
     waiting: deque[Request] = field(default_factory=deque)
     state: Mapping[str, Array] = field(default_factory=dict)
+    held: int = 0
+    """The bytes of its state, which count against `--max-memory`."""
     slot: int | None = None
     ended: bool = False
     running: bool = False
@@ -110,17 +114,30 @@ class Sequences(Layer):
     def succeed(self, request: Request, answers: Answers | None, started: float, computed: float) -> None:
         if (lost := self._running[request][0].lost) and not _flags(request)[0]:
             return self.fail(request, BadRequest(f"{lost}; START it again"))
+        if answers and self._policy.states and not _flags(request)[1]:
+            try:
+                self._keep_state(self._running[request][0], answers)
+            except Unavailable as error:
+                return self.fail(request, error)
         sequence, request.wanted = self._running.pop(request)
         sequence.lost = ""
-        if answers:
-            # Copied, because a view would keep its whole batch alive.
-            new = {
-                state.input: answers[state.output].copy() for state in self._policy.states if state.output in answers
-            }
-            sequence.state = {**sequence.state, **new}
         super().succeed(request, answers, started, computed)
         sequence.running = False
         return self._continue(sequence)
+
+    def _keep_state(self, sequence: _Sequence, answers: Answers) -> None:
+        new = {state.input: answers[state.output] for state in self._policy.states if state.output in answers}
+        size, memory = sum([array.nbytes for array in {**sequence.state, **new}.values()]), self.pipeline.memory
+        if size > sequence.held and memory.in_sequences + size - sequence.held > memory.limit * _MOST_STATE_SHARE:
+            raise Unavailable("the states of open sequences hold all the memory that they may (--max-memory)")
+        self._hold(sequence, size)
+        # Copied, because a view would keep its whole batch alive.
+        sequence.state = {**sequence.state, **{name: array.copy() for name, array in new.items()}}
+
+    def _hold(self, sequence: _Sequence, size: int) -> None:
+        memory, growth, sequence.held = self.pipeline.memory, size - sequence.held, size
+        memory.held += growth
+        memory.in_sequences += growth
 
     def lose_state(self, is_lost: Callable[[int], bool]) -> None:
         for sequence in self._open.values():
@@ -200,6 +217,7 @@ class Sequences(Layer):
 
     def _close(self, sequence: _Sequence) -> None:
         assert sequence.slot is not None
+        self._hold(sequence, 0)
         if sequence.id is not None:
             del self._open[sequence.id]
         if self._backlog:

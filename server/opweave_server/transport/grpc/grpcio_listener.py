@@ -16,6 +16,7 @@ from typing import Any
 import grpc
 
 from opweave import Error
+from opweave_server.api.service import Service
 from opweave_server.observe.traces import KEY_LABEL
 from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, TooLarge, TooSlow
 from opweave_server.protocol.request import MOST_HEADER_BYTES
@@ -71,7 +72,7 @@ class GrpcioListener(grpc.GenericRpcHandler):
         return grpc.stream_stream_rpc_method_handler(partial(self._serve, handler_call_details.method, metadata))
 
     async def _serve(self, path: str, metadata: dict[str, str], _: object, context: Any) -> None:
-        site, stream = self._site, _Stream(context, metadata, self._site.service.max_request_bytes)
+        site, stream = self._site, _Stream(context, metadata, self._site.service)
         rpc, metadata[KEY_LABEL] = site.admit(path, metadata.pop("authorization", "").encode())
         try:
             if isinstance(rpc, RequestError):
@@ -116,8 +117,9 @@ class GrpcioListener(grpc.GenericRpcHandler):
 class _Stream:
     """grpcio's context as a Stream."""
 
-    def __init__(self, context: Any, metadata: Mapping[str, str], limit: int) -> None:
-        self._context, self.metadata, self._limit = context, metadata, limit
+    def __init__(self, context: Any, metadata: Mapping[str, str], service: Service) -> None:
+        self._context, self.metadata = context, metadata
+        self._limit, self._memory = service.max_request_bytes, service.memory
         remaining = context.time_remaining()
         self.deadline = math.inf if remaining is None else perf_counter() + remaining
         self.ended = False
@@ -137,9 +139,14 @@ class _Stream:
         return None
 
     async def write(self, data: bytes) -> None:
-        # A write to a client that has just gone fails. grpcio then cancels the handler.
-        with suppress(grpc.aio.BaseError, grpc.aio.InternalError):
-            await self._context.write(data)
+        # grpcio keeps a copy of its own until the client has read it.
+        self._memory.held += 2 * len(data)
+        try:
+            # A write to a client that has just gone fails. grpcio then cancels the handler.
+            with suppress(grpc.aio.BaseError, grpc.aio.InternalError):
+                await self._context.write(data)
+        finally:
+            self._memory.held -= 2 * len(data)
 
 
 def _options(max_request_bytes: int, timeouts: Timeouts, settings: GrpcSettings) -> dict[str, int]:
