@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 
+from opweave.descriptors import LONGEST_VARINT, read_varint
 from opweave.graph.protos import INLINE_BYTES, ModelProto, Proto, TensorProto
 
 _VARINT, _LENGTH_DELIMITED = 0, 2
@@ -24,7 +25,6 @@ _PATHS = {
 # `raw_data`, and `float_data`, whose packed form is the same bytes.
 _DATA_FIELDS = (9, 4)
 _METADATA_FIELD = 14
-_LONGEST_VARINT = 10
 # Protobuf's own limit.
 _DEEPEST = 100
 
@@ -50,12 +50,12 @@ def parse_without_weights(content: memoryview | FileBytes) -> Proto:
 def parse_metadata(stream: BinaryIO) -> Proto:
     """A model that only has its `metadata_props`. The graph is skipped, not read."""
     kept, position = [], 0
-    while head := memoryview(stream.read(2 * _LONGEST_VARINT)):
+    while head := memoryview(stream.read(2 * LONGEST_VARINT)):
         tag, end = _tag(head, 0)
         if tag & 7 in _FIXED_BYTES:
             end += _FIXED_BYTES[tag & 7]
         else:
-            number, end = _varint(head, end)
+            number, end = read_varint(head, end)
             end += 0 if tag & 7 == _VARINT else number
         if tag >> 3 == _METADATA_FIELD:
             stream.seek(position)
@@ -76,7 +76,7 @@ def _without_weights(content: memoryview | FileBytes, start: int, end: int, mess
         if (wire_type := tag & 7) in _FIXED_BYTES:
             position = tag_end + _FIXED_BYTES[wire_type]
             continue
-        length, position = _varint(content, tag_end)
+        length, position = read_varint(content, tag_end)
         if wire_type == _VARINT:
             continue
         if wire_type != _LENGTH_DELIMITED or position + length > end:
@@ -97,21 +97,11 @@ def _without_weights(content: memoryview | FileBytes, start: int, end: int, mess
 
 
 def _tag(content: memoryview | FileBytes, position: int) -> tuple[int, int]:
-    tag, end = _varint(content, position)
+    tag, end = read_varint(content, position)
     # No field has the number 0. An unfinished download may be all zeros, and would take minutes to walk through.
     if not tag >> 3:
         raise DecodeError
     return tag, end
-
-
-def _varint(content: memoryview | FileBytes, position: int) -> tuple[int, int]:
-    """A number, and the position after it."""
-    number = 0
-    for index, byte in enumerate(content[position : position + _LONGEST_VARINT]):
-        number |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return number, position + index + 1
-    raise DecodeError
 
 
 def _encoded(number: int) -> bytes:

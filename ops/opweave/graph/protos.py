@@ -11,9 +11,8 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from google.protobuf.message_factory import GetMessageClass
 
-from opweave.descriptors import private_pool
+from opweave.descriptors import message_classes
 from opweave.graph.ir import Container, Graph, Node, Value
 from opweave.graph.tensors import dtype_code, dtype_of_code, from_bytes, is_narrow, stored_bytes, to_bytes
 from opweave.graph.types import Array, Dim, text_array
@@ -21,14 +20,8 @@ from opweave.graph.types import Array, Dim, text_array
 Proto: TypeAlias = Any
 """One of ONNX's messages."""
 
-_POOL = private_pool("opweave.graph", "onnx_subset.desc")
-
-
-def _message(name: str) -> Any:
-    return GetMessageClass(_POOL.FindMessageTypeByName(f"opweave.onnx.{name}"))
-
-
-ModelProto, NodeProto, AttributeProto = _message("Model"), _message("Node"), _message("Attribute")
+_message = message_classes("opweave.graph", "onnx_subset.desc", "opweave.onnx")
+ModelProto, NodeProto = _message("Model"), _message("Node")
 TensorProto, TypeProto = _message("Tensor"), _message("Type")
 
 IR_VERSION = 10

@@ -83,6 +83,10 @@ class LoadRequest:
     def tensor_infos(self, side: str, specs: Sequence[TensorSpec], batch_axis: bool) -> list[TensorInfo]:
         return [tensors.tensor_info(self.config, side, spec, batch_axis) for spec in specs]
 
+    def declared_tensors(self, side: str) -> list[TensorInfo]:
+        """The inputs or outputs of a model that has no graph to take them from."""
+        return self.tensor_infos(side, tensors.declared_specs(self.config, side), bool(self.config.max_batch_size))
+
     def signature(
         self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo], batched: bool, decoupled: bool = False
     ) -> Signature:

@@ -36,6 +36,14 @@ class TensorInfo:
     def dims(self) -> list[int]:
         return [-1] if self.shape is None else [-1 if size is None else size for size in self.shape]
 
+    @property
+    def listed_labels(self) -> list[str]:
+        """`labels` without the empty ones at the end, which the last line break of a label file leaves."""
+        labels = list(self.labels)
+        while labels and not labels[-1]:
+            labels.pop()
+        return labels
+
     def takes(self, datatype: object) -> bool:
         """A quantised input also takes the real numbers that its integers stand for."""
         return datatype == self.datatype or (datatype == "FP32" and self.quantization is not None)

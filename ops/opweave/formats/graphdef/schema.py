@@ -9,16 +9,15 @@ import ml_dtypes
 import numpy as np
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
-from google.protobuf.message_factory import GetMessageClass
 
-from opweave.descriptors import private_pool
+from opweave.descriptors import message_classes
 from opweave.errors import ModelError, one_line
 from opweave.graph.limits import Claims
 from opweave.graph.types import Array, DType, Shape, text_array
 
-_POOL = private_pool("opweave.formats.graphdef", "graphdef.desc")
-GraphMessage: Any = GetMessageClass(_POOL.FindMessageTypeByName("opweave.graphdef.Graph"))
-NodeMessage: Any = GetMessageClass(_POOL.FindMessageTypeByName("opweave.graphdef.Node"))
+_message = message_classes("opweave.formats.graphdef", "graphdef.desc", "opweave.graphdef")
+GraphMessage: Any = _message("Graph")
+NodeMessage: Any = _message("Node")
 RESOURCE, UINT32 = 20, 22
 # TensorFlow 1 gives a variable the code of its type plus this.
 _REFERENCE = 100

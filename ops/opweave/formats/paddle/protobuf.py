@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from google.protobuf.message_factory import GetMessageClass
 
-from opweave.descriptors import private_pool
+from opweave.descriptors import message_classes
 from opweave.dialects.paddle.schema import DTYPES
 from opweave.errors import ModelError
 from opweave.formats import folders
@@ -15,7 +14,7 @@ from opweave.formats.paddle import find_joined_weights, joined_weights_names
 from opweave.formats.paddle.program import TENSOR_ARRAY, Block, Cursor, Op, Program, Variable, as_tensor
 from opweave.graph.types import Array
 
-_POOL = private_pool("opweave.formats.paddle", "paddle_program.desc")
+_message = message_classes("opweave.formats.paddle", "paddle_program.desc", "opweave.paddle")
 # The field that holds an attribute, by its type.
 _FIELDS = (
     *("i", "f", "s", "ints", "floats", "strings", "b", "bools", "block", "l", "blocks", "longs", "doubles"),
@@ -25,7 +24,7 @@ _FIELDS = (
 
 def _parse(message: str, data: bytes) -> Any:
     try:
-        return GetMessageClass(_POOL.FindMessageTypeByName(f"opweave.paddle.{message}")).FromString(data)
+        return _message(message).FromString(data)
     except DecodeError as error:
         raise DamageError(f"its {message.lower()} does not parse") from error
 

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 import cramjam
 import google_crc32c
+from google.protobuf.message import DecodeError
+
+from opweave.descriptors import read_varint
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")
 _FOOTER_BYTES = 48
@@ -26,15 +29,11 @@ def read_varints(content: bytes, at: int, count: int) -> tuple[list[int], int]:
     """The numbers, and the position after them."""
     numbers = []
     for _ in range(count):
-        number = 0
-        for length, byte in enumerate(content[at : at + 10], 1):
-            number |= (byte & 0x7F) << (7 * length - 7)
-            if byte < 0x80:
-                break
-        else:
-            raise ValueError("a number does not end")
+        try:
+            number, at = read_varint(content, at)
+        except DecodeError as error:
+            raise ValueError(str(error)) from None
         numbers.append(number)
-        at += length
     return numbers, at
 
 

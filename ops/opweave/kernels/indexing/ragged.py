@@ -6,10 +6,7 @@ import numpy as np
 
 from opweave.graph.types import Array
 from opweave.kernels.limits import allowed_shape
-
-
-def splits_of(counts: Sequence[int] | Array) -> Array:
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+from opweave.kernels.sequential.lod import from_lengths
 
 
 def check_splits(splits: Array, count: int) -> None:
@@ -21,7 +18,7 @@ def sparse_rows(counts: Sequence[int] | Array) -> tuple[Array, Array]:
     """The indices and the shape of a sparse matrix whose rows start with these numbers of values."""
     lengths = np.asarray(counts, np.int64)
     rows = np.repeat(np.arange(len(lengths)), lengths)
-    indices = np.stack([rows, np.arange(len(rows)) - splits_of(lengths)[rows]], axis=1)
+    indices = np.stack([rows, np.arange(len(rows)) - from_lengths(lengths)[rows]], axis=1)
     return indices, np.array([len(lengths), lengths.max(initial=0)], np.int64)
 
 
@@ -53,7 +50,7 @@ def to_dense(shape: Array, values: Array, default: Array, *partitions: Array, ki
             continue
         if kind == "VALUE_ROWIDS" and ((np.diff(partition, prepend=0) < 0).any() or (partition >= rows).any()):
             raise ValueError(f"its row ids do not rise from 0 to below {rows}")
-        nested.append(partition if kind == "ROW_SPLITS" else splits_of(np.bincount(partition, minlength=rows)))
+        nested.append(partition if kind == "ROW_SPLITS" else from_lengths(np.bincount(partition, minlength=rows)))
         rows = int(nested[-1][-1])
     indices, needed = _coordinates(nested, len(values))
     needed += values.shape[1:]
@@ -74,7 +71,7 @@ def ranges(starts: Array, limits: Array, steps: Array) -> list[Array]:
     counts = np.maximum(np.ceil(span / steps), 0)
     allowed_shape([int(counts.sum(dtype=np.float64))])
     row, number = sparse_rows(counts)[0].T
-    return [splits_of(counts.astype(np.int64)), (starts[row] + number * steps[row]).astype(starts.dtype)]
+    return [from_lengths(counts.astype(np.int64)), (starts[row] + number * steps[row]).astype(starts.dtype)]
 
 
 def gather(*inputs: Array) -> list[Array]:
@@ -90,5 +87,5 @@ def gather(*inputs: Array) -> list[Array]:
         allowed_shape([int(counts.sum()), *values.shape[1:]])
         row, number = sparse_rows(counts)[0].T
         rows = splits[rows][row] + number
-        results.append(splits_of(counts))
+        results.append(from_lengths(counts))
     return [*(splits.astype(nested[0].dtype) for splits in results), values[rows]]

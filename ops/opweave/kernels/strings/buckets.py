@@ -9,8 +9,9 @@ import numpy as np
 
 from opweave.graph.types import Array
 from opweave.kernels.indexing.hashing import fingerprints
-from opweave.kernels.indexing.ragged import sparse_rows, splits_of, to_sparse
+from opweave.kernels.indexing.ragged import sparse_rows, to_sparse
 from opweave.kernels.limits import allowed_shape
+from opweave.kernels.sequential.lod import from_lengths
 from opweave.kernels.strings.elements import check_bytes, single, strings, utf8
 
 _MASK = 2**64 - 1
@@ -146,4 +147,4 @@ def ragged_crosses(*inputs: Array, order: str, count: int, key: int | None) -> l
         indices, crosses, shape = joined_crosses(np.array("_X_", object), *parts, sparse=len(order))
     else:
         indices, crosses, shape = hashed_crosses(*parts, sparse=len(order), count=count, key=key)
-    return [crosses, splits_of(np.bincount(indices[:, 0], minlength=shape[0]))]
+    return [crosses, from_lengths(np.bincount(indices[:, 0], minlength=shape[0]))]

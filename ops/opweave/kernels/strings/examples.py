@@ -8,17 +8,15 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from google.protobuf.message_factory import GetMessageClass
 
-from opweave.descriptors import private_pool
+from opweave.descriptors import message_classes
 from opweave.graph.types import Array, DType, Shape
-from opweave.kernels.indexing.ragged import sparse_rows, splits_of
+from opweave.kernels.indexing.ragged import sparse_rows
 from opweave.kernels.limits import allowed_shape
+from opweave.kernels.sequential.lod import from_lengths
 from opweave.kernels.strings.elements import strings, utf8
 
-Example: Any = GetMessageClass(
-    private_pool("opweave.kernels.strings", "example.desc").FindMessageTypeByName("opweave.example.Example")
-)
+Example: Any = message_classes("opweave.kernels.strings", "example.desc", "opweave.example")("Example")
 _LISTS = {"O": "bytes_list", "f": "float_list", "i": "int64_list"}
 
 
@@ -54,7 +52,7 @@ def parse(
         *(shape[first:] for _, shape in places),
         *(tensor.reshape(tensor.shape[first:]) for tensor in tensors),
         *(values for values, _ in rows),
-        *(splits_of(counts) for _, counts in rows),
+        *(from_lengths(counts) for _, counts in rows),
     ]
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opweave.graph.types import Array
-from opweave.kernels.indexing.ragged import check_splits, sparse_rows, splits_of
+from opweave.kernels.indexing.ragged import check_splits, sparse_rows
+from opweave.kernels.sequential.lod import from_lengths
 from opweave.kernels.strings.elements import check_bytes, single, strings, utf8
 
 _LAST_CONTROL_CHARACTER = 0x1F
@@ -65,7 +66,7 @@ def ngrams(
         if keep_short and not grams and end > start:
             grams = windows(items[start:end], end - start + 2 * pad_width)
         rows.append(grams)
-    return [strings(list(itertools.chain.from_iterable(rows))), splits_of(list(map(len, rows))).astype(splits.dtype)]
+    return [strings(list(itertools.chain.from_iterable(rows))), from_lengths(list(map(len, rows))).astype(splits.dtype)]
 
 
 def _characters(item: bytes, encoding: str) -> Iterator[tuple[int, int | None]]:
@@ -103,7 +104,7 @@ def code_points(x: Array, *, encoding: str, errors: str, replacement: int, repla
             points.append(point)
             offsets.append(offset)
         counts.append(len(points) - before)
-    return [splits_of(counts), np.array(points, np.int32), np.array(offsets, np.int64)]
+    return [from_lengths(counts), np.array(points, np.int32), np.array(offsets, np.int64)]
 
 
 def from_code_points(points: Array, splits: Array, *, encoding: str, errors: str, replacement: int) -> Array:

@@ -76,8 +76,4 @@ def _uses(task: Task | None) -> list[str]:
 
 
 def _tensor(info: TensorInfo) -> dict[str, Any]:
-    # The last line break of a label file leaves an empty label.
-    labels = list(info.labels)
-    while labels and not labels[-1]:
-        labels.pop()
-    return info.metadata() | {"any_rank": info.shape is None, "optional": info.optional, "labels": labels}
+    return info.metadata() | {"any_rank": info.shape is None, "optional": info.optional, "labels": info.listed_labels}

@@ -7,7 +7,6 @@ from graphlib import CycleError, TopologicalSorter
 from opweave.graph import shapes_agree
 from opweave_server.backends.ensemble.steps import Ensemble
 from opweave_server.backends.version import LoadRequest, Version, assemble
-from opweave_server.config import tensors
 from opweave_server.config.published import Served
 from opweave_server.config.spec import ModelSpec, Step
 from opweave_server.protocol.errors import NotFound, RequestError
@@ -19,9 +18,7 @@ _FIELD = "ensemble_scheduling.step"
 async def load_ensemble(request: LoadRequest, acquire: Callable[[str, str], Awaitable[Version]]) -> Version:
     config = request.config
     batched = bool(config.max_batch_size)
-    inputs, outputs = (
-        request.tensor_infos(side, tensors.declared_specs(config, side), batched) for side in ("input", "output")
-    )
+    inputs, outputs = request.declared_tensors("input"), request.declared_tensors("output")
     steps: dict[Step, Signature] = {}
     for step in config.steps or ():
         try:

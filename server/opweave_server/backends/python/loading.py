@@ -13,7 +13,6 @@ from opweave_server.backends.python.folder_copy import FolderCopy
 from opweave_server.backends.python.process import ModelProcess
 from opweave_server.backends.python.runner import PythonRunner, StartProcess
 from opweave_server.backends.version import LoadRequest, Version, assemble
-from opweave_server.config import tensors
 from opweave_server.config.data import sequence_policy
 from opweave_server.config.pbtxt import auto_completed
 from opweave_server.config.published import Served, python_config
@@ -83,9 +82,7 @@ def _check(config: ModelSpec) -> None:
 def _served(request: LoadRequest, processes: dict[ModelProcess, StartProcess], file: Path, copy: FolderCopy) -> Version:
     config = request.config
     batched = bool(config.max_batch_size)
-    inputs, outputs = (
-        request.tensor_infos(side, tensors.declared_specs(config, side), batched) for side in ("input", "output")
-    )
+    inputs, outputs = request.declared_tensors("input"), request.declared_tensors("output")
     signature = request.signature(inputs, outputs, batched, config.decoupled)
     batches = batched and bool(config.sequences or config.dynamic_batching)
     policy = config.scheduling if batches else replace(config.scheduling, most_rows=1)

@@ -104,10 +104,7 @@ def bound_head(
     if not head.outputs or not by_name.keys() >= set(head.outputs):
         raise UnknownStep("the outputs are not a detector's boxes, classes, scores and count")
     _check_shapes(head, [by_name[name].shape for name in head.outputs])
-    listed = list(next(filter(None, (by_name[name].labels for name in head.outputs)), ()))
-    # The last line break of a label file leaves an empty label.
-    while listed and not listed[-1]:
-        listed.pop()
+    listed = next((by_name[name].listed_labels for name in head.outputs if by_name[name].labels), [])
     return replace(head, labels=labels or tuple(listed) or step.labels)
 
 
