@@ -1,7 +1,9 @@
 """What a text model's own files say, and what happens where they say nothing."""
 
 import json
+import pickle
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from opweave import ModelError, TensorSpec
 from opweave_server.config.pbtxt import read_spec
 from opweave_server.config.task import find_task
 from opweave_server.protocol.errors import BadRequest
+from tests.support.server import ROOT
 from tests.support.text_models import TEXTS, unpack
 
 FLOAT, INTEGER = np.dtype(np.float32), np.dtype(np.int64)
@@ -31,6 +34,8 @@ def task(models, tmp_path):
         for file, change in ((folder / file, change) for file, change in dict(changes).items()):
             if change is None:
                 file.unlink()
+            elif isinstance(change, bytes):
+                file.write_bytes(change)
             elif callable(change):
                 file.write_bytes(change(file.read_bytes()))
             else:
@@ -58,6 +63,8 @@ FILE_CUT = {"truncation": {"max_length": 9, "direction": "Right", "strategy": "L
     [
         ({"tokenizer.json": FILE_CUT}, {}, "cut at 24 "),
         ({"sentence_bert_config.json": {"max_seq_length": 30}}, {}, "cut at 30 "),
+        ({"sentence_bert_config.json": {"max_seq_length": 30, "tokenizer_args": {"model_max_length": 9}}}, {}, "at 9 "),
+        ({"sentence_bert_config.json": {"config_args": {"is_decoder": True}}}, {}, "asks for is_decoder"),
         ({}, {"text_max_tokens": "7"}, "cut at 7 "),
         ({"tokenizer_config.json": NO_LIMIT}, {}, "cut at 64 "),
         ({"tokenizer_config.json": NO_LIMIT, "config.json": {"model_type": "mpnet", "pad_token_id": 1}}, {}, "at 62 "),
@@ -149,3 +156,50 @@ def test_a_large_request_is_queued_shortest_first_in_small_rounds(task):
     in_order = [length for each in lengths for length in each]
     assert (len(in_order), in_order) == (400, sorted(in_order))
     assert max(map(len, lengths)) <= 32 and max(map(sum, lengths)) <= 512
+
+
+def test_a_space_before_the_text_keeps_the_offsets(task):
+    text, logits = "Anna met Bo.", [TensorSpec("logits", FLOAT, (None, None, 4))]
+    plain, spaced = (
+        task("entities-roberta", {"tokenizer_config.json": {"add_prefix_space": flag}}, logits).encoder
+        for flag in (False, True)
+    )
+    ids = spaced.encode([text], add_special_tokens=False)[0].ids
+    assert ids == plain.encode([f" {text}"], add_special_tokens=False)[0].ids
+    assert "".join(text[span.start : span.end] for span in spaced.aligner.spans(text, ids)) == "AnnametBo."
+
+
+def test_a_normaliser_that_works_on_a_texts_ends_keeps_the_offsets(task):
+    normalizer = {"type": "Prepend", "prepend": " "}
+    encoder, text = task("mean", {"tokenizer.json": {"normalizer": normalizer}}).encoder, "the ferry left"
+    spans = encoder.aligner.spans(text, encoder.encode([text], add_special_tokens=False)[0].ids)
+    assert "".join(text[span.start : span.end] for span in spans) == "theferryleft"
+
+
+def test_special_tokens_in_a_text_are_split_if_the_files_say_so(task):
+    splitting = task("mean", {"tokenizer_config.json": {"split_special_tokens": True}}).encoder
+    assert splitting.encode(["a [SEP]"])[0].ids == task("mean").encoder.encode(["a [ sep ]"])[0].ids
+
+
+def with_torch_weights(task, content):
+    return task("modules", {"2_Dense/model.safetensors": None, "2_Dense/pytorch_model.bin": content})
+
+
+@pytest.mark.parametrize("form", ["zip", "stream"])
+def test_dense_weights_as_torch_saves_them(task, form):
+    """Both files hold the tensors of the model's own safetensors file. The weight is stored transposed."""
+    content = zipfile.ZipFile(ROOT / "tests/server/tasks/text/dense.zip").read(f"{form}.bin")
+    found, expected = with_torch_weights(task, content).head.steps[0], task("modules").head.steps[0]
+    np.testing.assert_array_equal(found.weight, expected.weight)
+    np.testing.assert_array_equal(found.bias, expected.bias)
+    for length in 0, 100, len(content) - 30:
+        assert "truncated or damaged" in with_torch_weights(task, content[:length]).reason
+
+
+def test_a_pickle_is_never_run(task, tmp_path):
+    class Opens:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    assert "more than plain tensors" in with_torch_weights(task, pickle.dumps(Opens(), 2)).reason
+    assert not (tmp_path / "ran").exists()

@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 
 from tests.support import paddle_models, text_models
 from tests.support.models import assert_same, parse
-from tests.support.server import Server, opweave, unavailable
+from tests.support.server import FREE_PORTS, Server, opweave, unavailable
 
 COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40, "release/2": "c" * 40}
 
@@ -171,7 +171,7 @@ def test_paddle_weights_come_along_and_nothing_is_asked_for_twice(hub, tmp_path)
     ],
 )
 def test_mistakes_in_an_address(hub, address, env, cause):
-    assert re.search(cause, opweave("serve", f"hf://{address}", status=1, env=hub.env | env).stderr)
+    assert re.search(cause, opweave("serve", f"hf://{address}", *FREE_PORTS, status=1, env=hub.env | env).stderr)
 
 
 def test_a_refusal_by_the_hub_is_named(hub):

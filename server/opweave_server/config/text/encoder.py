@@ -8,7 +8,7 @@ from opweave import ModelError, TensorSpec
 from opweave.errors import one_line
 from opweave_server.config.own_files import OwnFiles
 from opweave_server.config.text import tokenizer_files
-from opweave_server.config.text.modules import transformer_settings
+from opweave_server.config.text.modules import tokenizer_arguments, transformer_settings
 from opweave_server.tasks.text.encoder import MASK, Encoder
 
 # Where nothing states a limit, a longer text is refused, because attention's memory grows with the square of it.
@@ -33,7 +33,8 @@ def read_encoder(files: OwnFiles, inputs: Sequence[TensorSpec], most_tokens: int
         name = "tokenizer.json" if files.find("tokenizer.json") else "the vocabulary"
         raise ModelError(f"text needs {name}, which is not valid: {one_line(error)}") from None
     positions = _positions(config)
-    stated = _first_limit(sentence.get("max_seq_length"), settings.get("model_max_length"), settings.get("max_len"))
+    length = tokenizer_arguments(files).get("model_max_length", sentence.get("max_seq_length"))
+    stated = _first_limit(length, settings.get("model_max_length"), settings.get("max_len"))
     stated = min(filter(None, [stated, positions]), default=None) or (cut.max_length if cut else None)
     wanted, fixed = most_tokens or stated, (inputs[0].shape or (None, None))[1]
     pad_token = tokenizer_files.special_token(files, "pad")
@@ -46,6 +47,7 @@ def read_encoder(files: OwnFiles, inputs: Sequence[TensorSpec], most_tokens: int
         inputs=inputs,
         most_tokens=min(filter(None, [wanted, fixed]), default=_UNSTATED_LIMIT),
         cuts=bool(most_tokens or (stated and stated <= (fixed or stated))),
+        splits_special=settings.get("split_special_tokens") is True,
         cut_side=str(settings.get("truncation_side") or (cut.direction if cut else "right")),
         pad_id=next((each for each in pad_ids if type(each) is int), None),
         pads_left=(settings.get("padding_side") or (padding and padding.direction)) == "left",

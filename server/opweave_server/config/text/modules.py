@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from opweave import Array, ModelError
 from opweave.formats import read_json
 from opweave.formats.safetensors import read_tensors
+from opweave.formats.torch_weights import read_torch_weights
 from opweave_server.config.own_files import OwnFiles
 from opweave_server.tasks.text.embedding import SIMILARITIES, Head
 from opweave_server.tasks.text.pooling import DENSE_ACTIVATIONS, POOLING_MODES, Dense, LayerNorm, Normalize, Step
@@ -15,6 +16,7 @@ from opweave_server.tasks.text.pooling import DENSE_ACTIVATIONS, POOLING_MODES, 
 # Early versions named this file after the architecture.
 _ARCHITECTURES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 TRANSFORMER_FILES = tuple(f"sentence_{name}_config.json" for name in _ARCHITECTURES)
+WEIGHT_READERS = {"model.safetensors": read_tensors, "pytorch_model.bin": read_torch_weights}
 # Older files have a flag for each mode. Several modes are concatenated in this order.
 _OLD_FLAGS = {
     "cls_token": "cls",
@@ -54,12 +56,25 @@ def transformer_settings(files: OwnFiles) -> dict[str, Any]:
     name = next(filter(files.find, TRANSFORMER_FILES), TRANSFORMER_FILES[0])
     settings = files.json(name)
     unknown = [key for key in ("processing_kwargs", "query_expansion") if settings.get(key)]
+    # These would change config.json before the model is built.
+    unknown += [f"{key} in its config" for key in _arguments(settings, "config_args", "config_kwargs")]
     # With the modality `message`, sentence-transformers puts each text into a chat template.
     if isinstance(modalities := settings.get("modality_config"), dict) and "message" in modalities:
         unknown.append("a chat template")
     if unknown:
         raise ModelError(f"{name} asks for {unknown[0]}, which opweave does not apply")
     return settings
+
+
+def tokenizer_arguments(files: OwnFiles) -> dict[str, Any]:
+    """What sentence-transformers passes to the tokenizer. It outranks tokenizer_config.json and `max_seq_length`."""
+    return _arguments(transformer_settings(files), "tokenizer_args", "processor_kwargs")
+
+
+def _arguments(settings: Mapping[str, Any], old_key: str, key: str) -> dict[str, Any]:
+    if not isinstance(given := settings.get(old_key) or settings.get(key) or {}, dict):
+        raise ModelError(f"`{key}` in the settings of the module Transformer is not an object")
+    return {name: value for name, value in given.items() if name != "trust_remote_code"}
 
 
 def is_cross_encoder(files: OwnFiles) -> bool:
@@ -119,13 +134,11 @@ def _step(files: OwnFiles, module: Module, width: int | None) -> tuple[Step, int
             f"modules.json has a module {module.kind}, which opweave does not know. Export a model that includes it, "
             "or set the parameter text_pooling to none for the model's own outputs"
         )
-    name = posixpath.join(module.path, "model.safetensors")
+    names = [posixpath.join(module.path, each) for each in WEIGHT_READERS]
+    name = next(filter(files.find, names), names[0])
     if not (file := files.find(name)):
-        raise ModelError(
-            f"the module {module.kind} needs {name}. A pytorch_model.bin is a pickle, which opweave never loads; "
-            "SentenceTransformer(NAME).save(FOLDER) writes the other form"
-        )
-    weights, config = read_tensors(file), files.json(posixpath.join(module.path, "config.json"))
+        raise ModelError(f"the module {module.kind} needs {' or '.join(names)}")
+    weights, config = WEIGHT_READERS[file.name](file), files.json(posixpath.join(module.path, "config.json"))
 
     def tensor(key: str, *shape: int | None) -> Array:
         array = weights.get(key)

@@ -158,7 +158,8 @@ def _head(files: OwnFiles, outputs: Sequence[TensorSpec], parameters: _Parameter
     else:
         raise ModelError(
             "no file says how the model's token vectors are pooled. Add its modules.json, or set the parameter "
-            f"text_pooling to what it was trained with ({', '.join(POOLING_MODES)})"
+            f"text_pooling to what it was trained with ({', '.join(POOLING_MODES)}), and text_normalize to false "
+            "if its vectors are not to have length 1"
         )
     if head.modes and any(spec.name == EMBEDDING for spec in outputs):
         raise ModelError(f"pooling gives the output '{EMBEDDING}', and the model has one of that name")

@@ -9,6 +9,7 @@ import orjson
 from opweave import ModelError
 from opweave_server.config.own_files import OwnFiles
 from opweave_server.config.source import read_text
+from opweave_server.config.text.modules import tokenizer_arguments
 from opweave_server.tasks.text.offsets import Aligner
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def has_tokenizer(files: OwnFiles) -> bool:
 
 
 def tokenizer_settings(files: OwnFiles) -> dict[str, Any]:
-    return files.json("special_tokens_map.json") | files.json("tokenizer_config.json")
+    return files.json("special_tokens_map.json") | files.json("tokenizer_config.json") | tokenizer_arguments(files)
 
 
 def special_token(files: OwnFiles, role: str) -> str | None:
@@ -46,7 +47,7 @@ def special_token(files: OwnFiles, role: str) -> str | None:
 
 def read_tokenizer(files: OwnFiles, lower_case: bool) -> "Tokenizer":
     """`lower_case` is sentence-transformers' own setting, which comes before the tokenizer's steps."""
-    from tokenizers import Tokenizer, normalizers, set_max_threads
+    from tokenizers import Tokenizer, normalizers, piece_normalizers, set_max_threads
 
     # Texts are tokenised in the server's own threads, so that the library's pool does not go past the budget.
     set_max_threads(1)
@@ -57,6 +58,8 @@ def read_tokenizer(files: OwnFiles, lower_case: bool) -> "Tokenizer":
         for key, value in tokenizer_settings(files).items():
             if key in _BERT_SETTINGS and value is not None:
                 setattr(tokenizer.normalizer, _BERT_SETTINGS[key], value)
+    if _family(files) == "roberta" and (prefix := tokenizer_settings(files).get("add_prefix_space")) is not None:
+        tokenizer.piece_normalizer = piece_normalizers.PrefixSpace() if prefix else None
     if lower_case:
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
@@ -114,14 +117,12 @@ def _word_pieces(files: OwnFiles, unknown: str) -> tuple["Tokenizer", Mapping[st
 
 
 def _byte_pairs(files: OwnFiles) -> tuple["Tokenizer", Mapping[str, int]]:
-    from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
     lines = [line for line in _lines(_needed(files, "merges.txt")) if line and not line.startswith("#version")]
     vocabulary, merges = files.json("vocab.json"), [line.partition(" ")[::2] for line in lines]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, byte_level=True))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Split(Regex(_GPT2_WORDS)), decoders.ByteLevel()
-    if tokenizer_settings(files).get("add_prefix_space"):
-        tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(Regex("^ "), ""), normalizers.Prepend(" ")])
     return tokenizer, vocabulary
 
 
@@ -159,4 +160,6 @@ def _normalizer(tokenizer: "Tokenizer") -> Callable[[str], bytes]:
     to_bytes = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
     to_bytes.normalizer = tokenizer.normalizer
     compiled = to_bytes.compile()
-    return lambda text: bytes(compiled.encode(text).ids)
+    # The aligner passes a few characters from the middle of a text, so steps that work on its ends must not see them.
+    before, _, after = bytes(compiled.encode("|").ids).partition(b"|")
+    return lambda text: bytes(compiled.encode(f"|{text}|").ids).removeprefix(before + b"|").removesuffix(b"|" + after)

@@ -16,7 +16,7 @@ from opweave.errors import one_line
 from opweave.formats import HUB_MODEL_FILES, identify, is_model_file, is_plain_relative, read_json
 from opweave_server.config.own_files import homes_of
 from opweave_server.config.spec import Download
-from opweave_server.config.text.modules import TRANSFORMER_FILES
+from opweave_server.config.text.modules import TRANSFORMER_FILES, WEIGHT_READERS
 from opweave_server.observe.logs import log
 from opweave_server.repository.sources.disk import ModelLocation
 
@@ -155,8 +155,9 @@ def _fetch_descriptions(
         usual, others = TRANSFORMER_FILES[:1], TRANSFORMER_FILES[1:]
         names += ["config_sentence_transformers.json", *(() if snapshot.fetch_each(homes, usual) else others)]
         names += [posixpath.join(path, "config.json") for path in modules if path]
-    names += [posixpath.join(path, "model.safetensors") for path, kind in modules.items() if kind.endswith(_WEIGHTED)]
     snapshot.fetch_each(homes, names)
+    for path in (path for path, kind in modules.items() if path and kind.endswith(_WEIGHTED)):
+        any(snapshot.fetch_each(homes, [posixpath.join(path, name)]) for name in WEIGHT_READERS)
     return files
 
 

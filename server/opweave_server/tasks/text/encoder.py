@@ -72,6 +72,8 @@ class Encoder:
     most_tokens: int
     cuts: bool
     """Whether a longer text is cut, rather than refused, if the request does not say."""
+    splits_special: bool = False
+    """Whether `[SEP]` and its like are ordinary characters where a text holds them."""
     cut_side: str = "right"
     pad_id: int | None = None
     pads_left: bool = False
@@ -110,7 +112,7 @@ class Encoder:
     def encode(self, items: Sequence[Item], **settings: Any) -> list["Encoding"]:
         check_size(items)
         try:
-            return self.tokenizer.encode_batch(items, **settings)
+            return self.tokenizer.encode_batch(items, encode_special_tokens=self.splits_special, **settings)
         except ValueError as error:
             raise BadRequest(f"a text cannot be tokenised: {one_line(error)}") from None
 
