@@ -5,7 +5,12 @@ import re
 from tests.support.server import ROOT
 
 PACKAGE = ROOT / "server" / "opweave_server"
-WAYS_TO_THE_MESSAGE = re.compile(r'message_class\("ModelConfig"|\bmessage_of\b|\.serialized\b|config\._message\b')
+WAYS_TO_THE_MESSAGE = re.compile(
+    r'message_class\("ModelConfig"'
+    r"|pbtxt(\.| import (.*|\([^)]*))\bmessage_of\b"
+    r"|\.serialized\b"
+    r"|config\._message\b"
+)
 
 
 def test_only_config_decodes_the_config_message():
