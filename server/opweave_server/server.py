@@ -158,6 +158,8 @@ class Server:
         await self._service.control.start()
         # What exists by now lives as long as the process, so the collector need not walk it again.
         gc.freeze()
+        # Python 3.13's default. With 3.11's, the objects of a single batch set off a collection.
+        gc.set_threshold(2000)
         self._service.started = True
         on_loaded()
 

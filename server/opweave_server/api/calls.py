@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 from urllib.parse import parse_qsl
 
 import orjson
@@ -23,7 +24,8 @@ ErrorForm: TypeAlias = Callable[[RequestError], tuple[int, Any]]
 """How an API reports an error: its status and its JSON body."""
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Reply:
     status: int
     headers: bytes
     """Whole lines, without Content-Length."""
@@ -60,7 +62,8 @@ def error_reply(error: RequestError, form: ErrorForm) -> Reply:
     return Reply(status, JSON_HEADERS + error.http_headers, json_reply(document).body)
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Target:
     """What a request's line and headers say, once they have been matched to a route."""
 
     params: Mapping[str, str]
@@ -185,7 +188,7 @@ class Call:
 
     async def run(self, codec: type[HttpInference], **params: str) -> Reply:
         """Answer with a codec, as if the path also had these `params`."""
-        request = codec(self.body, self._target._replace(params={**self.params, **params}), self)
+        request = codec(self.body, replace(self._target, params={**self.params, **params}), self)
         outcome: asyncio.Future[Reply] = self._expect(request)
         self.service.submit(request, self._began)
         return await outcome

@@ -55,6 +55,8 @@ class Service:
             name, version = request.model(self)
         except Exception as error:
             return self.repository.refuse(request, as_request_error(error))
+        if self._closed_at is None:
+            return self.repository.route(name, version, request)
         return self.infer(name, version, request, began)
 
     def infer(self, name: str, version: str, request: Request, began: float = math.inf) -> None:

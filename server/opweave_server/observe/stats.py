@@ -83,7 +83,7 @@ class ModelStats:
         """Bring `bucket_counts`, `seconds` and the histories up to date."""
         if not (self._moments or self._runs):
             return
-        moments = np.array(self._moments).reshape(-1, _MOMENTS).T
+        moments = np.fromiter(self._moments, float, len(self._moments)).reshape(-1, _MOMENTS).T
         if self._moments:
             self._last_inference = time.time() - (time.perf_counter() - self._moments[-1])
         durations = np.vstack([np.diff(moments, axis=0), moments[-1] - moments[0]])

@@ -1,14 +1,18 @@
 """The messages of gRPC inference."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from opweave import Array
+from opweave.graph import DType
 from opweave_server.protocol.binary import read_binary, write_binary
+from opweave_server.protocol.datatypes import datatype_of
 from opweave_server.protocol.errors import BadRequest
 from opweave_server.protocol.json_tensors import misfit_error
 from opweave_server.protocol.json_text import ELEMENTS_A_PIECE
@@ -30,7 +34,8 @@ _CONTENTS = {
 }
 
 
-class InferMessage(NamedTuple):
+@dataclass(slots=True)
+class InferMessage:
     """A ModelInferRequest whose id and raw inputs are kept apart from its other fields."""
 
     model: tuple[str, str]
@@ -46,7 +51,7 @@ class InferMessage(NamedTuple):
 def parse_by_outline(data: bytes) -> InferMessage | None:
     """None if the message has to be parsed whole."""
     if (cut := cut_message(data)) and (parsed := _parsed_outline(cut[0])):
-        return InferMessage(*parsed, cut[0], cut[1] or "", cut[2])
+        return InferMessage(parsed[0], parsed[1], cut[0], cut[1] or "", cut[2])
     return None
 
 
@@ -58,19 +63,21 @@ def from_whole(message: Message, contents: Sequence[memoryview] = ()) -> InferMe
 @lru_cache(256)
 def _parsed_outline(outline: bytes) -> tuple[tuple[str, str], Message] | None:
     try:
-        return from_whole(_Request.FromString(outline))[:2]
+        whole = from_whole(_Request.FromString(outline))
     except DecodeError:
         return None
+    return whole.model, whole.fields
 
 
 def decode(request: Request, signature: Signature, message: InferMessage) -> None:
-    _, fields, outline, request.id, raw, cut_out = message
+    outline, request.id, raw = message.outline, message.id, message.raw
     inputs = request.inputs = {}
     if (layout := signature.layouts.get(outline)) and len(raw) == len(layout.inputs):
-        described, request.wanted, request.parameters, _ = layout
-        for index, incoming in enumerate(described):
+        request.wanted, request.parameters = layout.wanted, layout.parameters
+        for index, incoming in enumerate(layout.inputs):
             inputs[incoming.tensor.name] = read_binary(incoming, raw[index])
         return
+    fields, cut_out = message.fields, message.cut_out
     if fields.parameters:
         request.parameters = parameter_values(fields.parameters)
     from_raw: list[Incoming] = []
@@ -137,6 +144,11 @@ def encode(request: Request, signature: Signature, answers: Mapping[str, Array])
     for wanted in request.wanted:
         if (array := answers.get(wanted.tensor.name)) is None:
             continue
+        if not (wanted.classes or wanted.dequantize or wanted.span) and (
+            start := _before_numbers(wanted.name, array.dtype, array.shape)
+        ):
+            parts += start, array.tobytes()
+            continue
         datatype, array = presented(signature, wanted, array)
         data = write_binary(array)
         if wanted.span:
@@ -162,6 +174,14 @@ def _model_fields(name: str, version: str) -> bytes:
 def _before_data(name: str, datatype: str, shape: tuple[int, ...], size: int) -> bytes:
     output = _Response(outputs=[{"name": name, "datatype": datatype, "shape": shape}])
     return bytes(output.SerializeToString()) + delimited_start(_RAW_OUTPUT, size)
+
+
+@lru_cache(4096)
+def _before_numbers(name: str, dtype: DType, shape: tuple[int, ...]) -> bytes | None:
+    """`_before_data` for the usual output, whose type and shape alone decide it. None for any other."""
+    if dtype.hasobject or not (datatype := datatype_of(dtype)):
+        return None
+    return _before_data(name, datatype, shape, math.prod(shape) * dtype.itemsize)
 
 
 def _as_parameters(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, cast
 
-import numpy as np
+from numpy import ndarray
 
 from opweave import Array
 from opweave.kernels import HAS_C
@@ -47,7 +47,7 @@ def decode(request: Request, signature: Signature, body: bytes | memoryview, jso
 
 def _decode_by(layout: Layout, request: Request, cut: Cut, body: bytes | memoryview, at: int) -> bool:
     """Returns False for data that is unusual or wrong, which the full decoder then reads or reports."""
-    described, request.wanted, request.parameters, sizes = layout
+    described, request.wanted, request.parameters, sizes = layout.inputs, layout.wanted, layout.parameters, layout.sizes
     _, request.id, texts = cut
     inputs = request.inputs = {}
     if sizes:
@@ -56,11 +56,11 @@ def _decode_by(layout: Layout, request: Request, cut: Cut, body: bytes | memoryv
         for incoming, size in zip(described, sizes, strict=True):
             inputs[incoming.tensor.name] = read_binary(incoming, memoryview(body)[at : (at := at + size)])
         return True
-    for index, (tensor, datatype, dtype, shape, count) in enumerate(described):
-        raw = pack_numbers(texts[index], _PACKED_FORMATS[datatype])
-        if raw is None or len(raw) != count * dtype.itemsize:
+    for index, incoming in enumerate(described):
+        raw = pack_numbers(texts[index], _PACKED_FORMATS[incoming.datatype])
+        if raw is None or len(raw) != incoming.size * incoming.dtype.itemsize:
             return False
-        inputs[tensor.name] = np.ndarray(shape, dtype, raw)
+        inputs[incoming.tensor.name] = ndarray(incoming.shape, incoming.dtype, raw)
     return at == len(body)
 
 

@@ -26,6 +26,7 @@ _STRUCT_CODES |= {f"INT{bits}": code for bits, code in ((8, "b"), (16, "h"), (32
 _STRUCT_CODES |= {f"U{name}": code.upper() for name, code in _STRUCT_CODES.items() if name.startswith("INT")}
 # Half way from the largest BF16 to the next power of two.
 _PAST_BF16 = 2.0**128 - 2.0**119
+_FLOAT32 = np.dtype(np.float32)
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
@@ -140,15 +141,15 @@ def json_data(name: str, array: Array) -> Any:
 def flat_data(name: str, array: Array) -> Any:
     """`json_data` of a flattened tensor. A large one is written now, a piece at a time."""
     if array.size <= ELEMENTS_A_PIECE:
-        return json_data(name, array.ravel())
+        return array.ravel() if array.dtype is _FLOAT32 else json_data(name, array.ravel())
     return orjson.Fragment(dump_array(array.ravel(), lambda piece: dump(json_data(name, piece))))
 
 
 def dump(document: Any) -> bytes:
     """JSON with NaN and the infinities as quoted words."""
     text = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
-    # orjson writes them as null, which is rare enough to look for afterwards.
-    return orjson.dumps(document, default=_spelled_out) if b"null" in text else text
+    # orjson writes them as null, which is rare enough to look for afterwards. `find` is quicker than `in`.
+    return orjson.dumps(document, default=_spelled_out) if text.find(b"null") >= 0 else text
 
 
 def _spelled_out(array: Array) -> Any:

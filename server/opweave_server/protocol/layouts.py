@@ -6,7 +6,8 @@ kernels, every request is decoded in full.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from opweave.kernels import HAS_C
 from opweave_server.protocol.request import Request
@@ -28,7 +29,8 @@ else:
     cut_message = cut_json = lambda _: None
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Layout:
     """All that follows from a valid outline."""
 
     inputs: Sequence[Incoming]

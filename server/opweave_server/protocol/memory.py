@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from opweave_server.protocol.errors import OutOfMemory, RequestError, Unavailable
 
-# A claim must leave this share of its own size free, so that large requests never use up the room for small ones.
-_HEADROOM = 1 / 8
+# A claim must leave an eighth of its own size free, so that large requests never use up the room for small ones.
+_WITH_HEADROOM = 1 + 1 / 8
 
 Reserve: TypeAlias = Callable[[int, str], None]
 """Gets the bytes that a step is about to use and the step's name, and raises RequestError if there is no room."""
@@ -32,11 +32,11 @@ class MemoryAccount:
         self._lent, self._lending = 0, threading.Lock()
 
     def has_room(self, size: int) -> bool:
-        return self.held + self._lent + size * (1 + _HEADROOM) <= self.limit
+        return self.held + self._lent + size * _WITH_HEADROOM <= self.limit
 
     def claim(self, size: int, what: str, already: int = 0) -> None:
         """Count `size` more bytes for `what`, such as "the reply", or raise. The claimant holds `already` bytes."""
-        if not self.has_room(size):
+        if self.held + size * _WITH_HEADROOM > self.limit:
             raise self.refusal(size + already, what)
         self.held += size
 
@@ -59,7 +59,7 @@ class MemoryAccount:
 
     def refusal(self, size: int, what: str) -> RequestError:
         """The error for what does not fit: final if it never would, and worth a retry otherwise."""
-        if size * (1 + _HEADROOM) > self.limit:
+        if size * _WITH_HEADROOM > self.limit:
             return OutOfMemory(
                 f"{what} needs about {size} bytes, and requests may hold {self.limit} in all (half of --max-memory)"
             )

@@ -41,7 +41,7 @@ class Request:
     decoded: float
     taken = 0.0
     """When it last left a queue to be worked on."""
-    held = 0
+    held: int
     """The bytes that count for it against `--max-memory`."""
     rows = 1
     length = 0
@@ -54,12 +54,14 @@ class Request:
     """What a Python model attached to the response that is about to be encoded."""
     prepared = False
     """Whether its inputs are already the model's own tensors, although clients send that model frames."""
-    emitted = abandoned = False
+    abandoned: bool
+    emitted = False
     on_abandon: Callable[["Request"], None] | None = None
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.arrived = perf_counter()
+        self.held, self.abandoned = 0, False
 
     @property
     def headers(self) -> Mapping[str, str]:

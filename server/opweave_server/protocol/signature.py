@@ -58,7 +58,8 @@ class TensorInfo:
         return described
 
 
-class Incoming(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Incoming:
     """An input of a request whose name, datatype and shape are valid, and whose data is still to be read."""
 
     tensor: TensorInfo
@@ -75,7 +76,8 @@ class Incoming(NamedTuple):
             raise self.error(f"has {count} elements, and its shape {list(self.shape)} needs {self.size}")
 
 
-class RequestedOutput(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class RequestedOutput:
     """An output as one request asks for it."""
 
     tensor: TensorInfo

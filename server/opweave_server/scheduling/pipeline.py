@@ -144,8 +144,10 @@ class Pipeline:
                 self._admission.note_idle(request.arrived)
             else:
                 # The parts of one job wait one by one, and count as one request.
-                self._admission.check(request, min(self.queue_depth, self._requests - 1))
-            self.hold(request, request.size)
+                depth = self.queue_depth
+                self._admission.check(request, depth if depth < self._requests else self._requests - 1)
+            self._memory.claim(request.size, "the request")
+            request.held += request.size
             if (request.size > SMALL_BYTES or self._decoding.pending) and self._decodes_in_a_thread(request):
                 return
             request.decode(self.signature)
@@ -210,22 +212,27 @@ class Pipeline:
         try:
             if request.abandoned:
                 raise Cancelled("the client has gone")
-            if self._encodes_in_a_thread(request, answers, started, computed):
+            elements = 0
+            # A job's result may be anything, and the job has made it in a thread already.
+            if type(answers) is dict:
+                for array in answers.values():
+                    elements += getattr(array, "size", 0)
+            is_large = elements > SMALL_ELEMENTS
+            if (is_large or self._encoding.pending) and self._encodes_in_a_thread(
+                request, answers, is_large, started, computed
+            ):
                 return None
             reply = None if answers is None else request.encode(self.signature, answers)
         except Exception as error:
             return self.fail(request, error)
         return self._reply(request, started, computed, reply)
 
-    def _encodes_in_a_thread(self, request: Request, answers: Any, started: float, computed: float) -> bool:
-        # A job's result may be anything, and the job has made it in a thread already.
-        tensors = answers if type(answers) is dict else {}
-        elements = 0
-        for array in tensors.values():
-            elements += getattr(array, "size", 0)
+    def _encodes_in_a_thread(
+        self, request: Request, answers: Any, is_large: bool, started: float, computed: float
+    ) -> bool:
         is_slow = False
-        if elements > SMALL_ELEMENTS:
-            memory, is_slow = expense_of_encoding(request, tensors)
+        if is_large:
+            memory, is_slow = expense_of_encoding(request, answers)
             self.hold(request, request.held + memory, "the reply")
         if not (is_slow or (self._encoding.pending and self._encoding.is_in_the_way and answers is not None)):
             return False

@@ -85,4 +85,4 @@ async def preview(call: Call) -> Reply:
 
 
 def _json(document: dict[str, Any]) -> Reply:
-    return json_reply(document)._replace(headers=_HEADERS + JSON_HEADERS)
+    return Reply(200, _HEADERS + JSON_HEADERS, json_reply(document).body)

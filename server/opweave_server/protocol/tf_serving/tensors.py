@@ -1,6 +1,7 @@
 """TensorFlow's TensorProto, which holds its elements as raw bytes or in a list of their type."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ def _listed(incoming: Incoming, tensor: Message) -> Array:
         return np.array(values).astype(np.uint16).view(incoming.dtype)
     if field == "int_val" and incoming.datatype != "INT32":
         # Narrow integers travel in 32 bits, so they need the same range check as in JSON.
-        return read_json(incoming._replace(shape=(len(values),), size=len(values)), values[:])
+        return read_json(replace(incoming, shape=(len(values),), size=len(values)), values[:])
     return np.array(values[:] if field == "string_val" else values, incoming.dtype)
 
 

@@ -191,7 +191,8 @@ class HttpConnection(asyncio.Protocol):
     # Requests
 
     def _take_request(self, body: bytes | memoryview) -> None:
-        head = cast(Head, self._head)
+        head = self._head
+        assert head
         self._drop_body()
         self._raw_headers.clear()
         if len(body) > self._limit:
@@ -345,8 +346,8 @@ class HttpConnection(asyncio.Protocol):
             return None
         if len(replies) == 1 and not (self._closing or self._head_requests or self._reading_paused):
             replies.clear()
-            status, headers, body = reply
-            return self._write(_HEAD[status] % (headers, len(body)), body)
+            body = reply.body
+            return self._write(_HEAD[reply.status] % (reply.headers, len(body)), body)
         replies[source] = reply
         while replies and (ready := replies[source := next(iter(replies))]):
             del replies[source]

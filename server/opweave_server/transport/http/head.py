@@ -1,7 +1,7 @@
 """A request line and its headers, worked out once. A client tends to repeat them, so a connection keeps its last."""
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import httptools
 
@@ -25,7 +25,8 @@ class HeadersTooLarge(BadRequest):
         super().__init__(f"the headers are larger than the limit of {MOST_HEADER_BYTES} bytes")
 
 
-class Head(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Head:
     method: bytes
     url: bytes
     raw_headers: dict[bytes, bytes]
@@ -43,7 +44,7 @@ class Head(NamedTuple):
     is_last: bool
 
     def with_cors(self, reply: Reply) -> Reply:
-        return reply._replace(headers=reply.headers + self.cors) if self.cors else reply
+        return Reply(reply.status, reply.headers + self.cors, reply.body) if self.cors else reply
 
 
 def read_head(parser: httptools.HttpRequestParser, url: bytes, raw_headers: dict[bytes, bytes], site: Site) -> Head:

@@ -8,7 +8,14 @@ from typing import Any, Protocol
 
 from opweave_server.protocol.errors import BadRequest, Cancelled, RequestError, TooLarge, as_request_error
 from opweave_server.protocol.request import Request
-from opweave_server.transport.grpc.native.framing import PREFIX, DeadlineExceeded, Head, Malformed, MessageReader
+from opweave_server.transport.grpc.native.framing import (
+    PREFIX,
+    DeadlineExceeded,
+    Head,
+    Headers,
+    Malformed,
+    MessageReader,
+)
 from opweave_server.transport.grpc.site import NO_MESSAGE, GrpcSite, Outcome
 from opweave_server.transport.http.compression import inflated
 
@@ -18,6 +25,7 @@ _MOST_UNREAD_BYTES = 1 << 20
 _STREAM_BYTES = 1 << 14
 # The event loop cannot set a timer for just any number, and a deadline this far off makes no difference.
 _LONGEST_TIMER_SECONDS = 1e7
+_PREFIX_BYTES = PREFIX.size
 
 
 class Link(Protocol):
@@ -25,8 +33,8 @@ class Link(Protocol):
 
     site: GrpcSite
 
-    def send(self, stream_id: int, message: bytes, first: bool, last: bool) -> None:
-        """Queue a reply message: after the headers if it is the first, and before the status OK if it is the last."""
+    def send(self, stream_id: int, message: bytes, headers: Headers, last: bool) -> None:
+        """Queue a reply message: after `headers`, which only the first has, and before the status OK if it is last."""
 
     def send_status(self, stream_id: int, error: RequestError | None, first: bool) -> None: ...
 
@@ -108,13 +116,13 @@ class UnaryCall(Call):
         if self.waiting_since is None:
             return
         site, head, compressed = self._link.site, self._head, False
-        length = len(data) - PREFIX.size
+        length = len(data) - _PREFIX_BYTES
         if (
             self._reader is None
             and 0 <= length <= site.service.max_request_bytes
             and PREFIX.unpack_from(data) == (0, length)
         ):
-            message = data[PREFIX.size :]
+            message = data[_PREFIX_BYTES:]
         elif taken := self._gather(data, last):
             message, compressed = taken
         else:
@@ -166,7 +174,7 @@ class UnaryCall(Call):
             self.end(outcome)
         elif not self.ended:
             self.close()
-            self._link.send(self._id, outcome, True, True)
+            self._link.send(self._id, outcome, self._head.reply_headers, True)
 
 
 class StreamingCall(Call):
@@ -216,7 +224,7 @@ class StreamingCall(Call):
 
     async def write(self, data: bytes) -> None:
         if not self.ended:
-            self._link.send(self._id, data, not self._has_replied, False)
+            self._link.send(self._id, data, () if self._has_replied else self._head.reply_headers, False)
             self._has_replied = True
             # The connection has it now, and counts it against --max-memory.
             del data

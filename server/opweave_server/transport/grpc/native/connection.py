@@ -27,7 +27,6 @@ from opweave_server.transport.grpc.native.floods import IDLE_FRAMES_A_SECOND, MO
 from opweave_server.transport.grpc.native.framing import (
     OK_TRAILERS,
     PREFIX,
-    REPLY_HEADERS,
     Head,
     Headers,
     read_head,
@@ -149,11 +148,11 @@ class GrpcConnection(asyncio.Protocol):
 
     # Calls use these.
 
-    def send(self, stream_id: int, message: bytes, first: bool, last: bool) -> None:
+    def send(self, stream_id: int, message: bytes, headers: Headers, last: bool) -> None:
         h2, size = self._h2, len(message)
         try:
-            if first:
-                h2.send_response(stream_id, REPLY_HEADERS)
+            if headers:
+                h2.send_response(stream_id, headers)
             if size > _MOST_QUEUED_BY_A_STREAM:
                 h2.send_data(stream_id, PREFIX.pack(0, size))
                 h2.send_data(stream_id, message)

@@ -4,7 +4,8 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias, cast
+from dataclasses import dataclass
+from typing import TypeAlias, cast
 
 from opweave_server.api.rpcs import Rpc
 from opweave_server.observe.traces import KEY_LABEL
@@ -17,7 +18,9 @@ Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 PREFIX = struct.Struct(">BI")
 """What comes before each message: whether it is compressed, and its length."""
 _GRPC = b"application/grpc"
-REPLY_HEADERS = ((b":status", b"200"), (b"content-type", _GRPC), (b"grpc-accept-encoding", b"identity,deflate,gzip"))
+REPLY_HEADERS = ((b":status", b"200"), (b"content-type", _GRPC))
+# gRPC's document on compression asks for this only in the reply to a compressed call, or to one that is refused for it.
+HEADERS_WITH_ENCODINGS = (*REPLY_HEADERS, (b"grpc-accept-encoding", b"identity,deflate,gzip"))
 OK_TRAILERS = ((b"grpc-status", b"0"),)
 
 # In the order of their numbers.
@@ -56,7 +59,8 @@ class DeadlineExceeded(RequestError):
     grpc_code, outcome = "DEADLINE_EXCEEDED", "cancelled"
 
 
-class Head(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Head:
     """What the headers of an admitted call say."""
 
     rpc: Rpc
@@ -64,6 +68,7 @@ class Head(NamedTuple):
     encoding: str
     """How its compressed messages are compressed."""
     metadata: Mapping[str, str]
+    reply_headers: Headers
 
 
 def read_head(headers: Headers, site: GrpcSite) -> Head | RequestError:
@@ -90,7 +95,7 @@ def read_head(headers: Headers, site: GrpcSite) -> Head | RequestError:
     if site.reads_metadata:
         metadata = {name.decode("latin-1"): value.decode("latin-1") for name, value in fields.items()}
         metadata[KEY_LABEL] = label
-    return Head(rpc, timeout, encoding, metadata)
+    return Head(rpc, timeout, encoding, metadata, REPLY_HEADERS if encoding == "identity" else HEADERS_WITH_ENCODINGS)
 
 
 def trailers_of(error: RequestError | None) -> Headers:
@@ -110,7 +115,7 @@ def _percent_encoded(byte: re.Match[bytes]) -> bytes:
 
 def trailers_only(error: RequestError | None) -> Headers:
     """The one block of headers that answers a call with no reply message."""
-    start = ((b":status", b"%d" % error.http_status),) if isinstance(error, NotGrpc) else REPLY_HEADERS
+    start = ((b":status", b"%d" % error.http_status),) if isinstance(error, NotGrpc) else HEADERS_WITH_ENCODINGS
     return (*start, *trailers_of(error))
 
 
