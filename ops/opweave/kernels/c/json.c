@@ -7,6 +7,9 @@
 
 #include "kernels.h"
 
+/* Inlined into `read_as`, a number stays in registers, and the tests of its format fall away. */
+#define INLINED __attribute__((always_inline)) static inline
+
 enum { BLOCK = 64, MOST_DIGITS = 800 };
 
 static inline int is_digit(uint8_t c) { return (uint8_t)(c - '0') < 10; }
@@ -88,17 +91,31 @@ typedef struct {
     int negative, is_plain_integer;
 } Decimal;
 
-static inline const uint8_t *scan_digits(const uint8_t *at, const uint8_t *end, uint64_t *digits) {
+static const uint64_t whole_powers_of_ten[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000};
+
+/* Eight digits, the first in the lowest byte: neighbours are merged into pairs, pairs into fours, and fours into one. */
+static inline uint64_t value_of_digits(uint64_t word) {
+    word = (word * 10 + (word >> 8)) & 0x00FF00FF00FF00FF;
+    word = (word * 100 + (word >> 16)) & 0x0000FFFF0000FFFF;
+    return (word * 10000 + (word >> 32)) & 0xFFFFFFFF;
+}
+
+/* Signs, first digits and lengths vary at random from number to number, and a wrong guess at a branch costs as much as
+   half a number. So the usual path, from here to `store`, tests them without branching: with & rather than &&. */
+INLINED const uint8_t *scan_digits(const uint8_t *at, const uint8_t *end, uint64_t *digits) {
     uint64_t value = *digits;
 #if __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
-    /* Eight at a time: neighbours are merged into pairs, pairs into fours, and fours into the whole. */
     for (uint64_t word; end - at >= 8; at += 8) {
         memcpy(&word, at, 8);
         word ^= 0x3030303030303030;
-        if ((word | (word + 0x0606060606060606)) & 0xF0F0F0F0F0F0F0F0) break;
-        word = (word * 10 + (word >> 8)) & 0x00FF00FF00FF00FF;
-        word = (word * 100 + (word >> 16)) & 0x0000FFFF0000FFFF;
-        value = value * 100000000 + ((word * 10000 + (word >> 32)) & 0xFFFFFFFF);
+        uint64_t others = (word | (word + 0x0606060606060606)) & 0xF0F0F0F0F0F0F0F0;
+        if (others) {
+            int count = __builtin_ctzll(others) / 8;
+            /* Two shifts, because one of 64 bits is not defined. */
+            *digits = value * whole_powers_of_ten[count] + value_of_digits(word << 8 << (56 - 8 * count));
+            return at + count;
+        }
+        value = value * 100000000 + value_of_digits(word);
     }
 #endif
     for (; at < end && is_digit(*at); at++) value = value * 10 + (uint64_t)(*at - '0');
@@ -106,11 +123,15 @@ static inline const uint8_t *scan_digits(const uint8_t *at, const uint8_t *end, 
     return at;
 }
 
-/* Returns the place after the number, or NULL if JSON does not allow what is there. The sign has been read. */
-static inline const uint8_t *scan_decimal(const uint8_t *at, const uint8_t *end, Decimal *number) {
+/* Returns the place after the number, or NULL if JSON does not allow what is there. `at` is its first digit. */
+INLINED const uint8_t *scan_decimal(const uint8_t *at, const uint8_t *end, Decimal *number) {
     const uint8_t *first = number->first = at;
-    at = scan_digits(at, end, &number->digits);
-    if (at == first || (*first == '0' && at - first > 1)) return NULL;
+    if (end - at > 1 && at[1] == '.') {
+        number->digits = (uint64_t)(*at++ - '0');
+    } else {
+        at = scan_digits(at, end, &number->digits);
+        if ((*first == '0') & (at - first > 1)) return NULL;
+    }
     number->length = at - first - (*first == '0');
     const uint8_t *after_integer = at;
     if (at < end && *at == '.') {
@@ -118,7 +139,7 @@ static inline const uint8_t *scan_decimal(const uint8_t *at, const uint8_t *end,
         at = scan_digits(at, end, &number->digits);
         if (at == fraction) return NULL;
         number->exponent = fraction - at;
-        if (!number->length && at - fraction > 19)
+        if (!number->length & (at - fraction > 19))
             while (fraction < at && *fraction == '0') fraction++;
         number->length += at - fraction;
     }
@@ -137,10 +158,10 @@ static inline const uint8_t *scan_decimal(const uint8_t *at, const uint8_t *end,
 }
 
 /* strtod rounds correctly. It gets no decimal point, since the locale decides what that looks like. */
-static double exact_double(const Decimal *number) {
+__attribute__((cold, noinline)) static double exact_double(const uint8_t *first, const uint8_t *last, int64_t exponent) {
     char text[MOST_DIGITS + 32];
-    int64_t count = 0, exponent = number->exponent;
-    for (const uint8_t *at = number->first; at < number->last; at++) {
+    int64_t count = 0;
+    for (const uint8_t *at = first; at < last; at++) {
         if (*at == '.' || (*at == '0' && !count)) continue;
         if (count < MOST_DIGITS) {
             text[count++] = (char)*at;
@@ -158,21 +179,22 @@ static const double powers_of_ten[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6, 
                                        1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20, 1e21, 1e22};
 
 /* The nearest double; or with `for_float`, one that rounds to the same float as the nearest does. */
-static inline double magnitude(const Decimal *number, int for_float) {
-    if (number->length > 19 || number->exponent < -22 || number->exponent > 22) return exact_double(number);
+INLINED double magnitude(const Decimal *number, int for_float) {
+    if (number->length > 19 || number->exponent < -22 || number->exponent > 22)
+        return exact_double(number->first, number->last, number->exponent);
     double digits = (double)number->digits;
     double value = number->exponent < 0 ? digits / powers_of_ten[-number->exponent]
                                         : digits * powers_of_ten[number->exponent];
-    /* With both operands exact there is one rounding, which is the right one. */
-    if (number->digits <= UINT64_C(1) << 53) return value;
-    /* Otherwise it is off by two steps at most, which a float only notices half way between two of its values. */
     uint64_t bits;
     memcpy(&bits, &value, sizeof bits);
     int64_t from_half_way = (int64_t)(bits & ((1 << 29) - 1)) - (1 << 28);
-    return for_float && (from_half_way < -4 || from_half_way > 4) ? value : exact_double(number);
+    /* With both operands exact there is one rounding, which is the right one. Otherwise it is off by two steps at
+       most, which a float only notices half way between two of its values. */
+    int is_right = (number->digits <= UINT64_C(1) << 53) | (for_float & ((uint64_t)(from_half_way + 4) > 8));
+    return is_right ? value : exact_double(number->first, number->last, number->exponent);
 }
 
-static inline int store_float(double value, char format, void *out, int64_t index) {
+INLINED int store_float(double value, char format, void *out, int64_t index) {
     if (format == 'd') {
         ((double *)out)[index] = value;
         return 1;
@@ -183,7 +205,7 @@ static inline int store_float(double value, char format, void *out, int64_t inde
     return 1;
 }
 
-static inline int store(const Decimal *number, char format, void *out, int64_t index) {
+INLINED int store(const Decimal *number, char format, void *out, int64_t index) {
     if (format == 'f' || format == 'd') {
         double value = magnitude(number, format == 'f');
         /* An integer has no negative zero. */
@@ -205,8 +227,8 @@ static inline int store(const Decimal *number, char format, void *out, int64_t i
 }
 
 /* Returns the place after the number, or NULL. */
-static inline const uint8_t *read_number(const uint8_t *at, const uint8_t *end, char format, void *out, int64_t index,
-                                         int *fits) {
+INLINED const uint8_t *read_number(const uint8_t *at, const uint8_t *end, char format, void *out, int64_t index,
+                                   int *fits) {
     Decimal number = {.negative = *at == '-'};
     at += number.negative;
     if (at < end && is_digit(*at)) {
@@ -222,7 +244,7 @@ static inline const uint8_t *read_number(const uint8_t *at, const uint8_t *end, 
     return at + 3;
 }
 
-int read_numbers(const uint8_t *text, int64_t length, char format, void *out, NumbersRead *read) {
+INLINED int read_as(const uint8_t *text, int64_t length, char format, void *out, NumbersRead *read) {
     const uint8_t *at = text, *end = text + length;
     int64_t items[JSON_MOST_DEPTH], count = 0;
     int depth = 0;
@@ -236,12 +258,20 @@ int read_numbers(const uint8_t *text, int64_t length, char format, void *out, Nu
         }
         if (!count) read->rank = depth;
         if (at == end || !depth || depth != read->rank || count >= length / 2) return 0;
-        int fits = 1;
-        const uint8_t *after = read_number(at, end, format, out, count, &fits);
-        if (!fits) read->misfit = at - text, read->count = count;
-        if (!after || !fits) return 0;
-        count++;
-        items[depth - 1]++;
+        const uint8_t *after;
+        int64_t before = count;
+        for (;;) {
+            int fits = 1;
+            after = read_number(at, end, format, out, count, &fits);
+            if (!fits) read->misfit = at - text, read->count = count;
+            if (!after || !fits) return 0;
+            /* Most numbers are followed by a comma, perhaps a space, and the next one. */
+            if (++count >= length / 2 || end - after < 3 || *after != ',') break;
+            at = after + 1;
+            if (*at == ' ') at++;
+            if ((uint8_t)(*at - '-') > '9' - '-') break;
+        }
+        items[depth - 1] += count - before;
         for (at = after; at < end && *at != ','; at++) {
             if (is_space(*at)) continue;
             if (*at != ']') return 0;
@@ -253,4 +283,8 @@ int read_numbers(const uint8_t *text, int64_t length, char format, void *out, Nu
         }
         if (at++ == end) return 0;
     }
+}
+
+int read_numbers(const uint8_t *text, int64_t length, char format, void *out, NumbersRead *read) {
+    return format == 'f' ? read_as(text, length, 'f', out, read) : read_as(text, length, format, out, read);
 }
