@@ -1,5 +1,6 @@
 """The `opweave` command. Each subcommand is a module here, imported only when it is used."""
 
+import gc
 import os
 from importlib import import_module
 from typing import Any
@@ -19,7 +20,15 @@ class _Commands(click.Group):
         return _COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        # Imports make many objects and hardly any garbage, so collecting meanwhile would only delay the start.
+        gc.disable()
+        try:
+            command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        finally:
+            gc.enable()
+        return command
 
     def invoke(self, ctx: click.Context) -> Any:
         from opweave import Error
