@@ -77,7 +77,7 @@ def decode(request: Request, signature: Signature, message: InferMessage) -> Non
         for index, incoming in enumerate(layout.inputs):
             inputs[incoming.tensor.name] = read_binary(incoming, raw[index])
         return
-    fields, cut_out = message.fields, message.cut_out
+    fields, cut_out = message.fields, message.contents
     if fields.parameters:
         request.parameters = parameter_values(fields.parameters)
     from_raw: list[Incoming] = []

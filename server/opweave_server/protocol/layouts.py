@@ -14,7 +14,7 @@ from opweave_server.protocol.request import Request
 from opweave_server.protocol.signature import Incoming, RequestedOutput, Signature
 
 Cut: TypeAlias = tuple[bytes, str | None, list[bytes]]
-"""A request's outline, its id and its tensors' data."""
+"""A request's outline, its id and its tensors' data. A large part is a view of the request rather than a copy."""
 Cutter: TypeAlias = Callable[[bytes | memoryview], Cut | None]
 """It gives None for a request that is unusual."""
 _MOST_LAYOUTS = 512

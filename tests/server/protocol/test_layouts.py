@@ -15,6 +15,7 @@ from opweave_server.protocol.layouts import cut_json, cut_message
 from opweave_server.protocol.request import Request
 from opweave_server.protocol.shared_memory import Regions
 from opweave_server.protocol.signature import Signature, TensorInfo
+from opweave_server.transport.grpc.native.framing import PREFIX, MessageReader
 from tests.support.server import tensor
 
 pytestmark = pytest.mark.skipif(not HAS_C, reason="without the C kernels every request is decoded in full")
@@ -134,3 +135,22 @@ def test_cutting_loses_no_byte_of_json_and_invents_none_of_a_message(content):
         assert b"".join(part for pair in zip(between, [*texts, b""], strict=True) for part in pair) == content
     if cut := cut_message(content):
         assert len(cut[0]) + sum(len(raw) + 2 for raw in cut[2]) <= len(content)
+
+
+@pytest.mark.parametrize("given_id", ["", "a", "ab", "abc"])
+@pytest.mark.parametrize("frame_bytes", [3, 1 << 14])
+def test_a_large_raw_tensor_is_used_where_it_arrived(given_id, frame_bytes):
+    a, b = np.arange(20_000, dtype=np.float32), -np.arange(30_000, dtype=np.float32)
+    inputs = [{"name": name, "datatype": "FP32", "shape": x.shape} for name, x in [("a", a), ("b", b)]]
+    sent = service_pb2.ModelInferRequest(id=given_id, inputs=inputs, raw_input_contents=[a.tobytes(), b.tobytes()])
+    stream, reader = PREFIX.pack(0, sent.ByteSize()) + sent.SerializeToString(), MessageReader(1 << 20, "identity")
+    for _ in range(2):
+        for start in range(0, len(stream), frame_bytes):
+            assert reader.take() is None
+            reader.feed(stream[start : start + frame_bytes])
+        data, _ = reader.take()
+        grpc_codec.decode(request := Request(len(data)), signature_of(), grpc_codec.parse_by_outline(data))
+        assert seen(request) == (given_id, {"a": a.tolist(), "b": b.tolist()})
+        assert all(array.flags.aligned for array in request.inputs.values())
+        # A prefix that comes in pieces gives no chance to align the message.
+        assert np.shares_memory(request.inputs["b"], np.frombuffer(data, np.uint8)) or frame_bytes < PREFIX.size

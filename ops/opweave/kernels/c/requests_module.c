@@ -6,7 +6,7 @@
 
 #include "json.h"
 
-enum { MOST_OUTLINE = 2048, MOST_JSON = 4096, MOST_PARTS = 64 };
+enum { MOST_OUTLINE = 2048, MOST_JSON = 4096, MOST_PARTS = 64, MOST_COPIED = 1 << 15 };
 /* Field numbers of ModelInferRequest, and protobuf's wire type for text, bytes and messages. */
 enum { ID_FIELD = 3, RAW_INPUT_FIELD = 7, DELIMITED = 2 };
 /* What stands in a JSON outline for the parts that were cut out. Neither byte may occur in JSON. */
@@ -41,8 +41,19 @@ static int cut_out(Cut *cut, const char *start, Py_ssize_t size) {
     return 1;
 }
 
+/* A copy of a small part, and a read-only view of a large one. `start` is where the bytes of `whole` begin. */
+static PyObject *part_of(PyObject *whole, const char *start, Span part) {
+    if (part.size <= MOST_COPIED) return PyBytes_FromStringAndSize(part.start, part.size);
+    PyObject *view = PyMemoryView_FromObject(whole);
+    PyObject *slice = view ? PySequence_GetSlice(view, part.start - start, part.start - start + part.size) : NULL;
+    PyObject *read_only = slice ? PyObject_CallMethod(slice, "toreadonly", NULL) : NULL;
+    Py_XDECREF(view);
+    Py_XDECREF(slice);
+    return read_only;
+}
+
 /* (outline, id or None, parts), or None if the id is not UTF-8. */
-static PyObject *result_of(const Cut *cut) {
+static PyObject *result_of(const Cut *cut, PyObject *whole, const char *start) {
     PyObject *id = cut->id.start ? PyUnicode_DecodeUTF8(cut->id.start, cut->id.size, NULL) : Py_NewRef(Py_None);
     if (!id) {
         PyErr_Clear();
@@ -50,7 +61,7 @@ static PyObject *result_of(const Cut *cut) {
     }
     PyObject *outline = PyBytes_FromStringAndSize(cut->outline, cut->size), *parts = PyList_New(cut->count);
     for (Py_ssize_t i = 0; parts && i < cut->count; i++) {
-        PyObject *part = PyBytes_FromStringAndSize(cut->parts[i].start, cut->parts[i].size);
+        PyObject *part = part_of(whole, start, cut->parts[i]);
         if (!part || PyList_SetItem(parts, i, part) < 0) Py_CLEAR(parts);
     }
     PyObject *result = outline && parts ? PyTuple_Pack(3, outline, id, parts) : NULL;
@@ -141,7 +152,8 @@ static PyObject *cut_with(int (*cutter)(const char *, Py_ssize_t, Cut *), PyObje
     Cut cut;
     if (PyObject_GetBuffer(object, &view, PyBUF_SIMPLE) < 0) return NULL;
     begin(&cut);
-    PyObject *result = view.len <= most && cutter(view.buf, view.len, &cut) ? result_of(&cut) : Py_NewRef(Py_None);
+    int is_usual = view.len <= most && cutter(view.buf, view.len, &cut);
+    PyObject *result = is_usual ? result_of(&cut, object, view.buf) : Py_NewRef(Py_None);
     PyBuffer_Release(&view);
     return result;
 }

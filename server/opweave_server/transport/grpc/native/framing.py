@@ -36,6 +36,7 @@ _ESCAPED = re.compile(rb"[^ -$&-~]|\A | \Z")
 _TIMEOUT = re.compile(rb"(\d{1,19})([HMSmun])")
 _UNIT_SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _FIELD_OVERHEAD = 32
+_ALIGNMENT, _LEAST_ALIGNED_BYTES = 16, 1 << 15
 _NO_METADATA: Mapping[str, str] = {}
 
 
@@ -127,10 +128,18 @@ class MessageReader:
         self.buffer = bytearray()
         self._skipping = 0
         """The bytes still to come of a message that was too large."""
+        self._padding = 0
+        """The bytes in `buffer` before the first message."""
 
     def feed(self, data: bytes) -> None:
         if self._skipping:
             data, self._skipping = data[self._skipping :], max(0, self._skipping - len(data))
+        if not self.buffer and len(data) >= PREFIX.size:
+            # A request ends with its raw tensors. If its end is aligned, the last of them can be used where it lies.
+            length = PREFIX.unpack_from(data)[1]
+            if length >= _LEAST_ALIGNED_BYTES:
+                self._padding = -(PREFIX.size + length) % _ALIGNMENT
+                self.buffer += bytes(self._padding)
         self.buffer += data
 
     @property
@@ -142,25 +151,26 @@ class MessageReader:
 
         After TooLarge, reading goes on with the message that follows. Nothing can follow Malformed.
         """
-        buffer = self.buffer
-        if len(buffer) < PREFIX.size:
+        buffer, start = self.buffer, self._padding + PREFIX.size
+        if len(buffer) < start:
             return None
-        flag, length = PREFIX.unpack_from(buffer)
+        flag, length = PREFIX.unpack_from(buffer, self._padding)
         if flag > (self._encoding != "identity"):
             raise Malformed(f"a message has the compressed flag {flag}, and grpc-encoding is {self._encoding}")
-        end = PREFIX.size + length
+        end = start + length
         if length > self._limit:
-            self._skipping = max(0, end - len(buffer))
+            self._skipping, self._padding = max(0, end - len(buffer)), 0
             del buffer[:end]
             raise TooLarge(self._limit)
         if len(buffer) < end:
             return None
+        self._padding = 0
         # Only the smaller part is copied, so a large message is handed on in place.
         if length > len(buffer) - end:
             self.buffer = buffer[end:]
-            del buffer[end:], buffer[: PREFIX.size]
+            del buffer[end:], buffer[:start]
             message = buffer
         else:
-            message = buffer[PREFIX.size : end]
+            message = buffer[start:end]
             del buffer[:end]
         return cast(bytes, message), bool(flag)
