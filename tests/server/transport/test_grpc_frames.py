@@ -157,7 +157,7 @@ def test_a_stream_that_its_client_leaves_open_is_closed_after_its_status(peer):
 
 
 FLOODS = {
-    "resets": lambda: b"".join(headers(n) + frame(RESET, n, CANCEL.to_bytes(4)) for n in range(3, 30_000, 2)),
+    "resets": lambda: b"".join(headers(n) + frame(RESET, n, CANCEL.to_bytes(4)) for n in range(3, 60_000, 2)),
     "pings": lambda: frame(PING, 0, bytes(8)) * 10,
     "pings in bulk": lambda: frame(PING, 0, bytes(8)) * 30_000,
     "settings": lambda: frame(frames.SETTINGS) * 30_000,
