@@ -146,7 +146,7 @@ class Pipeline:
                 # The parts of one job wait one by one, and count as one request.
                 depth = self.queue_depth
                 self._admission.check(request, depth if depth < self._requests else self._requests - 1)
-            self._memory.claim(request.size, "the request")
+            self.memory.claim(request.size, "the request")
             request.held += request.size
             if (request.size > SMALL_BYTES or self._decoding.pending) and self._decodes_in_a_thread(request):
                 return
