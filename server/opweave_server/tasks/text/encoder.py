@@ -97,6 +97,9 @@ class Encoder:
     def may_cut(self, reading: Reading) -> bool:
         return self.cuts if reading.truncate is None else reading.truncate
 
+    def cuts_left(self, reading: Reading) -> bool:
+        return (reading.direction or self.cut_side) == "left"
+
     def rows(self, items: Sequence[Item], reading: Reading, only_first: bool = False) -> list[Row]:
         """A pair that is too long loses tokens from its longer text, or with `only_first` from its first."""
         from tokenizers import Truncation
@@ -104,7 +107,7 @@ class Encoder:
         if prompt := self.prompt(reading):
             items = [prompt + item if isinstance(item, str) else (prompt + item[0], item[1]) for item in items]
         cuts = self.may_cut(reading)
-        side: Literal["left", "right"] = "left" if (reading.direction or self.cut_side) == "left" else "right"
+        side: Literal["left", "right"] = "left" if self.cuts_left(reading) else "right"
         # One token over the limit is enough to tell that a text is too long.
         cut = Truncation(self.most_tokens + (not cuts), "only_first" if only_first else "longest_first", side)
         return self._checked(list(map(Row.of, self.encode(items, truncation=cut))))

@@ -87,6 +87,8 @@ class EntityFinder(TextTask):
             return _Cut(text, ids, windows(whole, places, encoder.most_tokens, stride or 0))
         if not encoder.may_cut(reading):
             raise encoder.too_long(index)
+        if encoder.cuts_left(reading):
+            return _Cut(text, ids, [window(whole, places, range(excess, len(ids)))])
         return _Cut(text, ids[:-excess], [window(whole, places, range(len(ids) - excess))])
 
     def _entities(self, cut: _Cut, logits: Sequence[Array], strategy: str, ignored: Collection[str]) -> list[Any]:

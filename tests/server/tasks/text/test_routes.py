@@ -274,3 +274,13 @@ def test_bad_input_gets_its_cause_in_each_apis_form(texts, path, body, status, c
 def test_hugging_faces_client_shows_the_cause(texts):
     with pytest.raises(BadRequestError, match="'top_k' is -1"):
         hub_client(texts, "nli").text_classification("a", top_k=-1)
+
+
+def test_entities_of_a_text_that_is_cut_on_the_left(texts):
+    text, given = "the ferry left . " * 100, {"ignore_labels": []}
+    right, left = (
+        texts.post("/models/entities", {"inputs": text, "parameters": given | {"truncation_direction": side}}).json
+        for side in ("right", "left")
+    )
+    assert (right[0]["start"], left[-1]["end"], len(left)) == (0, len(text) - 1, len(right))
+    assert right[-1]["end"] < left[0]["start"]
