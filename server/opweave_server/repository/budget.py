@@ -1,7 +1,8 @@
 """--memory-budget: idle models make room for others, the least recently used first."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import ExitStack, asynccontextmanager
 
 from opweave import ModelError
 from opweave_server.backends.version import Load, Version
@@ -10,6 +11,8 @@ from opweave_server.repository.entry import Entry
 # How long a load waits for busy models to fall idle. After that it goes over the budget rather than fail.
 _LONGEST_WAIT_SECONDS = 2
 _RECHECK_SECONDS = 0.01
+# A load may hang. After this long the next one begins beside it, although the two may then pass the budget.
+_LONGEST_TURN_SECONDS = 30
 
 
 class Budget:
@@ -26,13 +29,21 @@ class Budget:
         """Load a version, once there is room for it."""
         if on_disk > self._limit:
             raise ModelError(f"its files take {on_disk} bytes, and --memory-budget is {self._limit}")
-        async with self._turn:
+        async with self._in_turn():
             await self._make_room(on_disk)
             version = await load()
             # Weights that are mapped from their file only become resident once requests touch them.
             version.memory = max(on_disk, version.memory)
             self._evict_for(version.memory)
             return version
+
+    @asynccontextmanager
+    async def _in_turn(self) -> AsyncIterator[None]:
+        await self._turn.acquire()
+        with ExitStack() as turn:
+            turn.callback(self._turn.release)
+            turn.callback(asyncio.get_running_loop().call_later(_LONGEST_TURN_SECONDS, turn.close).cancel)
+            yield
 
     async def _make_room(self, needed: int) -> None:
         for _ in range(round(_LONGEST_WAIT_SECONDS / _RECHECK_SECONDS)):

@@ -8,6 +8,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
+import pytest
+
 from tests.support.python_models import X_TO_Y, ensemble, python_model
 from tests.support.server import (
     OPWEAVE,
@@ -25,7 +27,8 @@ from tests.support.server import (
 )
 
 IMPATIENT = """
-from opweave_server.repository import control
+from opweave_server.repository import budget, control
+budget._LONGEST_TURN_SECONDS = 0.2
 control._TURN_SECONDS, control._START_SECONDS = 0.1, %s
 import opweave_server.__main__
 """
@@ -47,11 +50,12 @@ class TritonPythonModel:
 """
 
 
-def test_a_hung_initialize_holds_up_neither_readiness_nor_other_loads(tmp_path):
+@pytest.mark.parametrize("budget", [[], ["--memory-budget=1GB"]])
+def test_a_hung_initialize_holds_up_neither_readiness_nor_other_loads(tmp_path, budget):
     gate, root = tmp_path / "gate", tmp_path / "models"
     files = python_model("a", X_TO_Y, WAITS_FOR_A_FILE % str(gate)) | {"c.onnx": adder(1)}
     write_files(root, files | ensemble("b", X_TO_Y, ("a", {"x": "x"}, {"y": "y"})))
-    flags = "--allow-python", "--model-control=poll", "--poll-seconds=0.1"
+    flags = "--allow-python", "--model-control=poll", "--poll-seconds=0.1", *budget
     with Server(root, *flags, program=[sys.executable, "-c", IMPATIENT % 0.1]) as server:
         assert server.get("/v2/health/ready").status == 200
         assert server.get("/v2/models/a/ready").status != 200
