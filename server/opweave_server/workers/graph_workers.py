@@ -17,10 +17,10 @@ from opweave_server.workers.supervisor import Process, Supervisor, WorkerDied
 
 _Done: TypeAlias = Callable[[list[Execution] | Exception], None]
 
-# A worker costs a few megabytes, so small models share these once each of them has a model.
-_MOST_SHARED = 8
+# A worker costs about ten megabytes, so small models share these once each of them has a model.
+_MOST_SHARED = 6
 # For large models and for models that have killed a worker. Past this number they share too.
-_MOST_PRIVATE = 56
+_MOST_PRIVATE = 58
 _LOADS_AT_ONCE = 4
 _LARGE_BYTES = 16 << 20
 # More threads gain one run little, and each session starts its own.
