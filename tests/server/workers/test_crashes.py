@@ -164,6 +164,26 @@ def test_a_hung_initialize_is_a_failed_load(tmp_path):
         assert "did not initialise within 20 seconds" in index(server)["hung", "1"][1]
 
 
+EXITS = """
+class TritonPythonModel:
+    def initialize(self, args):
+        threading.Thread(target=time.sleep, args=[600]).start()
+
+    %s execute(self, requests):
+        x = requests[0].inputs()[0].as_numpy()
+        if x.item():
+            raise SystemExit(3)
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", x)])]
+"""
+
+
+@pytest.mark.parametrize("define", ["def", "async def"])
+def test_an_exit_does_not_wait_for_the_threads_of_a_model(tmp_path, define):
+    with Server(write_files(tmp_path, python_model("m", TENSORS, EXITS % define)), "--allow-python") as server:
+        assert "ended with status 3" in ask(server, "m", row(1)).json["error"]
+        assert data(ask(server, "m", row(0))) == [0]
+
+
 def test_a_lost_sequence_is_told_so(server):
     (worker,) = data(ask(server, "stateful", row(1), sequence_id=1, sequence_start=True), 1)
     os.kill(int(worker), signal.SIGKILL)

@@ -4,7 +4,7 @@ import sys
 import threading
 
 from opweave_server.workers.channel import Channel
-from opweave_server.workers.python_host.host import Host
+from opweave_server.workers.python_host.host import Host, run_or_die
 from opweave_server.workers.python_host.link import link
 from opweave_server.workers.python_host.logger import configure_log
 
@@ -13,8 +13,8 @@ def main() -> None:
     (setup,) = link.connect(Channel.of_child(int(sys.argv[1]), int(sys.argv[2])))
     configure_log(setup["config"]["name"], setup["log_level"])
     host = Host()
-    threading.Thread(target=host.listen, daemon=True).start()
-    host.run(setup)
+    threading.Thread(target=run_or_die, args=[host.listen], daemon=True).start()
+    run_or_die(lambda: host.run(setup))
 
 
 main()

@@ -8,7 +8,7 @@ import queue
 import threading
 import traceback
 import weakref
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -48,14 +48,6 @@ class Host:
 
     def listen(self) -> None:
         """Returns when the server has gone."""
-        try:
-            self._take_messages()
-        except BaseException:
-            # With no listener, as after a MemoryError, the process would live on and never answer again.
-            traceback.print_exc()
-            os._exit(1)
-
-    def _take_messages(self) -> None:
         for kind, *arguments in link.messages():
             if kind == "execute":
                 self._batches.put([(data, self._sender_for(key, data)) for key, data in arguments[0].items()])
@@ -180,8 +172,22 @@ class Host:
         with self._starting_loop:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._loop.run_forever, daemon=True).start()
+                threading.Thread(target=run_or_die, args=[self._loop.run_forever], daemon=True).start()
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+
+def run_or_die(work: Callable[[], None]) -> None:
+    """End the process at once if one of the host's threads fails, as by `sys.exit` or a MemoryError.
+
+    It would otherwise live on and never answer, since an ordinary exit waits for the model's threads and children.
+    """
+    try:
+        work()
+    except BaseException as error:
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            os._exit((error.code or 0) & 0xFF)
+        Logger.log_error(f"its process ends: {_described(error)}")
+        os._exit(1)
 
 
 def _fail_if_raised(senders: list[InferenceResponseSender], done: Future[Any]) -> None:
