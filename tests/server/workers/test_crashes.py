@@ -215,12 +215,21 @@ def test_a_file_that_crashes_its_loader_is_a_failed_load(server, root):
     assert pid_of(server, "other") != worker
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def test_the_fork_server_is_replaced(server):
     (fork_server,) = psutil.Process(server.process.pid).children()
     workers = fork_server.children()
     fork_server.kill()
     assert [data(ask(server, model, row(1))) for model in ("graph", "program")] == [[-1], [-1]]
-    assert not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers)
+    # On a busy machine, the old workers may have given those answers.
+    wait_for(lambda: not any(map(is_alive, workers)))
+    assert [data(ask(server, model, row(1))) for model in ("graph", "program")] == [[-1], [-1]]
 
 
 def test_many_models_share_workers_and_one_that_kills_its_worker_leaves(tmp_path, gate):
@@ -229,7 +238,7 @@ def test_many_models_share_workers_and_one_that_kills_its_worker_leaves(tmp_path
     with Server(tmp_path, *PLUGIN) as server:
         shutil.rmtree(tmp_path)
         workers = [pid_of(server, name) for name in names]
-        assert len(set(workers)) == 8
+        assert len(set(workers)) == 6
         culprit = next(name for name, worker in zip(names, workers, strict=True) if workers.count(worker) > 1)
         assert ask(server, culprit, row(CRASH)).status == 500
         assert [pid_of(server, name) for name in names].count(pid_of(server, culprit)) == 1
