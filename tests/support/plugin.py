@@ -56,6 +56,11 @@ def wrong_type(x: Array) -> Array:
     return x.astype(np.float64)
 
 
+@test.kernel(returns=like("x"))
+def out_of_memory(x: Array) -> Array:
+    raise MemoryError
+
+
 @test.kernel(returns=like("x", same_shape=True), rows="elementwise")
 def gate(x: Array, *, folder: str) -> Array:
     """Lets a test hold a batch in its worker: while FOLDER/closed exists, it leaves FOLDER/entered and waits.

@@ -49,6 +49,10 @@ _MEASURE_SECONDS = 0.01
 _libc = ctypes.CDLL(None)
 
 
+class PastLimit(MemoryError):
+    """A run's tensors did not fit in what it was allowed. A plain MemoryError may have another cause."""
+
+
 def serve(connection: int, shared_memory: int) -> None:
     _Host(Channel.of_child(connection, shared_memory, borrows=True)).listen()
 
@@ -132,7 +136,7 @@ class _Host:
                     answers = self._models[key](list(map(unpack, inputs)), outputs)
                 # The front's copy of the answers exists at the same time as ours.
                 if 2 * sum([getattr(a, "nbytes", 0) for each in answers for a in each.values()]) > most_bytes:
-                    raise MemoryError
+                    raise PastLimit
                 executions.append((list(map(pack, answers)), started, perf_counter()))
             except Exception as error:
                 executions.append((_portable(error), started, perf_counter()))
@@ -191,8 +195,11 @@ def _portable(error: Exception) -> Exception:
     """An error of the same meaning that can be pickled, and holds on to no tensors."""
     cause: BaseException | None = error
     while cause:
-        if isinstance(cause, MemoryError) or (isinstance(cause, EngineError) and _FAILED_ALLOCATION.search(str(cause))):
-            return MemoryError()
+        if isinstance(cause, MemoryError):
+            # NumPy raises a subclass for an array that it cannot allocate.
+            return MemoryError() if type(cause) is MemoryError else PastLimit()
+        if isinstance(cause, EngineError) and _FAILED_ALLOCATION.search(str(cause)):
+            return PastLimit()
         cause = cause.__cause__
     for kind in InputError, EngineError, ModelError, Error, OSError:
         if isinstance(error, kind):

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from opweave import ModelError
 from opweave_server.workers import graph_host
-from opweave_server.workers.graph_host import Batch, Execution, Load
+from opweave_server.workers.graph_host import Batch, Execution, Load, PastLimit
 from opweave_server.workers.program_memory import ProgramMemory
 from opweave_server.workers.run_memory import RunMemory
 from opweave_server.workers.supervisor import Process, Supervisor, WorkerDied
@@ -82,7 +82,7 @@ class GraphWorker:
         allowed, after = grant + self._kept, partial(self._after_run, grant, done)
         if input_bytes > grant:
             # A worker that cannot even read a message has to exit.
-            asyncio.get_running_loop().call_soon(after, MemoryError())
+            asyncio.get_running_loop().call_soon(after, PastLimit())
             return next(self._numbers), allowed
         return self._call(after, grant, "run", key, batches, allowed), allowed
 
@@ -97,7 +97,7 @@ class GraphWorker:
             tell(status)
         was_alone = sum(1 for _, size in calls.values() if size) == 1
         for done, _ in calls.values():
-            done(MemoryError() if status == graph_host.OUT_OF_MEMORY_STATUS else WorkerDied(status, was_alone))
+            done(PastLimit() if status == graph_host.OUT_OF_MEMORY_STATUS else WorkerDied(status, was_alone))
 
     def _call(self, done: Callable[[Any], None], more_bytes: int, kind: str, *arguments: Any) -> int:
         self._calls[number := next(self._numbers)] = done, more_bytes

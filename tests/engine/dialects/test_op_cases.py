@@ -10,8 +10,9 @@ import opweave
 from tests.support.models import assert_same, save_one_op
 
 CASES = [
-    pytest.param(file.parent.name, case, id=f"{file.parent.name}/{case['id']}")
-    for file in sorted(Path(__file__).parents[2].glob("cases/*/*.jsonl"))
+    pytest.param(domain, case, id=f"{domain}/{case['id']}")
+    for domain in ("mir", "nd4j")
+    for file in sorted(Path(__file__).parents[2].glob(f"cases/{domain}/*.jsonl"))
     for case in map(json.loads, file.read_text().splitlines())
 ]
 

@@ -19,6 +19,7 @@ from tests.support.certificates import self_signed
 from tests.support.models import assert_same, parse
 from tests.support.server import (
     CLIENTS,
+    FREE_PORTS,
     ROOT,
     Server,
     adder,
@@ -275,4 +276,5 @@ def test_a_repository_in_s3(s3):
         assert data(ask(server, "m", row(0))) == [2]
     with Server("s3://bucket/models/m", env=env) as server:
         assert data(ask(server, "m", row(0))) == [2]
-    assert "cannot read s3://bucket/nothing" in opweave("serve", "s3://bucket/nothing", status=1, env=env).stderr
+    failed = opweave("serve", "s3://bucket/nothing", *FREE_PORTS, status=1, env=env)
+    assert "cannot read s3://bucket/nothing" in failed.stderr

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 from urllib.parse import quote
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -70,9 +71,17 @@ def server(models):
         yield running
 
 
-def requests(server):
+def logged(server):
     lines = [json.loads(line) for line in server.output.split("\n")[:-1] if line.startswith("{")]
     return [line for line in lines if line["message"] == "request"]
+
+
+def requests(server):
+    """The log is written in order by a thread, so one more request's line shows that the earlier ones are there."""
+    marker = f"marker {uuid4()}"
+    server.post("/v2/models/none/infer", {}, {"X-Request-Id": marker})
+    wait_for(lambda: marker in server.output)
+    return [line for line in logged(server) if not line["request_id"].startswith("marker ")]
 
 
 def test_a_request_is_a_line_with_its_id_and_stages(server, transport):
@@ -152,6 +161,7 @@ def test_names_stay_text_in_the_plain_log(models):
     with Server(models, *PLUGIN, "--log-requests") as server:
         before = len(server.output)
         send_odd_requests(server)
+        wait_for(lambda: server.output[before:].count("\n") >= 3)
         lines = server.output[before:].splitlines()
         assert all(line.isprintable() for line in server.output.split("\n"))
     assert len(lines) == 3
@@ -176,7 +186,7 @@ def test_names_stay_text_in_the_metrics_and_clients_make_no_labels(server):
 def test_requests_are_not_logged_unless_asked(models):
     with Server(models / "m.onnx", "--log-format", "json") as server:
         assert [ask(server, name, row(1)).status for name in ("m", "none")] == [200, 404]
-        assert requests(server) == []
+    assert logged(server) == []
 
 
 @pytest.mark.parametrize("as_json", [False, True])
@@ -198,7 +208,7 @@ def test_every_line_of_standard_error_is_json(tmp_path):
     write_files(tmp_path, {"noisy.py": NOISY_PLUGIN, "m.onnxtxt": "g (float[n, 1] x) => (y) { y = noisy.speak(x) }"})
     command = [*OPWEAVE, "serve", "m.onnxtxt", "--plugin", "noisy.py", "--log-format", "json", *FREE_PORTS]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        # The trial of batching has run the op by the time that start-up prints its table.
+        # The warm-up has run the op by the time that start-up prints its table.
         process.stdout.readline()
         os.kill(process.pid, signal.SIGTERM)
         messages = [json.loads(line)["message"] for line in process.communicate()[1].splitlines()]

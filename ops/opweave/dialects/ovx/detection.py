@@ -262,14 +262,14 @@ def PROPOSAL(
     )
 
 
-def _detected(boxes: Array, scores: Array, *, first_class: int, rows: int, **options: Any) -> list[Array]:
+def _detected(boxes: Array, scores: Array, *, first_class: int, slots: int, **options: Any) -> list[Array]:
     count = scores.shape[-1] - 1
     each = [
         detect(b[None], s[None], quantization=None, class_count=count, **options)
         for b, s in zip(boxes, scores, strict=True)
     ]
     corners, classes, kept, counts = (np.concatenate(parts) for parts in zip(*each, strict=True))
-    filled = np.arange(rows) < counts[:, None] * options["per_box"]
+    filled = np.arange(slots) < counts[:, None] * options["per_box"]
     return [kept, corners, (classes + first_class * filled).astype(np.int32), counts.astype(np.int32)]
 
 
@@ -302,7 +302,7 @@ def DETECTION_POSTPROCESS(
         [_floats(batch, rows), _floats(batch, rows, 4), _integers(batch, rows), _integers(batch)],
         IN_C,
         first_class=int(is_bg_in_label),
-        rows=rows,
+        slots=rows,
         limit=max_num_detections,
         per_box=per_box,
         per_class=per_class if nms_type else None,

@@ -8,13 +8,14 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from opweave import EngineError
 from opweave_server.backends.engine.hosting import Reloader
 from opweave_server.backends.version import LoadRequest
 from opweave_server.protocol.errors import Unavailable
 from opweave_server.protocol.request import Request
 from opweave_server.scheduling.pipeline import Answers
 from opweave_server.scheduling.runner import Run, Runner, is_unwanted
-from opweave_server.workers.graph_host import Batch, Execution, Load, RunBatch
+from opweave_server.workers.graph_host import Batch, Execution, Load, PastLimit, RunBatch
 from opweave_server.workers.graph_workers import GraphWorker, Placement
 from opweave_server.workers.instance import Instance
 from opweave_server.workers.supervisor import describe_exit
@@ -206,8 +207,10 @@ class GraphRunner(Runner):
             executions = [(executions, 0, 0)] * len(run.batches)
         try:
             for batch, (outcome, started, ended) in zip(run.batches, executions, strict=True):
-                if isinstance(outcome, MemoryError) and run.needs_memory:
+                if isinstance(outcome, PastLimit) and run.needs_memory:
                     outcome = self._workers.memory.refusal(allowed_bytes)
+                elif isinstance(outcome, MemoryError) and run.needs_memory:
+                    outcome = EngineError(f"the model raised MemoryError with {allowed_bytes} bytes (--max-memory)")
                 if isinstance(outcome, Exception):
                     self.batcher.recover(run, batch, outcome)
                     continue
