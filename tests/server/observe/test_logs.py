@@ -186,7 +186,9 @@ def test_names_stay_text_in_the_metrics_and_clients_make_no_labels(server):
 def test_requests_are_not_logged_unless_asked(models):
     with Server(models / "m.onnx", "--log-format", "json") as server:
         assert [ask(server, name, row(1)).status for name in ("m", "none")] == [200, 404]
-    assert logged(server) == []
+        server.process.terminate()
+        assert server.process.wait() == 0
+        assert logged(server) == []
 
 
 @pytest.mark.parametrize("as_json", [False, True])
