@@ -25,6 +25,7 @@ from opweave_server.transport.http.router import Router
 from opweave_server.transport.http.site import Site
 from opweave_server.transport.port import BACKLOG
 from opweave_server.transport.timeouts import Timeouts
+from opweave_server.workers.heap import suit_heap_to_serving
 
 if TYPE_CHECKING:
     from opweave_server.transport.grpc.grpcio_listener import GrpcioListener
@@ -160,6 +161,7 @@ class Server:
         gc.freeze()
         # Python 3.13's default. With 3.11's, the objects of a single batch set off a collection.
         gc.set_threshold(2000)
+        suit_heap_to_serving()
         self._service.started = True
         on_loaded()
 

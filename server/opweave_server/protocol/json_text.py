@@ -81,7 +81,9 @@ class Numbers:
         return None
 
     def as_list(self) -> list[Any]:
-        values: list[Any] = _Reader(self._text, keeps_numbers=False).read(self._container)
+        with_cuts = _outline(self._text[: self._container.end + 1], True, self._container.start)
+        assert with_cuts
+        values: list[Any] = _Reader(self._text, keeps_numbers=False).read(with_cuts)
         return values
 
 
@@ -98,7 +100,7 @@ def parse(body: Text, keeps_numbers: bool = False) -> Any:
         return _parse_whole(body)
     text = memoryview(body)
     try:
-        root = _outline(text)
+        root = _outline(text, not keeps_numbers)
         return _Reader(text, keeps_numbers).parse_piece(0, len(text), root, b"")
     except BadRequest:
         if len(body) > _MOST_READ_WHOLE:
@@ -124,11 +126,13 @@ def _finite_float(text: str) -> float:
     return value
 
 
-def _outline(text: memoryview) -> _Container | None:
-    """The outermost container, if it is long."""
-    marks = np.empty((min((len(text) // _PIECE_BYTES + 1) * 2 * MOST_DEPTH, _MOST_MARKS), 3), np.int64)
-    if (count := outline_json(text, _PIECE_BYTES, marks)) < 0:
+def _outline(text: memoryview, cuts_numbers: bool, offset: int = 0) -> _Container | None:
+    """The outermost container from `offset` on, if it is long."""
+    pieces_at_most = (len(text) - offset) // _PIECE_BYTES + 1
+    marks = np.empty((min(pieces_at_most * 2 * MOST_DEPTH, _MOST_MARKS), 3), np.int64)
+    if (count := outline_json(text[offset:], _PIECE_BYTES, cuts_numbers, marks)) < 0:
         raise BadRequest("the request is not valid JSON: its brackets do not match, or nest too deeply")
+    marks[:count, :2] += offset
     pieces: defaultdict[int, list[tuple[int, _Container | None]]] = defaultdict(list)
     closed = None
     for start, at, kind in marks[:count].tolist():

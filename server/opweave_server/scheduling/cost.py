@@ -8,13 +8,17 @@ from dataclasses import dataclass
 
 # What it costs to hand a batch to a worker and get it back, which the run's own time leaves out.
 _HOP_SECONDS = 1e-4
-# A larger batch delays its first request and takes more memory, so it may cost this much more a row, and no more.
+# Sizes whose costs for each row are within this factor count as alike.
 _NOISE = 1.03
 _SETTLED_RUNS = 4
 # How much of an estimate each further run replaces. The estimate trusts a quick run more: delays only ever add time.
 _FASTER, _SLOWER = 0.3, 0.05
 # One batch in so many may be twice the best size, and one is half of it, in case either was slow by chance.
 _RETRY_EVERY = 32
+# Small batches that cost so much more than the best ones were not slow by chance.
+_CLEARLY_SLOWER = 1.5
+# The first runs of a large batch are slow and take much memory, so sizes grow in steps, unless the run is short anyway.
+_MOST_GROWTH, _HARMLESS_SECONDS = 8, 0.01
 # What a run costs beyond its tokens is a small difference of noisy times, so it is held within these bounds.
 _LEAST_FREE_PADDING, _FIRST_FREE_PADDING, _MOST_FREE_PADDING = 4, 6, 8
 _SHARE_RATE, _LEAST_SHARE, _LEAST_VARIANCE = 0.02, 0.02, 0.01
@@ -55,7 +59,7 @@ class Cost:
         self._padding_share = 0.5 if packed else 1.0
         self._usual_padding, self._padding_variance = 0.0, _LEAST_VARIANCE
         self._sizes: dict[int, _Size] = {}
-        self._runs = self._last_step = 0
+        self._choices = self._last_step = 0
 
     def of_padding(self, positions: int) -> float:
         """The load of so many padded positions."""
@@ -87,7 +91,7 @@ class Cost:
                 each.seconds_per_load *= change
             size.useful += max(_SLOWER, 1 / size.runs) * (useful - size.useful)
             size.load += _SLOWER * (load - size.load)
-        self._runs, self._last_step = self._runs + 1, step
+        self._last_step = step
         if self._comparable:
             self._choose()
 
@@ -106,22 +110,37 @@ class Cost:
     def _choose(self) -> None:
         settled = {step: size for step, size in self._sizes.items() if size.runs >= _SETTLED_RUNS}
         if not settled:
+            self.best_load = self._largest_to_try(min(self._sizes))
             return
         least = min([size.seconds_per_unit for size in settled.values()])
-        best = max([step for step, size in settled.items() if size.seconds_per_unit <= _NOISE * least])
-        # The sizes of a step reach half a step past its power of two.
-        self.best_load = math.inf if best == max(settled) else 2 ** (best + 0.5)
+        alike = [step for step, size in settled.items() if size.seconds_per_unit <= _NOISE * least]
+        # A steady model's batches go to its worker several at a time, so small ones cost no more trips.
+        best = min(alike) if self.steady else max(alike)
         cheapest = min(settled, key=lambda step: settled[step].seconds_per_unit)
-        if self._runs % _RETRY_EVERY == 0 or (best + 1 not in settled and best != max(settled)):
-            self.best_load *= 2
-        elif self._runs % _RETRY_EVERY <= _SETTLED_RUNS and cheapest > 0 and cheapest - 1 not in settled:
-            # Under a long queue every batch is full, and nothing else would show that a smaller one is cheaper.
+        smallest, (cycle, turn) = settled[min(settled)], divmod(self._choices, _RETRY_EVERY)
+        batches_pay = smallest.seconds_per_unit >= _CLEARLY_SLOWER * least
+        # The sizes of a step reach half a step past its power of two.
+        self.best_load = 2 ** (best + 0.5)
+        self._choices += 1
+        # Under a long queue every batch is full, and nothing else would show that a smaller one is cheaper.
+        may_look_down = turn <= _SETTLED_RUNS and cheapest > 0
+        if may_look_down and cycle % 2 == 0 and not batches_pay:
+            # One row may fit a cache that no batch does, which the neighbours of a large size would never show.
+            self.best_load = 1
+        elif may_look_down and cheapest - 1 not in settled:
             self.best_load = 2 ** (cheapest - 0.5)
-        elif self._runs % _RETRY_EVERY == _RETRY_EVERY // 2 and best > 0:
+        elif turn == _RETRY_EVERY // 2 and best > 0:
             self.best_load = 2 ** (best - 0.5)
-        if (smallest := settled[min(settled)]) is not settled[best]:
+        elif best == max(settled) and (batches_pay or len(settled) == 1):
+            self.best_load = self._largest_to_try(best)
+        elif turn == _RETRY_EVERY - 1 or best + 1 not in settled:
+            self.best_load *= 2
+        if smallest is not settled[best]:
             overhead = smallest.load * (smallest.seconds_per_load / settled[best].seconds_per_load - 1)
             self.free_padding = max(_LEAST_FREE_PADDING, min(overhead, _MOST_FREE_PADDING))
+
+    def _largest_to_try(self, step: int) -> float:
+        return max(_MOST_GROWTH * 2 ** (step + 0.5), _HARMLESS_SECONDS / self._sizes[step].seconds_per_load)
 
 
 def _step(load: float) -> int:

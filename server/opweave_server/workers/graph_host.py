@@ -7,7 +7,6 @@ The front sends `(kind, call number, *arguments)`, and each kind but `cancel` ge
 A reply is `(call number, result, bytes)`. A result may be an exception. The bytes are what RLIMIT_DATA counts.
 """
 
-import ctypes
 import gc
 import mmap
 import os
@@ -27,6 +26,7 @@ from opweave.batching import Tensors
 from opweave.errors import EngineError, Error, InputError, ModelError, one_line
 from opweave.runtime import Cancellation, release_unused_memory, share_one_arena
 from opweave_server.workers.channel import Channel
+from opweave_server.workers.heap import suit_heap_to_loading, suit_heap_to_serving
 from opweave_server.workers.tensors import Packed, pack, unpack
 
 RunBatch: TypeAlias = Callable[[Sequence[Tensors], Sequence[str]], Sequence[Tensors]]
@@ -40,13 +40,9 @@ Execution: TypeAlias = tuple[Sequence[Packed] | Exception, float, float]
 OUT_OF_MEMORY_STATUS = 12
 """The exit status of a worker that had no memory left to take a message or to answer it."""
 _FAILED_ALLOCATION = re.compile(r"Failed to allocate memory|std::bad_alloc|Available memory of \d+ is smaller")
-# From <malloc.h>.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MAPPED_WHILE_LOADING, _MAPPED_WHILE_RUNNING = 64 << 10, 16 << 20
 _ONE_READER = select.EPOLLIN | select.EPOLLONESHOT
 # Reading its own size costs as much as a small run, and in this time a worker cannot touch much new memory.
 _MEASURE_SECONDS = 0.01
-_libc = ctypes.CDLL(None)
 
 
 class PastLimit(MemoryError):
@@ -127,7 +123,7 @@ class _Host:
         except BaseException as error:
             _exit(error)
 
-    def _run(self, number: int, key: int, batches: Sequence[Batch], most_bytes: int) -> list[Execution]:
+    def _run(self, number: int, key: int, batches: list[Batch], most_bytes: int) -> list[Execution]:
         executions: list[Execution] = []
         for (inputs, outputs), cancellation in zip(batches, self._cancellations[number], strict=True):
             started = perf_counter()
@@ -141,22 +137,20 @@ class _Host:
             except Exception as error:
                 executions.append((_portable(error), started, perf_counter()))
         del self._cancellations[number]
+        # The reply can then tell the front that the inputs' shared memory is free for the next run's.
+        batches.clear()
         return executions
 
     def _load(self, key: int, load: Load, threads: int) -> tuple[Any, int]:
         """Returns what `load` has for the front, and the resident bytes that the model takes."""
         before = self._resident_bytes() if self._models else 0
-        # Weights and the reader's garbage get mappings of their own, which go back to the system as they are freed.
-        # The arrays of a run are better off in the heap, where they cause no page faults.
-        _libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_WHILE_LOADING)
-        _libc.mallopt(_M_TRIM_THRESHOLD, _MAPPED_WHILE_LOADING)
+        suit_heap_to_loading()
         try:
             self._models[key], facts = load(threads)
         finally:
             gc.collect()
             release_unused_memory()
-            _libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED_WHILE_RUNNING)
-            _libc.mallopt(_M_TRIM_THRESHOLD, 2 * _MAPPED_WHILE_RUNNING)
+            suit_heap_to_serving()
         return facts, self._resident_bytes() - before
 
     def _unload(self, key: int) -> None:

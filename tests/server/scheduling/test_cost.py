@@ -46,6 +46,21 @@ def test_a_model_that_is_always_full_also_tries_smaller_batches():
     assert np.median(sizes[-200:]) <= 5
 
 
+def test_single_rows_are_found_to_be_cheapest_although_all_batches_cost_alike():
+    cost, sizes = Cost(steady=True), []
+    for _ in range(100):
+        sizes.append(rows := int(min(32, cost.best_load)))
+        cost.record(rows, 0.002 * rows * (1.4 if rows > 1 else 1))
+    assert np.median(sizes[-50:]) == 1
+
+
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.02, 8, 15), (0.00001, 64, math.inf)])
+def test_only_a_quick_model_goes_from_one_row_to_a_full_batch(seconds, least, most):
+    cost = Cost(steady=True)
+    cost.record(1, seconds)
+    assert least <= cost.best_load <= most
+
+
 def test_rows_of_any_size_set_no_limit():
     cost = Cost()
     list(saturate(cost, lambda rows: 0.01 * rows * rows, np.random.default_rng(0)))

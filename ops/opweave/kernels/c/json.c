@@ -41,11 +41,11 @@ static int64_t end_of_string(const uint8_t *text, int64_t at, int64_t length) {
     return length;
 }
 
-int64_t outline_json(const uint8_t *text, int64_t length, int64_t piece, Mark *marks, int64_t room) {
+int64_t outline_json(const uint8_t *text, int64_t length, int64_t piece, int cuts_numbers, Mark *marks, int64_t room) {
     struct {
-        int64_t start, last_cut;
+        int64_t start, last_cut, first_mark;
         int only_numbers;
-    } stack[JSON_MOST_DEPTH + 1] = {{0, length, 0}}, *top = stack;
+    } stack[JSON_MOST_DEPTH + 1] = {{0, length, 0, 0}}, *top = stack;
     int64_t count = 0, next_skip = 0;
     for (int64_t at = 0; at < length; at++) {
         if (at >= next_skip) {
@@ -64,11 +64,13 @@ int64_t outline_json(const uint8_t *text, int64_t length, int64_t piece, Mark *m
             if (top == stack + JSON_MOST_DEPTH) return -1;
             top++;
             top->start = top->last_cut = at;
+            top->first_mark = count;
             top->only_numbers = c == '[';
         } else if (c == ']' || c == '}') {
             /* In ASCII, each closing bracket is two places after its opening one. */
             if (top == stack || text[top->start] + 2 != c) return -1;
             if (at - top->start >= piece) {
+                if (top->only_numbers && !cuts_numbers) count = top->first_mark;
                 if (count == room) return -1;
                 marks[count++] = (Mark){top->start, at, top->only_numbers ? MARK_END_OF_NUMBERS : MARK_END};
             }

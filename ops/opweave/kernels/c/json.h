@@ -14,9 +14,10 @@ typedef struct {
 } Mark;
 
 /* Mark the containers longer than `piece` bytes, and a comma about every `piece` bytes inside them, in order of place.
+   Without `cuts_numbers`, an array that holds only numbers, however nested, has no mark but its end.
    Returns the number of marks, or -1 if brackets do not match, nest too deeply or need more than `room` marks.
    Nothing else is validated. */
-int64_t outline_json(const uint8_t *text, int64_t length, int64_t piece, Mark *marks, int64_t room);
+int64_t outline_json(const uint8_t *text, int64_t length, int64_t piece, int cuts_numbers, Mark *marks, int64_t room);
 
 typedef struct {
     int64_t shape[JSON_MOST_DEPTH], count;

@@ -5,14 +5,14 @@
 static PyObject *outline(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer text = {0}, marks = {0};
     PyObject *marks_object, *result = NULL;
-    int piece;
-    if (!PyArg_ParseTuple(args, "y*iO", &text, &piece, &marks_object)) return NULL;
+    int piece, cuts_numbers;
+    if (!PyArg_ParseTuple(args, "y*ipO", &text, &piece, &cuts_numbers, &marks_object)) return NULL;
     if (piece < 1) {
         PyErr_SetString(PyExc_ValueError, "piece must be positive");
     } else if (borrow(marks_object, &marks, "marks", 2, "lq", PyBUF_WRITABLE)) {
         int64_t count;
         Py_BEGIN_ALLOW_THREADS;
-        count = outline_json(text.buf, text.len, piece, marks.buf, marks.len / (Py_ssize_t)sizeof(Mark));
+        count = outline_json(text.buf, text.len, piece, cuts_numbers, marks.buf, marks.len / (Py_ssize_t)sizeof(Mark));
         Py_END_ALLOW_THREADS;
         result = PyLong_FromLongLong(count);
     }

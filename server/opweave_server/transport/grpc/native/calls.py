@@ -25,6 +25,7 @@ _MOST_UNREAD_BYTES = 1 << 20
 _STREAM_BYTES = 1 << 14
 # The event loop cannot set a timer for just any number, and a deadline this far off makes no difference.
 _LONGEST_TIMER_SECONDS = 1e7
+_MOST_HELD_AHEAD = 1 << 20
 _PREFIX_BYTES = PREFIX.size
 
 
@@ -115,13 +116,12 @@ class UnaryCall(Call):
     def receive(self, data: bytes, last: bool) -> None:
         if self.waiting_since is None:
             return
+        if (reader := self._reader) and not last and len(reader.buffer) + len(data) < self._held:
+            reader.buffer += data
+            return
         site, head, compressed = self._link.site, self._head, False
         length = len(data) - _PREFIX_BYTES
-        if (
-            self._reader is None
-            and 0 <= length <= site.service.max_request_bytes
-            and PREFIX.unpack_from(data) == (0, length)
-        ):
+        if not reader and 0 <= length <= site.service.max_request_bytes and PREFIX.unpack_from(data) == (0, length):
             message = data[_PREFIX_BYTES:]
         elif taken := self._gather(data, last):
             message, compressed = taken
@@ -148,12 +148,14 @@ class UnaryCall(Call):
         )
         try:
             reader.feed(data)
-            self._hold(len(reader.buffer))
+            self._hold(size := len(reader.buffer))
             if taken := reader.take():
                 self._reader = None
                 return taken
             if last:
                 raise BadRequest(NO_MESSAGE)
+            # A large message comes in hundreds of frames. With room held ahead, most of them are only appended.
+            self._hold(max(size, min(reader.whole_at, 2 * size, size + _MOST_HELD_AHEAD)))
         except RequestError as error:
             self.fail(error)
         return None

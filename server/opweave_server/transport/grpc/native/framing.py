@@ -130,6 +130,8 @@ class MessageReader:
         """The bytes still to come of a message that was too large."""
         self._padding = 0
         """The bytes in `buffer` before the first message."""
+        self.whole_at = 0
+        """How long `buffer` must be for the message that `take` last found unfinished."""
 
     def feed(self, data: bytes) -> None:
         if self._skipping:
@@ -163,6 +165,7 @@ class MessageReader:
             del buffer[:end]
             raise TooLarge(self._limit)
         if len(buffer) < end:
+            self.whole_at = end
             return None
         self._padding = 0
         # Only the smaller part is copied, so a large message is handed on in place.
