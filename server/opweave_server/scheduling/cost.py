@@ -140,6 +140,9 @@ class Cost:
             self.free_padding = max(_LEAST_FREE_PADDING, min(overhead, _MOST_FREE_PADDING))
 
     def _largest_to_try(self, step: int) -> float:
+        # A load of tokens says little of how many requests it holds.
+        if not self.steady:
+            return math.inf
         return max(_MOST_GROWTH * 2 ** (step + 0.5), _HARMLESS_SECONDS / self._sizes[step].seconds_per_load)
 
 
