@@ -25,16 +25,17 @@ class ThreadRunner(Runner):
             outcome = [self.function(request.inputs, [wanted.tensor.name for wanted in request.wanted])]
         except Exception as error:
             outcome = error
-        return outcome, started, perf_counter()
+        ended = perf_counter()
+        return outcome, started, ended, ended - started
 
     def deliver(self, run, executions):
         self.batcher.finish(run)
         self.workers.when_free(self.batcher.dispatch)
-        for batch, (outcome, started, ended) in zip(run.batches, executions, strict=True):
+        for batch, (outcome, *times) in zip(run.batches, executions, strict=True):
             if isinstance(outcome, Exception):
                 self.batcher.recover(run, batch, outcome)
             else:
-                self.batcher.answer(batch, outcome, started, ended)
+                self.batcher.answer(batch, outcome, *times)
 
 
 def batcher_of(function, policy, cost, workers):

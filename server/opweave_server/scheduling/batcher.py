@@ -74,8 +74,10 @@ class Batcher(Scheduler):
         else:
             self._start(Run([batch, *self._followers(batch)]))
 
-    def answer(self, batch: Sequence[Request], answers: Sequence[Answers], started: float, ended: float) -> None:
-        record_batch(self._cost, batch, ended - started)
+    def answer(
+        self, batch: Sequence[Request], answers: Sequence[Answers], started: float, ended: float, busy: float
+    ) -> None:
+        record_batch(self._cost, batch, busy)
         self._succeed(batch, answers, started, ended)
 
     def recover(self, run: Run, batch: Sequence[Request], error: Exception, can_repeat: bool = True) -> None:

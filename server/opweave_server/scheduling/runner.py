@@ -31,7 +31,10 @@ class RunListener(Protocol):
 
     def launch(self, batch: list[Request]) -> None: ...
 
-    def answer(self, batch: Sequence[Request], answers: Sequence[Answers], started: float, ended: float) -> None: ...
+    def answer(
+        self, batch: Sequence[Request], answers: Sequence[Answers], started: float, ended: float, busy: float
+    ) -> None:
+        """`busy` is how many of the seconds from `started` to `ended` went into this batch."""
 
     def recover(self, run: Run, batch: Sequence[Request], error: Exception, can_repeat: bool = True) -> None:
         """Each of these requests runs again or fails."""

@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, NoReturn, TypeAlias
 
 from opweave.batching import Tensors
@@ -34,8 +34,8 @@ RunBatch: TypeAlias = Callable[[Sequence[Tensors], Sequence[str]], Sequence[Tens
 Load: TypeAlias = Callable[[int], tuple[RunBatch, Any]]
 """Loads a model whose runs may use so many threads. Its second result goes to the front. It must be picklable."""
 Batch: TypeAlias = tuple[Sequence[Packed], Sequence[str]]
-Execution: TypeAlias = tuple[Sequence[Packed] | Exception, float, float]
-"""What became of a batch, and when it started and ended, by `perf_counter`, which all processes share."""
+Execution: TypeAlias = tuple[Sequence[Packed] | Exception, float, float, float]
+"""What became of a batch, when it started and ended by `perf_counter`, which all processes share, and its CPU time."""
 
 OUT_OF_MEMORY_STATUS = 12
 """The exit status of a worker that had no memory left to take a message or to answer it."""
@@ -126,16 +126,17 @@ class _Host:
     def _run(self, number: int, key: int, batches: list[Batch], most_bytes: int) -> list[Execution]:
         executions: list[Execution] = []
         for (inputs, outputs), cancellation in zip(batches, self._cancellations[number], strict=True):
-            started = perf_counter()
+            started, cpu_before = perf_counter(), thread_time()
             try:
                 with cancellation:
                     answers = self._models[key](list(map(unpack, inputs)), outputs)
                 # The front's copy of the answers exists at the same time as ours.
                 if 2 * sum([getattr(a, "nbytes", 0) for each in answers for a in each.values()]) > most_bytes:
                     raise PastLimit
-                executions.append((list(map(pack, answers)), started, perf_counter()))
+                outcome: Sequence[Packed] | Exception = list(map(pack, answers))
             except Exception as error:
-                executions.append((_portable(error), started, perf_counter()))
+                outcome = _portable(error)
+            executions.append((outcome, started, perf_counter(), thread_time() - cpu_before))
         del self._cancellations[number]
         # The reply can then tell the front that the inputs' shared memory is free for the next run's.
         batches.clear()

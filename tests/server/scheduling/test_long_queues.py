@@ -11,7 +11,7 @@ from opweave_server.scheduling.pipeline import Pipeline
 from opweave_server.scheduling.policy import Policy, QueuePolicy
 from opweave_server.workers.pool import Workers
 from tests.support.asked import SIGNATURE, Asked
-from tests.support.thread_runner import batcher_of
+from tests.support.thread_runner import ThreadRunner, batcher_of
 
 FAULTY, LEAVER, COUNT = 3, 4, 30
 
@@ -51,6 +51,19 @@ def test_a_quick_failure_does_not_make_a_slow_model_look_quick():
     workers = CountingWorkers(1)
     serve(list(map(Asked, range(COUNT))), slowly, Cost(steady=True), Policy(), workers)
     assert workers.jobs == COUNT
+
+
+def test_a_wait_for_a_core_does_not_make_a_quick_model_look_slow(monkeypatch):
+    execute = ThreadRunner.execute
+
+    def preempted(runner, request):
+        outcome, _, ended, _ = execute(runner, request)
+        return outcome, ended - 60, ended, 0.002
+
+    monkeypatch.setattr(ThreadRunner, "execute", preempted)
+    cost = Cost(steady=True)
+    serve(list(map(Asked, range(COUNT))), negate, cost, Policy(), Workers(1))
+    assert cost.seconds(1) == pytest.approx(0.002, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from opweave import EngineError
+from opweave.runtime import CPU
 from opweave_server.backends.engine.hosting import Reloader
 from opweave_server.backends.version import LoadRequest
 from opweave_server.protocol.errors import Unavailable
@@ -49,6 +50,7 @@ class GraphRunner(Runner):
         resources = request.resources
         self._budget, self._workers = resources.workers, resources.graph_workers
         self._folder, self._disk_bytes = folder, request.disk_bytes
+        self._is_on_cpu = list(resources.engine.providers) == [CPU]
         self._most_running = request.config.scheduling.most_running or self._budget.budget
         self._instance = Instance[Placement](request.name, None, self._reload, self._resume)
         self._inline: RunBatch | None = None
@@ -204,9 +206,9 @@ class GraphRunner(Runner):
         worker, _, allowed_bytes = self._sent.pop(run)
         self.batcher.finish(run)
         if isinstance(executions, Exception):
-            executions = [(executions, 0, 0)] * len(run.batches)
+            executions = [(executions, 0, 0, 0)] * len(run.batches)
         try:
-            for batch, (outcome, started, ended) in zip(run.batches, executions, strict=True):
+            for batch, (outcome, started, ended, cpu_seconds) in zip(run.batches, executions, strict=True):
                 if isinstance(outcome, PastLimit) and run.needs_memory:
                     outcome = self._workers.memory.refusal(allowed_bytes)
                 elif isinstance(outcome, MemoryError) and run.needs_memory:
@@ -219,20 +221,23 @@ class GraphRunner(Runner):
                         worker.grown_bytes * 5 // 4,
                         perf_counter() + _HUNGRY_SECONDS,
                     )
-                self._answer(batch, outcome, started, ended)
+                # Time spent waiting for a core, as while the front decodes on it, says nothing about the batch's size.
+                self._answer(batch, outcome, started, ended, cpu_seconds if self._is_on_cpu else ended - started)
         finally:
             # Models that were already waiting for a thread come first.
             self._budget.when_free(self.batcher.dispatch)
             self._budget.release(run)
 
-    def _answer(self, batch: Sequence[Request], packed: Sequence[Packed], started: float, ended: float) -> None:
+    def _answer(
+        self, batch: Sequence[Request], packed: Sequence[Packed], started: float, ended: float, busy: float
+    ) -> None:
         def unpack_all() -> list[Answers]:
             return list(map(unpack, packed))
 
         if any(map(is_slow_to_unpack, packed)):
-            self._budget.run(unpack_all, lambda answers: self.batcher.answer(batch, answers, started, ended))
+            self._budget.run(unpack_all, lambda answers: self.batcher.answer(batch, answers, started, ended, busy))
         else:
-            self.batcher.answer(batch, unpack_all(), started, ended)
+            self.batcher.answer(batch, unpack_all(), started, ended, busy)
 
 
 def _packed(run: Run) -> list[Batch]:
