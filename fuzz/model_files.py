@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ import opweave
 from fuzz.samples import Sample, clean_refusals
 from opweave.formats import identify, model_files
 from tests.support import graphdef, nd4j, ovx, saved_models
+from tests.support.archives import extract
 from tests.support.models import floats, parse, save_one_op, save_ort, save_text
 
 ROOT = Path(__file__).parents[1]
@@ -50,8 +50,7 @@ def _samples(model: Path, feeds: dict, *beside: Path) -> Iterator[Sample]:
 
 def recorded_models(archives: str, folder: Path) -> Iterator[tuple[Path, dict]]:
     for archive in sorted(CASES.glob(f"{archives}/*.tar.gz")):
-        with tarfile.open(archive) as opened:
-            opened.extractall(folder, filter="data")
+        extract(archive, folder)
     for case in sorted(path for path in folder.iterdir() if path.is_dir()):
         for model in model_files(case):
             with np.load(case / "io.npz") as stored:

@@ -8,6 +8,7 @@ import numpy as np
 from google.protobuf.message_factory import GetMessageClass
 
 from opweave.descriptors import private_pool
+from tests.support.archives import extract
 
 ARCHIVES = sorted(Path(__file__).parents[1].glob("cases/paddle/*.tar.gz"))
 POOL = private_pool("opweave.formats.paddle", "paddle_program.desc")
@@ -23,9 +24,7 @@ def case_names():
 
 def unpack_cases(folder, *names):
     for archive in ARCHIVES:
-        with tarfile.open(archive) as opened:
-            members = [m for m in opened if not names or m.name.split("/")[0] in names]
-            opened.extractall(folder, members, filter="data")
+        extract(archive, folder, names or None)
     return folder
 
 

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.archives import extract
+
 ARCHIVES = sorted((Path(__file__).parents[1] / "cases/savedmodel").glob("*.tar.xz"))
 
 
 def unpack(folder, *names):
     """Each model, or each of those named, becomes `folder/NAME/1/saved_model.pb`."""
     for archive in ARCHIVES:
-        with tarfile.open(archive) as opened:
-            members = [member for member in opened if not names or member.name.split("/")[0] in names]
-            opened.extractall(folder, members, filter="data")
+        extract(archive, folder, names or None)
     return folder
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.archives import extract
+
 ARCHIVE = Path(__file__).parents[1] / "cases/trees/models.tar.gz"
 FEATURES = ["age", "städte", "kind", "debt"]
 with tarfile.open(ARCHIVE) as _archive:
@@ -12,8 +14,7 @@ with tarfile.open(ARCHIVE) as _archive:
 
 
 def unpack(folder, *names):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder, [each for each in archive if each.name.split("/")[0] in names], filter="data")
+    extract(ARCHIVE, folder, names)
     return folder
 
 

@@ -14,6 +14,7 @@ from opweave.exporting import convert
 from opweave.formats import Selection
 from opweave.loading import load_with
 from opweave.runtime.session import Settings
+from tests.support.archives import extract
 from tests.support.models import assert_same, onnxruntime_answers
 
 ARCHIVES = sorted(Path(__file__).parents[2].glob("cases/tflite/*.tar.gz"))
@@ -28,8 +29,7 @@ def case_names(archive):
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
     for archive in ARCHIVES:
-        with tarfile.open(archive) as opened:
-            opened.extractall(folder, filter="data")
+        extract(archive, folder)
     return folder
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import opweave
 from opweave.errors import UnknownTensorError
+from tests.support.archives import extract
 from tests.support.graphdef import GUARDED, X, text_node
 from tests.support.models import assert_same, floats
 
@@ -21,8 +22,7 @@ with tarfile.open(ARCHIVE) as opened:
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(folder, filter="data")
+    extract(ARCHIVE, folder)
     return folder
 
 

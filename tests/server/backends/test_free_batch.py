@@ -4,7 +4,6 @@ import gc
 import json
 import subprocess
 import sys
-import tarfile
 import weakref
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from opweave.runtime.session import Settings
 from opweave_server.backends.engine import batching_check
 from opweave_server.config.pbtxt import read_spec
 from tests.support import paddle_models
+from tests.support.archives import extract
 from tests.support.models import assert_same, floats, parse, save_text
 from tests.support.ovx import Op, Tensor, save_export
 from tests.support.server import Server, write_files
@@ -155,8 +155,7 @@ def test_old_files_and_external_weights(tmp_path):
 
 @pytest.mark.parametrize("name", ["legacy_uint8_1", "pruned_sparse_1", "unet_f32_1", "unet_int8_1"])
 def test_converted_tflite_models(tmp_path, name):
-    with tarfile.open(Path(__file__).parents[2] / "cases/tflite/nets.tar.gz") as archive:
-        archive.extractall(tmp_path, [each for each in archive if each.name.startswith(name)], filter="data")
+    extract(Path(__file__).parents[2] / "cases/tflite/nets.tar.gz", tmp_path, [name])
     (feeds, wanted), spec = (
         paddle_models.recorded(tmp_path / name),
         json.loads((tmp_path / name / "case.json").read_text()),
