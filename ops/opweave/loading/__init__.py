@@ -40,7 +40,7 @@ def load(
 
 def load_with(path: Path, selection: formats.Selection, settings: Settings) -> Model:
     int8 = settings.precision == "int8"
-    if int8 and list(settings.providers) != [CPU]:
+    if int8 and not settings.only_cpu:
         raise ModelError(f"precision int8 only runs on {CPU}, and the providers are {', '.join(settings.providers)}")
     try:
         model = _load(formats.find_model_file(path), selection, settings)

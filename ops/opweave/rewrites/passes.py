@@ -13,7 +13,7 @@ from opweave.rewrites.quantized import first_layer, int8, integers, saturation
 from opweave.rewrites.x86 import blocked, channels, convolutions
 from opweave.runtime.cpus import float_block
 from opweave.runtime.saturation import signed_weights_saturate
-from opweave.runtime.session import CPU, Settings
+from opweave.runtime.session import Settings
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 
@@ -34,13 +34,12 @@ class Target:
 
     @classmethod
     def of(cls, settings: Settings) -> "Target":
-        on_cpu = list(settings.providers) == [CPU]
         return cls(
             signed_weights_saturate(),
-            float_block() if on_cpu else 0,
+            float_block() if settings.only_cpu else 0,
             served=True,
             free_batch=settings.free_batch,
-            packing=settings.packing and on_cpu,
+            packing=settings.packing and settings.only_cpu,
             int8=settings.precision == "int8",
         )
 

@@ -7,10 +7,9 @@ from opweave.runtime.arena import release_unused_memory, share_one_arena
 from opweave.runtime.cancel import Cancellation
 from opweave.runtime.cpus import available_cpus, available_memory
 from opweave.runtime.profile import Place, Profiler
-from opweave.runtime.session import CPU, Settings, resolve_providers
+from opweave.runtime.session import Settings, resolve_providers
 
 __all__ = [
-    "CPU",
     "Cancellation",
     "Place",
     "Profiler",

@@ -60,6 +60,10 @@ class Settings:
     This is only safe for files that nobody else writes to, since a change would reach the loaded model.
     """
 
+    @property
+    def only_cpu(self) -> bool:
+        return list(self.providers) == [CPU]
+
 
 @dataclass(frozen=True)
 class Source:
@@ -213,7 +217,7 @@ def _open(source: Source, settings: Settings) -> Any:
         if files:
             sizes = [len(content) for content in files.values()]
             options.add_external_initializers_from_files_in_memory(list(files), list(files.values()), sizes)
-        disabled = [*source.disabled_optimizers, *(SLOWER_ON_CPU if list(settings.providers) == [CPU] else ())]
+        disabled = [*source.disabled_optimizers, *(SLOWER_ON_CPU if settings.only_cpu else ())]
         session = ort.InferenceSession(
             source.model, options, list(settings.providers), enable_fallback=False, disabled_optimizers=disabled
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from opweave.formats import find_model_file
 from opweave.loading import deferred_modules
-from opweave.runtime import CPU, Settings
+from opweave.runtime import Settings
 from opweave_server.backends.engine.hosting import Description, Reloader, load_and_describe
 from opweave_server.backends.engine.runner import GraphRunner
 from opweave_server.backends.version import LoadRequest, Version, assemble
@@ -64,7 +64,7 @@ async def load_graph_model(request: LoadRequest, path: Path) -> Version:
 def _fits_the_front(reloader: Reloader) -> bool:
     """Whether the front may load the model itself. It must be small, on the CPU, and read from a private copy."""
     is_small = reloader.snapshot.size <= _MOST_BYTES_IN_THE_FRONT
-    return is_small and reloader.snapshot.copy is not None and list(reloader.settings.providers) == [CPU]
+    return is_small and reloader.snapshot.copy is not None and reloader.settings.only_cpu
 
 
 def _libraries(path: Path, settings: Settings) -> list[str]:

@@ -9,7 +9,6 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from opweave import EngineError
-from opweave.runtime import CPU
 from opweave_server.backends.engine.hosting import Reloader
 from opweave_server.backends.version import LoadRequest
 from opweave_server.protocol.errors import Unavailable
@@ -50,7 +49,7 @@ class GraphRunner(Runner):
         resources = request.resources
         self._budget, self._workers = resources.workers, resources.graph_workers
         self._folder, self._disk_bytes = folder, request.disk_bytes
-        self._is_on_cpu = list(resources.engine.providers) == [CPU]
+        self._is_on_cpu = resources.engine.only_cpu
         self._most_running = request.config.scheduling.most_running or self._budget.budget
         self._instance = Instance[Placement](request.name, None, self._reload, self._resume)
         self._inline: RunBatch | None = None
